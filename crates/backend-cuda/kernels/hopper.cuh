@@ -26,7 +26,7 @@ struct Barrier {
     // Where `chosen`, arrives at this barrier's twin in block `rank` of the cluster.
     DEVICE void arrive_in(u32 rank, bool chosen) const {
         asm volatile("{\n.reg .pred chosen;\n.reg .b32 twin;\nsetp.ne.u32 chosen, %2, 0;\n"
-                     "@chosen mapa.shared::cluster.u32 twin, %0, %1;\n"
+                     "mapa.shared::cluster.u32 twin, %0, %1;\n"
                      "@chosen mbarrier.arrive.shared::cluster.b64 _, [twin];\n}"
                      :: "r"(address), "r"(rank), "r"(u32(chosen)) : "memory");
     }
@@ -46,6 +46,17 @@ DEVICE bool elect_one() {
     return elected;
 }
 
+// A value that is the same in every lane. The compiler then knows that, and cannot work it out again
+// where it is used, as it likes to do inside loops.
+template <class V> DEVICE V settled(V value) { return __shfl_sync(~0u, value, 0); }
+
+DEVICE u64 l2_policy(bool drop_first) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    return drop_first ? first : normal;
+}
+
 #define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define BOX_OPERANDS "r"(to), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z)
 
@@ -56,9 +67,7 @@ DEVICE void load_box(const TensorMap& map, u32 to, Barrier full, int x, int y, i
     if (blocks) {
         asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" :: BOX_OPERANDS, "h"(blocks) : "memory");
     } else if (read_once) {
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" :: BOX_OPERANDS, "l"(policy) : "memory");
+        asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" :: BOX_OPERANDS, "l"(l2_policy(true)) : "memory");
     } else {
         asm volatile(LOAD_BOX " [%0], [%1, {%3, %4, %5}], [%2];" :: BOX_OPERANDS : "memory");
     }

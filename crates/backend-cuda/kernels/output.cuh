@@ -77,16 +77,33 @@ DEVICE void finish(const Output& c, S (&sums)[N], Places wanted, i64 slab, i64 r
 // side by side whichever way the matrix unit dealt them out.
 constexpr int BLOCK_ROWS = 16, BLOCK_COLS = 32, BLOCK_PITCH = 36;
 
-// Finishes a warp's ROWS x COLS sums, which start at (row, col), but for the first `skip` rows and
-// columns. `stage(i, j)` writes block (i, j) to `block`. The loop is rolled, to keep one copy of
-// `finish`; only `stage` is unrolled, since it indexes registers.
-template <int ROWS, int COLS, class S, class Stage>
-DEVICE void finish_warp_tile(const Output& c, const Grid& grid, i64 slab, i64 row, i64 col, S* block, Stage stage, int2 skip = {0, 0}) {
-    constexpr int ACROSS = (COLS + BLOCK_COLS - 1) / BLOCK_COLS, BLOCKS = ROWS / BLOCK_ROWS * ACROSS;
+// Finishes the block at (row, col), from its row and column `begin` up to `end`. The warp has just
+// written it to shared memory, where `read(r, j)` finds a sum.
+template <class Read> DEVICE void finish_block(const Output& c, i64 slab, i64 row, i64 col, int2 begin, int2 end, Read read) {
     constexpr int RUN = 8;
-    int rows = int(min(grid.m - row, i64(ROWS))), cols = int(min(grid.n - col, i64(COLS)));
     int lane = threadIdx.x % 32;
     bool by_column = c.row_stride == 1 && c.col_stride != 1;
+    __syncwarp();
+#pragma unroll 1
+    for (int start = 0; start < BLOCK_ROWS; start += RUN) {
+        int r = by_column ? lane % 16 : start, j = by_column ? lane / 16 * 16 + start : lane;
+        if (by_column ? r < begin.x || r >= end.x : j < begin.y || j >= end.y) continue;
+        decltype(read(0, 0)) sums[RUN];
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) sums[i] = read(by_column ? r : r + i, by_column ? j + i : j);
+        Places wanted = by_column ? Places(begin.y - j, end.y - j) : Places(begin.x - r, end.x - r);
+        finish(c, sums, wanted, slab, row + r, col + j, !by_column, by_column);
+    }
+    __syncwarp();
+}
+
+// Finishes a warp's ROWS x COLS sums, which start at (row, col). `stage(i, j)` writes block (i, j) to
+// `block`. The loop is rolled, to keep one copy of `finish`; only `stage` is unrolled, since it
+// indexes registers.
+template <int ROWS, int COLS, class S, class Stage>
+DEVICE void finish_warp_tile(const Output& c, const Grid& grid, i64 slab, i64 row, i64 col, S* block, Stage stage) {
+    constexpr int ACROSS = (COLS + BLOCK_COLS - 1) / BLOCK_COLS, BLOCKS = ROWS / BLOCK_ROWS * ACROSS;
+    int rows = int(min(grid.m - row, i64(ROWS))), cols = int(min(grid.n - col, i64(COLS)));
 #pragma unroll 1
     for (int index = 0; index < BLOCKS; ++index) {
         int top = index / ACROSS * BLOCK_ROWS, left = index % ACROSS * BLOCK_COLS;
@@ -94,18 +111,7 @@ DEVICE void finish_warp_tile(const Output& c, const Grid& grid, i64 slab, i64 ro
 #pragma unroll
         for (int known = 0; known < BLOCKS; ++known)
             if (index == known) stage(known / ACROSS, known % ACROSS);
-        __syncwarp();
-#pragma unroll 1
-        for (int start = 0; start < BLOCK_ROWS; start += RUN) {
-            int r = by_column ? lane % 16 : start, j = by_column ? lane / 16 * 16 + start : lane;
-            int rows_left = rows - top - r, cols_left = cols - left - j;
-            int rows_early = skip.x - top - r, cols_early = skip.y - left - j;
-            if (by_column ? rows_early > 0 || rows_left <= 0 : cols_early > 0 || cols_left <= 0) continue;
-            S sums[RUN];
-#pragma unroll
-            for (int i = 0; i < RUN; ++i) sums[i] = block[r * BLOCK_PITCH + j + i * (by_column ? 1 : BLOCK_PITCH)];
-            finish(c, sums, by_column ? Places(cols_early, cols_left) : Places(rows_early, rows_left), slab, row + top + r, col + left + j, !by_column, by_column);
-        }
-        __syncwarp();
+        auto read = [&](int r, int j) { return block[r * BLOCK_PITCH + j]; };
+        finish_block(c, slab, row + top, col + left, {0, 0}, {rows - top, cols - left}, read);
     }
 }

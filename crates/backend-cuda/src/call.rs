@@ -153,6 +153,11 @@ impl Shape {
         self
     }
 
+    /// The elements of C.
+    pub fn elements(&self) -> f64 {
+        self.batch as f64 * self.sides[0] as f64 * self.sides[1] as f64
+    }
+
     /// The matrices that input `index` holds.
     pub fn items(&self, index: usize) -> usize {
         if self.inputs[index].shared { 1 } else { self.batch }

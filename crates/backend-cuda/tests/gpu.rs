@@ -49,9 +49,14 @@ struct Case {
     output: DeviceMatrix<f32>,
 }
 
-/// Several waves of tiles; split k; odd strides; few rows.
-const SHAPES: [[usize; 3]; 4] =
-    [[3000, 4104, 1024], [200, 256, 30_000], [1501, 1203, 999], [3, 4096, 2048]];
+/// Several waves of tiles; split k; odd strides; few rows; a relay.
+const SHAPES: [[usize; 3]; 5] = [
+    [3000, 4104, 1024],
+    [200, 256, 30_000],
+    [1501, 1203, 999],
+    [3, 4096, 2048],
+    [2560, 2560, 8192],
+];
 
 impl Case {
     fn new([m, n, k]: [usize; 3], seed: u64) -> Self {
@@ -75,7 +80,7 @@ impl Case {
 fn large_products_give_the_same_bits_hundreds_of_times() {
     let _alone = alone();
     for (shape, activation) in
-        SHAPES.into_iter().zip([Activation::None, Activation::Gelu].repeat(2))
+        SHAPES.into_iter().zip([Activation::None, Activation::Gelu].repeat(3))
     {
         let mut case = Case::new(shape, 1);
         case.queue(&gpu().stream().unwrap());
@@ -95,6 +100,41 @@ fn large_products_give_the_same_bits_hundreds_of_times() {
             assert!(same, "{shape:?} changed in round {round}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn a_relay_keeps_the_bits_while_other_relays_compete_for_the_chip() {
+    let _alone = alone();
+    // Sevenths, so that the sums are rounded.
+    let upload = |rows, cols| {
+        let whole = integers(rows, cols, 7).into_vec().into_iter();
+        let values = whole.map(|x| f16::from_f32(x.to_f32() / 7.0 + 0.3)).collect();
+        gpu().upload(&Matrix::from_vec(rows, cols, values).unwrap()).unwrap()
+    };
+    std::thread::scope(|scope| {
+        // From few relayed units to many, in two waves and in several.
+        for [m, n] in [[1536, 1536], [2000, 2008], [2304, 2304], [3000, 4104]] {
+            scope.spawn(move || {
+                let (a, b, stream) = (upload(m, 3000), upload(3000, n), gpu().stream().unwrap());
+                let run = |choices: &str, times| {
+                    let kernel = format!("wgmma-128x128-pingpong/swap=0/{choices}");
+                    let mut c = gpu().zeros::<f32>(m, n).unwrap();
+                    for _ in 0..times {
+                        let product = Product::new(&a, &b, &mut c).kernel(&kernel);
+                        gpu().execute(product.stream(&stream)).unwrap();
+                    }
+                    c.download().unwrap().into_vec()
+                };
+                let plain = run("relay=0", 1);
+                for choices in
+                    ["cluster=1x1/seat=0", "cluster=1x2/seat=1", "cluster=2x2"].repeat(10)
+                {
+                    assert!(run(&format!("relay=1/{choices}"), 20) == plain, "{m}×{n}, {choices}");
+                }
+            });
+        }
+    });
 }
 
 #[test]

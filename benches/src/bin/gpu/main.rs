@@ -91,7 +91,7 @@ impl Selection {
 const PAGE: &[&str] = &[
     "host",
     "products",
-    "products --random 20 --seed 8",
+    "products --random 20 --seed 11",
     "products --f32-out --dtype f16 --shape square,1,6144,6144,6144,nk",
     "products --dtype f32,f64 --shape square,1,4096,4096,4096,kn --shape square,1,4096,4096,4096,nk",
     "products --dtype f32 --precision tf32 --shape square,1,4096,4096,4096,nk",

@@ -43,7 +43,7 @@ pub fn run<T: Number, C: Number>(
     if large {
         interleave(&mut contenders, 2)?;
     }
-    for Timing { name, seconds, .. } in interleave(&mut contenders, if large { 6 } else { 3 })? {
+    for Timing { name, seconds, .. } in interleave(&mut contenders, 6)? {
         println!("{group},{class},{batch},{m},{n},{k},{layout},{name},{seconds:.4e}");
     }
     Ok(())
@@ -66,11 +66,12 @@ fn plans<T: Number, C: Number>(
         wanted && tile.contains('-') && !tile.contains('/')
     });
     let mut plans = Vec::new();
-    let choices: [&[&str]; 4] = [
+    let choices: [&[&str]; 5] = [
         &["/swap=0", "/swap=1"],
         &["/cluster=1x1", "/cluster=2x1", "/cluster=1x2", "/cluster=2x2"],
         &["", "/split=1"],
         &["/seat=0", "/seat=1"],
+        &["/relay=0", "/relay=1"],
     ];
     let requests = choices.into_iter().fold(tiles, |names, options| {
         names
@@ -83,15 +84,18 @@ fn plans<T: Number, C: Number>(
             continue;
         };
         let fact = |key| facts.get(key).map(Value::to_string).unwrap_or_default();
-        let [swap, seat] = ["swapped", "seated"].map(|key| u8::from(fact(key) == "true"));
+        let [swap, seat, relay] =
+            ["swapped", "seated", "relayed"].map(|key| u8::from(fact(key) == "true"));
         let (tile, cluster, splits) = (fact("kernel"), fact("cluster"), fact("splits"));
-        let name = format!("{tile}/swap={swap}/cluster={cluster}/split={splits}/seat={seat}");
+        let name = format!(
+            "{tile}/swap={swap}/cluster={cluster}/split={splits}/seat={seat}/relay={relay}"
+        );
         if plans.iter().all(|(_, other)| *other != name) {
             plans.push((fact("modelled_seconds").parse::<f64>()?, name));
         }
     }
     plans.sort_by(|x, y| x.0.total_cmp(&y.0));
     let bar = plans.first().map_or(0.0, |best| best.0 * HOPELESS);
-    let most = if shape.flops() > 1e11 { MOST_PLANS / 4 } else { MOST_PLANS };
+    let most = if shape.flops() > 1e11 { MOST_PLANS / 2 } else { MOST_PLANS };
     Ok(plans.into_iter().take_while(|plan| plan.0 <= bar).take(most).map(|plan| plan.1).collect())
 }

@@ -24,6 +24,8 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "pipeline",
     "hopper",
     "wgmma_output",
+    "wgmma_relay",
+    "wgmma_schedule",
     "reproducible"
 );
 
@@ -139,7 +141,7 @@ fn staged(label: String, tile: &Tile, form: &Staged, math: Math) -> Source {
 
 /// `wgmma` names each of its up to 128 accumulators, which C++ has no way to spell out.
 fn hopper(label: String, tile: &Tile, form: &Hopper, math: Math, along_k: [bool; 2]) -> Source {
-    let ([m, n], input) = (tile.sides, ptx_type(math));
+    let (n, input) = (tile.sides[1], ptx_type(math));
     let (sums, depth) = (n / 2, tile.depth(math) / 4);
     let (output, constraint) = if math == Math::I8 { ("s32", 'r') } else { ("f32", 'f') };
     let list = |item: &dyn Fn(u32) -> String| (0..sums).map(item).collect::<Vec<_>>().join(", ");
@@ -159,8 +161,8 @@ fn hopper(label: String, tile: &Tile, form: &Hopper, math: Math, along_k: [bool;
         .define("MMA_OPERANDS(sums)", list(&|i| format!("\"+{constraint}\"(sums[{i}])")))
         .define("MMA_KEEP", format!("\"%{}\"", sums + 2))
         .define("CONSUMERS", form.consumers)
-        .define("FRAGMENTS", m / 64 / form.consumers)
-        .define("HELD", form.held())
+        .define("STRIPS", form.sums / sums)
+        .define("PING_PONG", form.ping_pong)
         .define("REGISTERS", form.registers().unwrap_or(0))
         .define("BLOCKS_PER_SM", form.blocks())
 }

@@ -27,6 +27,9 @@ pub(crate) struct Hopper {
     pub consumers: u32,
     /// The sums in each of their threads.
     pub sums: u32,
+    /// Whether two consumers take whole tiles in turn, so that one multiplies while the other
+    /// stores. Otherwise they share each tile.
+    pub ping_pong: bool,
 }
 
 /// A configuration of `pipeline.cuh`.
@@ -67,7 +70,19 @@ macro_rules! wgmma {
             family: Family::Hopper(Hopper {
                 consumers: $consumers,
                 sums: $m * $n / 128 / $consumers,
+                ping_pong: false,
             }),
+        }
+    };
+}
+
+macro_rules! ping_pong {
+    ($m:literal x $n:literal, $maths:expr) => {
+        Tile {
+            name: concat!("wgmma-", $m, "x", $n, "-pingpong"),
+            sides: [$m, $n],
+            maths: $maths,
+            family: Family::Hopper(Hopper { consumers: 2, sums: $m * $n / 128, ping_pong: true }),
         }
     };
 }
@@ -93,11 +108,17 @@ const STEP: Staged =
 const SIMT: Staged = Staged { unit: Unit::Simt, stages: 3, unroll: 16, ..WMMA };
 const DMMA: Staged = Staged { unit: Unit::Dmma, depth_bytes: 128, ..WMMA };
 
-/// Hopper tiles come in many widths, so that one of them fills the last wave of SMs.
+/// Hopper tiles come in many widths, so that one of them fills the SMs.
 #[rustfmt::skip]
 pub(crate) static TILES: &[Tile] = &[
+    ping_pong!(128 x 192, TENSOR),
+    ping_pong!(128 x 176, HALVES),
+    ping_pong!(128 x 160, HALVES),
+    ping_pong!(128 x 144, HALVES),
+    ping_pong!(128 x 128, TENSOR),
+    ping_pong!(192 x 128, HALVES),
+    ping_pong!(64 x 256, HALVES),
     wgmma!(128 x 256, 2, TENSOR),
-    wgmma!(128 x 224, 2, HALVES),
     wgmma!(128 x 192, 2, TENSOR),
     wgmma!(128 x 160, 2, HALVES),
     wgmma!(128 x 144, 2, HALVES),
@@ -107,13 +128,10 @@ pub(crate) static TILES: &[Tile] = &[
     wgmma!(128 x 80, 2, HALVES),
     wgmma!(128 x 64, 2, TENSOR),
     wgmma!(128 x 32, 2, HALVES),
-    wgmma!(256 x 160, 2, HALVES),
-    wgmma!(256 x 144, 2, HALVES),
     wgmma!(256 x 128, 2, HALVES),
     wgmma!(192 x 192, 3, HALVES),
     wgmma!(192 x 128, 3, HALVES),
     wgmma!(192 x 64, 3, HALVES),
-    wgmma!(64 x 256, 1, HALVES),
     wgmma!(64 x 224, 1, HALVES),
     wgmma!(64 x 192, 1, HALVES),
     wgmma!(64 x 160, 1, HALVES),
@@ -178,8 +196,9 @@ impl Tile {
     /// Whether it also comes in a form that is fast with GELU and SiLU. Their code is slow to
     /// compile, so only the main tiles do, for the layouts of a layer.
     pub fn has_activated_form(&self, math: Math, along_k: [bool; 2]) -> bool {
-        let main = self.maths == TENSOR || self.sides == [128, 96];
-        matches!(self.family, Family::Hopper(_)) && main && math != I8 && along_k[0]
+        let main = self.maths == TENSOR || matches!(self.sides, [128, 96] | [64, 192]);
+        let Family::Hopper(form) = self.family else { return false };
+        (main || form.ping_pong) && math != I8 && along_k[0]
     }
 
     /// Whether it can read input `index` when that is contiguous along its side.
@@ -266,20 +285,14 @@ impl Hopper {
         if self.consumers == 1 && self.sums <= 64 { 2 } else { 1 }
     }
 
-    /// The chunks of output, of 16 registers each, that wait in registers during the next tile.
-    pub fn held(&self) -> u32 {
-        match self.registers() {
-            // Unrounded sums take twice the room, which only some tiles have.
-            Some(registers) => {
-                let spare = registers.saturating_sub(self.sums + 48) / 16;
-                self.sums.div_ceil(16).min(spare).clamp(1, 6)
-            }
-            None => self.sums.div_ceil(32),
-        }
+    /// The scratch memory that one block needs to hand the sums of a tile to another, as `Baton` in
+    /// `wgmma_relay.cuh` lays it out.
+    pub fn baton_bytes(&self) -> usize {
+        4 * (32 * self.sums as usize * 4 + 128)
     }
 
     /// The shared memory for `stages` stages of `rows` rows of A and B together.
     pub fn shared_bytes(&self, stages: u32, rows: u32) -> u32 {
-        stages * (rows * Self::LINE + 16) + 4 * self.consumers * BLOCK_ELEMENTS * 4
+        stages * (rows * Self::LINE + 16) + self.consumers * 64 * Self::LINE
     }
 }

@@ -1,27 +1,44 @@
-//! The tensor maps and launch size of the `wgmma` kernel.
+//! The tensor maps, relay and launch size of the `wgmma` kernel.
 
+use std::hash::{BuildHasher, RandomState};
 use std::mem::MaybeUninit;
 
 use crossgemm_api::Result;
 
 use super::Launcher;
-use super::params::{Feed, HopperParams, Params, TensorMap};
+use super::params::{Divisor, Feed, HopperParams, Params, Relay, TensorMap};
 use super::topology::SEATS;
-use crate::driver::{Geometry, check, sys};
+use crate::driver::{Geometry, Scratch, check, sys};
 use crate::kernel::{Hopper, Math};
 use crate::plan::Tiling;
 
-pub(super) fn prepare(
-    launcher: &Launcher,
+/// The launch, and the scratch memory that it uses.
+pub(super) fn prepare<'a>(
+    launcher: &Launcher<'a>,
     params: &Params,
     math: Math,
     tiling: &Tiling,
     form: &Hopper,
-) -> Result<(Geometry, HopperParams)> {
+) -> Result<(Geometry, HopperParams, Option<Scratch<'a>>)> {
     let (map_a, feed_a) = feed(params, math, tiling, 0)?;
     let (map_b, feed_b) = feed(params, math, tiling, 1)?;
-    let cluster = tiling.cluster[0] * tiling.cluster[1];
-    let seating = || launcher.live.topology(launcher).seating(cluster, tiling.slots, tiling.units);
+    let cluster = tiling.cluster_size();
+    let [relayed, helpers] = tiling.relay().unwrap_or_default();
+    let baton_bytes = (relayed * cluster) as usize * form.baton_bytes();
+    let batons = (relayed > 0).then(|| launcher.scratch(baton_bytes)).transpose()?;
+    // Heads put a helper out of step, so that it no longer shares its loads. They come late, but with
+    // a wave to spare if each is too short to cover the passing of the last.
+    let (first, lead) = (tiling.units - relayed, if relayed > 2 * helpers { 2 } else { 1 });
+    let relay = Relay {
+        batons: batons.as_ref().map_or(0, |batons| batons.address),
+        token: batons.as_ref().map_or(0, |_| RandomState::new().hash_one(())),
+        first,
+        due: first.saturating_sub(lead * tiling.slots),
+        helpers,
+        head: tiling.head,
+    };
+    let seating =
+        || launcher.live.topology(launcher).seating(cluster, tiling.slots, tiling.units, helpers);
     let seats = tiling.seated.then(seating).flatten();
     let size = Geometry {
         blocks: cluster
@@ -39,11 +56,13 @@ pub(super) fn prepare(
         // Blocks that start early take whichever SM is free first, which undoes a seating. The
         // kernel that adds splits needs none.
         hands_over_early: (seats.is_none() || tiling.splits > 1).into(),
+        streams_output: tiling.streams_output.into(),
         seats: seats.unwrap_or([0; SEATS]),
-        stages: tiling.stages,
+        relay,
+        stages: Divisor::new(tiling.stages),
         cluster_log2: tiling.cluster.map(u32::ilog2),
     };
-    Ok((size, params))
+    Ok((size, params, batons))
 }
 
 /// Describes input `index` as lines × length × batch, with the boxes of `Staged` in `wgmma.cu`.

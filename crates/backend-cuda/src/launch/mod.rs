@@ -150,7 +150,8 @@ impl<'a> Launcher<'a> {
         unsafe {
             match tile.family {
                 Family::Hopper(form) => {
-                    let (size, params) = hopper::prepare(self, &params, call.math, tiling, &form)?;
+                    let (size, params, _batons) =
+                        hopper::prepare(self, &params, call.math, tiling, &form)?;
                     self.run(variant, size, &params)?;
                 }
                 Family::Staged(form) => {

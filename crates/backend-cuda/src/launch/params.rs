@@ -90,7 +90,7 @@ pub(super) struct Divisor {
 
 impl Divisor {
     /// The factor is 2^shift / `value`, rounded up: close enough for every number under 2³¹.
-    fn new(value: u32) -> Self {
+    pub fn new(value: u32) -> Self {
         let shift = 31 + value.next_power_of_two().ilog2();
         Self { value, factor: (1u64 << shift).div_ceil(value.into()) as u32, shift }
     }
@@ -121,15 +121,27 @@ pub(super) struct Feed {
 }
 
 #[repr(C)]
+pub(super) struct Relay {
+    pub batons: usize,
+    pub token: u64,
+    pub first: u32,
+    pub due: u32,
+    pub helpers: u32,
+    pub head: u32,
+}
+
+#[repr(C)]
 pub(super) struct HopperParams {
     pub maps: [TensorMap; 2],
     pub output: Output,
     pub grid: Grid,
     pub feeds: [Feed; 2],
-    pub stages: u32,
+    pub relay: Relay,
+    pub stages: Divisor,
     pub cluster_log2: [u32; 2],
     pub seated: u32,
     pub hands_over_early: u32,
+    pub streams_output: u32,
     pub seats: [u8; SEATS],
 }
 

@@ -16,7 +16,7 @@ use crate::chip::Chip;
 use crate::driver::{Geometry, Stream, check, sys};
 use crate::kernel::Variant;
 
-/// The most clusters that a seating lists, as in `wgmma.cu`.
+/// The most clusters that a seating lists, as in `wgmma_schedule.cuh`.
 pub(super) const SEATS: usize = 144;
 /// The seat of a cluster with nothing to do.
 const IDLE: u8 = u8::MAX;
@@ -80,9 +80,17 @@ impl Topology {
     }
 
     /// For a full grid of `slots` clusters of `size` blocks, the first unit of each. With fewer
-    /// units than that, the idle clusters are spread evenly.
-    pub(super) fn seating(&self, size: u32, slots: u32, units: u32) -> Option<[u8; SEATS]> {
+    /// units than that, the idle clusters are spread evenly. The first `helpers` get the last seats.
+    pub(super) fn seating(
+        &self,
+        size: u32,
+        slots: u32,
+        units: u32,
+        helpers: u32,
+    ) -> Option<[u8; SEATS]> {
         let order = self.0.get(size as usize - 1).filter(|order| order.len() == slots as usize)?;
+        let mut order = order.clone();
+        order.sort_by_key(|&cluster| u32::from(cluster) < helpers);
         let (mut seats, busy) = ([IDLE; SEATS], units.min(slots) as usize);
         for unit in 0..busy {
             seats[usize::from(order[unit * order.len() / busy])] = unit as u8;
@@ -125,13 +133,18 @@ mod tests {
 
     #[test]
     fn neighbouring_units_share_a_group_and_a_half() {
-        assert_eq!(chip().seating(2, 8, 100).unwrap()[..8], [0, 6, 4, 2, 1, 7, 5, 3]);
+        assert_eq!(chip().seating(2, 8, 100, 0).unwrap()[..8], [0, 6, 4, 2, 1, 7, 5, 3]);
+    }
+
+    #[test]
+    fn the_helpers_of_a_relay_are_the_first_clusters_of_the_grid() {
+        assert_eq!(chip().seating(2, 8, 21, 3).unwrap()[..8], [5, 7, 6, 1, 0, 4, 3, 2]);
     }
 
     #[test]
     fn every_unit_has_one_seat_however_few_there_are() {
         for units in 1..=16 {
-            let mut seats = chip().seating(1, 16, units).unwrap().to_vec();
+            let mut seats = chip().seating(1, 16, units, 0).unwrap().to_vec();
             seats.retain(|&seat| seat != IDLE);
             seats.sort();
             assert_eq!(seats, (0..units as u8).collect::<Vec<_>>());
@@ -140,7 +153,7 @@ mod tests {
 
     #[test]
     fn a_grid_that_was_not_surveyed_has_no_seating() {
-        assert!(chip().seating(1, 32, 32).is_none() && chip().seating(4, 4, 4).is_none());
-        assert!(Topology::default().seating(1, 16, 16).is_none());
+        assert!(chip().seating(1, 32, 32, 0).is_none() && chip().seating(4, 4, 4, 0).is_none());
+        assert!(Topology::default().seating(1, 16, 16, 0).is_none());
     }
 }

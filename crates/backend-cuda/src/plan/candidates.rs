@@ -57,9 +57,9 @@ impl Candidates<'_> {
                 let splits = request.split.as_ref().map_or(&automatic[..], std::slice::from_ref);
                 for (index, &count) in splits.iter().enumerate() {
                     if count > 0 && !splits[..index].contains(&count) {
-                        self.split(whole, count)
-                            .into_iter()
-                            .for_each(|tiling| self.seat(tiling, offer));
+                        let tilings = self.split(whole, count).into_iter();
+                        let tilings = tilings.flat_map(|tiling| self.relays(tiling));
+                        tilings.for_each(|tiling| self.seat(tiling, offer));
                     }
                 }
             }
@@ -76,7 +76,7 @@ impl Candidates<'_> {
         let tiles = [0, 1].map(|i| (shape.sides[i] as u32).div_ceil(tile.sides[i] * cluster[i]));
         let units = (tiles[0] as usize * tiles[1] as usize).checked_mul(shape.batch)?;
         let units = u32::try_from(units).ok().filter(|&units| (units as usize) < LIMIT)?;
-        let mut staged = tile.sides;
+        let (mut staged, turns) = (tile.sides, shape.k.div_ceil(tile.depth(shape.math) as usize));
         let (slots, stages) = match tile.family {
             Family::Staged(form) => {
                 let fit =
@@ -93,16 +93,19 @@ impl Candidates<'_> {
                     return None;
                 }
                 let size = cluster[0] * cluster[1];
-                // Two blocks on an SM hide each other's ends. With few rows, half the memory is ring
-                // enough, and leaves room for the next kernel to start.
-                let crowded = units > chip.sms / size || staged[0] + staged[1] <= 80;
-                let blocks = if crowded { form.blocks() } else { 1 };
                 let rows = staged[0] + staged[1];
-                let room = chip.shared_bytes_each(blocks) - form.shared_bytes(0, rows);
-                let stages = (room / (rows * Hopper::LINE + 16)).min(32);
+                let stages_for = |blocks| {
+                    let room = chip.shared_bytes_each(blocks) - form.shared_bytes(0, rows);
+                    (room / (rows * Hopper::LINE + 16)).min(32)
+                };
+                // Two blocks on an SM hide each other's ends. Where half the memory is ring enough,
+                // it also leaves room for the next kernel to start.
+                let laps = if units > chip.sms / size / 2 { 2 } else { 1 };
+                let ample = rows <= 80 || turns <= laps * stages_for(2) as usize;
+                let blocks = if units > chip.sms / size || ample { form.blocks() } else { 1 };
                 // Not every group of SMs holds a whole number of large clusters.
                 let usable = if size > 2 { chip.sms * 10 / 11 } else { chip.sms };
-                (usable / size * blocks, stages)
+                (usable / size * blocks, stages_for(blocks))
             }
         };
         // The band that makes the patch of C in flight square.
@@ -120,28 +123,44 @@ impl Candidates<'_> {
             cluster,
             tiles,
             splits: 1,
-            turns: shape.k.div_ceil(tile.depth(shape.math) as usize),
+            turns,
             units,
             slots: slots.max(1),
+            head: 0,
             band,
             staged,
             stages,
             read_once,
+            streams_output: shape.elements() * shape.output_size as f64 > chip.l2_bytes as f64,
             seated: false,
         })
     }
 
+    fn is_ping_pong(&self) -> bool {
+        matches!(self.tile.family, Family::Hopper(form) if form.ping_pong)
+    }
+
+    /// The tiling as it is, and with a relay if its last wave leaves clusters idle.
+    fn relays(&self, tiling: Tiling) -> impl Iterator<Item = Tiling> {
+        let last = tiling.units % tiling.slots;
+        let possible =
+            self.is_ping_pong() && self.shape.scratch && tiling.units > tiling.slots && last > 0;
+        // A helper's heads together take no longer than the rest of one unit.
+        let heads = last.div_ceil(tiling.slots - last);
+        let head = if possible { tiling.turns as u32 / (heads + 1) } else { 0 };
+        let wanted = if head > 0 { self.request.relayed } else { Some(false) };
+        allowed(wanted).map(move |relayed| Tiling { head: head * u32::from(relayed), ..tiling })
+    }
+
     /// Offers the tiling as it is, and seated if it has one block on every SM.
     fn seat(&self, tiling: Tiling, offer: &mut dyn FnMut(Tiling)) {
-        let size = tiling.cluster[0] * tiling.cluster[1];
+        let size = tiling.cluster_size();
         let persistent = matches!(self.tile.family, Family::Hopper(_));
-        let possible = persistent && size <= 2 && tiling.slots == self.chip.sms / size;
-        for seated in [false, true] {
-            let wanted = if possible { self.request.seated } else { Some(false) };
-            if wanted.is_none_or(|wanted| wanted == seated) {
-                offer(Tiling { seated, ..tiling });
-            }
-        }
+        // The blocks of one split would crowd one group of SMs, unless they share their loads.
+        let roomy = size == 2 || (size == 1 && tiling.splits == 1);
+        let possible = persistent && roomy && tiling.slots == self.chip.sms / size;
+        let wanted = if possible { self.request.seated } else { Some(false) };
+        allowed(wanted).for_each(|seated| offer(Tiling { seated, ..tiling }));
     }
 
     /// `whole` with k cut into at most `count` parts, none of them empty.
@@ -149,8 +168,14 @@ impl Candidates<'_> {
         let turns = whole.turns.div_ceil(count as usize);
         let splits = whole.turns.div_ceil(turns) as u32;
         let units = whole.units.checked_mul(splits).filter(|&units| (units as usize) < LIMIT)?;
-        let tiling = Tiling { splits, turns, units, ..whole };
-        (splits == 1 || (self.shape.scratch && tiling.split_bytes(self.shape) <= SPLIT_BYTES))
-            .then_some(tiling)
+        let streams_output = whole.streams_output && splits == 1;
+        let tiling = Tiling { splits, turns, units, streams_output, ..whole };
+        let fits = self.shape.scratch && tiling.split_bytes(self.shape) <= SPLIT_BYTES;
+        (splits == 1 || (fits && !self.is_ping_pong())).then_some(tiling)
     }
+}
+
+/// Both answers, or the one that is wanted.
+fn allowed(wanted: Option<bool>) -> impl Iterator<Item = bool> {
+    [false, true].into_iter().filter(move |&answer| wanted.is_none_or(|wanted| wanted == answer))
 }

@@ -47,6 +47,9 @@ pub(crate) struct Tiling {
     pub units: u32,
     /// The clusters that run at once.
     pub slots: u32,
+    /// The k tiles of each unit of the last wave that idle clusters take over, or 0; see
+    /// `wgmma_relay.cuh`.
+    pub head: u32,
     /// The tile rows that are worked on together; see `locate` in `common.cuh`.
     pub band: u32,
     /// The rows of A and the columns of B that a block stages.
@@ -56,6 +59,8 @@ pub(crate) struct Tiling {
     pub seated: bool,
     /// Whether L2 should drop the input first.
     pub read_once: [bool; 2],
+    /// Whether L2 should drop the output first, as one that is too large to keep.
+    pub streams_output: bool,
 }
 
 /// The best plan, or the best one with the kernel that the caller forces.
@@ -91,6 +96,10 @@ pub(crate) fn choose(chip: &Chip, shape: &Shape, forced: Option<&str>) -> Result
 }
 
 impl Tiling {
+    pub fn cluster_size(&self) -> u32 {
+        self.cluster[0] * self.cluster[1]
+    }
+
     /// The scratch memory for the sums of all splits, whose rows are padded to 4.
     pub fn split_bytes(&self, shape: &Shape) -> usize {
         let size = shape.math.dtype().accumulator().size();
@@ -110,8 +119,14 @@ impl Tiling {
         Variant::Tiled { tile, math: shape.math, along_k, activated: self.is_activated(shape) }
     }
 
+    /// The units that a relay hands over, and the clusters that help with them.
+    pub fn relay(&self) -> Option<[u32; 2]> {
+        let units = self.units % self.slots;
+        (self.head > 0).then_some([units, self.slots - units])
+    }
+
     pub fn needs_scratch(&self) -> bool {
-        self.splits > 1 || self.repacked.contains(&true)
+        self.splits > 1 || self.head > 0 || self.repacked.contains(&true)
     }
 }
 
@@ -134,6 +149,7 @@ impl Plan {
                 .with("grid", pair(tiling.tiles))
                 .with("splits", tiling.splits)
                 .with("waves", f64::from(tiling.units) / f64::from(tiling.slots))
+                .with("relayed", tiling.head > 0)
                 .with("seated", tiling.seated)
                 .with("swapped", tiling.swapped)
                 .with("repacks_a", repacked[0])

@@ -10,6 +10,8 @@ pub(super) const DIRECT: &str = "direct";
 /// Routes that small products would not take by themselves. They are listed as kernels, so that the
 /// conformance suite reaches them.
 const ROUTES: &[&str] = &[
+    "wgmma-128x192-pingpong/cluster=2x1/seat=1/relay=1",
+    "wgmma-128x128-pingpong/cluster=1x1/seat=0/relay=1",
     "wgmma-128x256/cluster=2x1/seat=1",
     "wgmma-128x128/cluster=1x2/swap=1",
     "wgmma-64x64/cluster=2x2/split=3",
@@ -28,6 +30,7 @@ pub(super) struct Request<'a> {
     pub cluster: Option<[u32; 2]>,
     pub split: Option<u32>,
     pub seated: Option<bool>,
+    pub relayed: Option<bool>,
 }
 
 impl<'a> Request<'a> {
@@ -60,6 +63,7 @@ impl<'a> Request<'a> {
             }
             ("split", value) => self.split = Some(number(value)?),
             ("seat", value) => self.seated = Some(number(value)? != 0),
+            ("relay", value) => self.relayed = Some(number(value)? != 0),
             _ => return None,
         }
         Some(())

@@ -38,6 +38,13 @@ fn few_tiles_and_deep_k_are_split_unless_scratch_is_short() {
 }
 
 #[test]
+fn a_thin_last_wave_is_relayed_unless_scratch_is_short() {
+    let uneven = layer(2560, 2560, 16_384);
+    assert!(tiling("sm_90", &uneven).head > 0);
+    assert!(!tiling("sm_90", &Shape { scratch: false, ..uneven }).needs_scratch());
+}
+
+#[test]
 fn odd_strides_are_repacked_for_wgmma_unless_scratch_is_short() {
     let odd = layer(3000, 3000, 3001);
     let plan = tiling("sm_90", &odd);
@@ -108,7 +115,13 @@ proptest! {
         }
         let (depth, splits) = (tiling.turns * tile.depth(shape.math) as usize, tiling.splits as usize);
         prop_assert!(depth * splits >= k && depth * (splits - 1) < k);
+        if let Some([units, helpers]) = tiling.relay() {
+            prop_assert!(tiling.units > tiling.slots && splits == 1);
+            prop_assert!((units.div_ceil(helpers) + 1) * tiling.head <= tiling.turns as u32);
+        }
         if let Family::Hopper(form) = tile.family {
+            prop_assert!(form.ping_pong || tiling.head == 0);
+            prop_assert!(!form.ping_pong || splits == 1);
             prop_assert!((0..2).all(|i| tiling.repacked[i] || shape.inputs[i].vectors));
             prop_assert!(form.shared_bytes(tiling.stages, tiling.staged[0] + tiling.staged[1]) <= chip.shared_bytes);
         }

@@ -1,6 +1,6 @@
 //! The time of the kernels that `pipeline.cuh` drives.
 
-use super::{elements, input_bytes, limited_by};
+use super::{input_bytes, limited_by};
 use crate::call::Shape;
 use crate::chip::Chip;
 use crate::kernel::{Math, Staged, Unit};
@@ -62,6 +62,6 @@ pub(super) fn seconds(chip: &Chip, shape: &Shape, tiling: &Tiling, form: &Staged
     let bandwidth = MEMORY_SHARE * chip.bandwidth;
     let l2 = blocks * turns * depth * shape.math.size() as f64 * (sides[0] + sides[1]);
     let memory =
-        input_bytes(shape, 0) + input_bytes(shape, 1) + elements(shape) * shape.output_size as f64;
+        input_bytes(shape, 0) + input_bytes(shape, 1) + shape.elements() * shape.output_size as f64;
     limited_by([cycles / chip.hertz, l2 / (L2_RATIO * bandwidth), memory / bandwidth])
 }
