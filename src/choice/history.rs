@@ -13,7 +13,7 @@ use crate::{DType, Device, Precision};
 const SAMPLES: RangeInclusive<usize> = 3..=128;
 
 /// Short calls need this long to reach their pace: threads wake, and pages and caches fill.
-const SETTLING_SECONDS: f64 = 4e-3;
+const SETTLING_SECONDS: f64 = 1.6e-2;
 
 /// An estimate that is not yet measured counts as this share of itself, so that a close rival of
 /// the chosen device gets its turn to be timed.

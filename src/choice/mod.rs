@@ -25,6 +25,9 @@ const HOST: &str = "cpu";
 /// Multiply-adds that one core does in less time than any round trip to an accelerator.
 const SMALL: usize = 1 << 19;
 
+/// No round trip to an accelerator is this short, and weighing the devices would show in it.
+const BRIEF_SECONDS: f64 = 2e-5;
+
 #[derive(Debug)]
 pub(crate) struct Chooser {
     /// The host's back end comes first, so its estimate is known before others are looked for.
@@ -44,15 +47,19 @@ impl Chooser {
         Self { libraries, rejected_plugins, forbid_cpu, host, history }
     }
 
-    /// The host, if the call is too small to be worth asking for estimates.
+    /// The host, if the call is too small to be worth asking other devices.
     #[inline]
     fn host_for_small(&self, spec: &Spec) -> Option<Device> {
         // A thin product costs about as much as one 8 wide: it is bound by memory.
         let sides = [spec.m(), spec.n(), spec.k()].map(|side| side.max(8));
-        if sides.into_iter().fold(spec.batch(), usize::saturating_mul) > SMALL {
-            return None;
-        }
-        self.host()
+        let small = sides.into_iter().fold(spec.batch(), usize::saturating_mul) <= SMALL;
+        self.host().filter(|&host| small || self.is_brief(host, spec))
+    }
+
+    /// Whether the host has rivals, and expects to finish before one could answer.
+    fn is_brief(&self, host: Device, spec: &Spec) -> bool {
+        self.only_device().is_none()
+            && host.estimate(spec).is_ok_and(|estimate| estimate.seconds() <= BRIEF_SECONDS)
     }
 
     /// The CPU, if there is one and it may be used.

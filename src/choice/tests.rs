@@ -112,6 +112,14 @@ fn tiny_calls_stay_on_the_host_and_large_ones_go_to_the_fastest() {
 }
 
 #[test]
+fn what_the_host_does_in_microseconds_stays_there() {
+    let host = model!(NAME: &str = "cpu", ESTIMATE: f64 = 1.5e-5);
+    let chooser = among(&[model!(ESTIMATE: f64 = 1e-6), host], false);
+    assert!(explain(&chooser, LARGE)[0].starts_with("cpu:0: chosen"));
+    assert_eq!(run(&chooser, LARGE).unwrap(), "cpu:0");
+}
+
+#[test]
 fn a_short_run_never_looks_for_a_slow_driver() {
     let gpu = model!(PROBE: f64 = 1000.0);
     let chooser = among(&[host(), gpu], false);

@@ -15,6 +15,9 @@ use clap::{Parser, Subcommand};
 use crossgemm::Registry;
 use crossgemm::command::output;
 
+/// The CUDA driver's work queues. Each takes 10 MiB of host memory, and one product needs few.
+const CUDA_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+
 /// Multiplies matrices on an NVIDIA GPU, an Ascend NPU or the CPU.
 #[derive(Parser)]
 #[command(version, max_term_width = 100)]
@@ -44,7 +47,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    dispatch(Cli::parse()).unwrap_or_else(|error| {
+    let cli = Cli::parse();
+    if matches!(cli.command, Command::Run(_)) && std::env::var_os(CUDA_QUEUES).is_none() {
+        // SAFETY: no other thread has started, and no plugin is loaded.
+        unsafe { std::env::set_var(CUDA_QUEUES, "2") };
+    }
+    dispatch(cli).unwrap_or_else(|error| {
         output::note(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })

@@ -117,7 +117,7 @@ fn launch(gpu: &Gpu, shape: &Shape, rounds: usize) -> Result<Row> {
 fn choice<T: Number>(side: usize, rounds: usize) -> Result<Row> {
     let host = HostOperands::<T>::new(square("auto", side)?);
     let gemms = [("ours", Gemm::auto()), ("cuda", Gemm::on("cuda")?), ("cpu", Gemm::on("cpu")?)];
-    let calls = (2e8 / host.shape.flops()).clamp(1.0, 50.0) as usize;
+    let calls = (3e9 / host.shape.flops()).clamp(1.0, 50.0) as usize;
     // The first calls teach it how far its estimates are off.
     timed(if side < 1024 { 300 } else { 8 }, || host.multiply(&gemms[0].1).map(drop))?;
     let device = host.multiply(&gemms[0].1)?.device().name();
@@ -126,10 +126,10 @@ fn choice<T: Number>(side: usize, rounds: usize) -> Result<Row> {
     let mut contenders = gemms.map(|(name, gemm)| {
         Contender::new(name, move || {
             let call = || host.multiply(&gemm).map(drop);
-            timed(usize::from(side < 2048), call).and_then(|_| timed(calls, call))
+            timed(usize::from(side <= 2048), call).and_then(|_| timed(calls, call))
         })
     });
-    let timings = interleave(&mut contenders, if side < 2048 { rounds } else { 3 })?;
+    let timings = interleave(&mut contenders, if side <= 2048 { rounds } else { 3 })?;
     Ok(Row::new(&format!("auto, {}", T::DTYPE), &host.shape, device, &timings, 2))
 }
 
