@@ -98,7 +98,7 @@ const PAGE: &[&str] = &[
     "products --dtype i8 --shape square,1,8192,8192,8192,nk",
     "ladder",
     "epilogue",
-    "products --dtype f32,f16,bf16,f64 --precision reproducible --rounds 5 \
+    "products --dtype f32,f16,bf16,f64 --precision reproducible \
      --shape square,1,8192,8192,8192,nk --shape decode,1,1,4096,4096,nk",
 ];
 
@@ -108,7 +108,14 @@ fn main() -> Result<()> {
         return host::first_call();
     }
     let json = args.json.clone();
-    let parse = |job: &&str| Args::parse_from(["all"].into_iter().chain(job.split_whitespace()));
+    let rounds = args.rounds;
+    let parse = |job: &&str| {
+        let job = Args::parse_from(["all"].into_iter().chain(job.split_whitespace()));
+        // Reproducible products are slow, and far from their peers.
+        let slow =
+            matches!(&job.job, Job::Products(only) if only.precision == Precision::Reproducible);
+        Args { rounds: if slow { rounds.div_ceil(3) } else { rounds }, ..job }
+    };
     let jobs = if let Job::All = args.job { PAGE.iter().map(parse).collect() } else { vec![args] };
     let gpu = Gpu::open()?;
     let mut report = Report::new(gpu.model.clone(), vec![gpu.peer.version()]);

@@ -68,7 +68,14 @@ fn plans<T: Number, C: Number>(
     let mut plans = Vec::new();
     let choices: [&[&str]; 5] = [
         &["/swap=0", "/swap=1"],
-        &["/cluster=1x1", "/cluster=2x1", "/cluster=1x2", "/cluster=2x2"],
+        &[
+            "/cluster=1x1",
+            "/cluster=2x1",
+            "/cluster=1x2",
+            "/cluster=2x2",
+            "/cluster=4x1",
+            "/cluster=1x4",
+        ],
         &["", "/split=1"],
         &["/seat=0", "/seat=1"],
         &["/relay=0", "/relay=1"],

@@ -154,7 +154,7 @@ pub(crate) static TILES: &[Tile] = &[
     staged("wmma-step3", [128, 128], HALVES, STEP),
     staged("wmma-step4", [128, 128], HALVES, Staged { stages: 2, padded: true, asynchronous: true, ..STEP }),
 
-    staged("simt-128x256", [128, 256], &[F32], Staged { warps: [4, 2], blocks: 1, depth_bytes: 128, unroll: 8, efficiency: 0.77, ..SIMT }),
+    staged("simt-128x256", [128, 256], &[F32], Staged { warps: [4, 2], blocks: 1, depth_bytes: 128, unroll: 8, efficiency: 0.80, ..SIMT }),
     staged("simt-128x128", [128, 128], &[F32], Staged { warps: [4, 1], unroll: 8, depth_bytes: 128, efficiency: 0.76, ..SIMT }),
     staged("simt-64x64", [64, 64], &[F32, F64, BF16], Staged { blocks: 4, efficiency: 0.5, ..SIMT }),
     staged("simt-128x32", [128, 32], &[F32], Staged { warps: [4, 1], blocks: 4, efficiency: 0.5, ..SIMT }),

@@ -28,7 +28,7 @@ impl Candidates<'_> {
         let turns = matches!(tile.family, Family::Staged(form) if form.unit == Unit::Simt);
         let clusters: &[[u32; 2]] = match &request.cluster {
             Some(cluster) if hopper => std::slice::from_ref(cluster),
-            _ if hopper => &[[1, 1], [2, 1], [1, 2], [2, 2]],
+            _ if hopper => &[[1, 1], [2, 1], [1, 2], [2, 2], [4, 1], [1, 4]],
             _ => &[[1, 1]],
         };
         for repacked in [[false, false], [true, false], [false, true], [true, true]] {

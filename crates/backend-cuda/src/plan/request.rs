@@ -15,6 +15,8 @@ const ROUTES: &[&str] = &[
     "wgmma-128x256/cluster=2x1/seat=1",
     "wgmma-128x128/cluster=1x2/swap=1",
     "wgmma-64x64/cluster=2x2/split=3",
+    "wgmma-192x64/cluster=1x4",
+    "wgmma-64x160/cluster=4x1",
     "wmma-64x64/swap=1/split=2",
     "simt-64x64/split=3",
     "dmma-64x64/swap=1/split=2",

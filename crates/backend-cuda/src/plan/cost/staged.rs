@@ -55,8 +55,9 @@ pub(super) fn seconds(chip: &Chip, shape: &Shape, tiling: &Tiling, form: &Staged
     let per_sm = (blocks / f64::from(chip.sms)).ceil();
     let waves = f64::from(tiling.units.div_ceil(tiling.slots));
     let stored = sides[0].min(shape.sides[0] as f64) * sides[1].min(shape.sides[1] as f64);
-    // A block alone on its SM leaves gaps that a second one would fill.
-    let alone = 1.2 * turn + stall + ROUND_TRIP / f64::from(form.stages.max(2) - 1) / 2.0;
+    // A block that is made to share its SM leaves gaps if it is alone there.
+    let gaps = if form.blocks > 1 { 1.2 } else { 1.0 };
+    let alone = gaps * turn + stall + ROUND_TRIP / f64::from(form.stages.max(2) - 1) / 2.0;
     let cycles = (per_sm * turn).max(waves * alone) * turns + waves * (ROUND_TRIP + stored * STORE);
 
     let bandwidth = MEMORY_SHARE * chip.bandwidth;
