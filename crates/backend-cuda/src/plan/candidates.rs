@@ -49,10 +49,11 @@ impl Candidates<'_> {
             }
             for &cluster in clusters {
                 let Some(whole) = self.unsplit(repacked, along_k, cluster) else { continue };
-                // Splitting pays when it fills one wave, or evens out the first few.
+                // Splitting pays when it fills one wave, or evens out the first few. On Hopper a relay
+                // does that better from the third on.
                 let deep = u32::from(whole.turns >= 4);
                 let fill = deep * (whole.slots / whole.units);
-                let few = deep * u32::from(whole.units < 2 * whole.slots);
+                let few = deep * u32::from(whole.units < if hopper { 2 } else { 6 } * whole.slots);
                 let automatic = [1, fill, fill / 2, fill * 3 / 4, 2 * few, 3 * few, 4 * few];
                 let splits = request.split.as_ref().map_or(&automatic[..], std::slice::from_ref);
                 for (index, &count) in splits.iter().enumerate() {

@@ -45,6 +45,20 @@ fn a_thin_last_wave_is_relayed_unless_scratch_is_short() {
 }
 
 #[test]
+fn a_thin_last_wave_of_f32_is_evened_out_by_a_split() {
+    let square = |side| Layout::row_major(side, side);
+    let splits = |side| tiling("sm_90", &shape_of(DType::F32, square(side), square(side))).splits;
+    assert!(splits(3072) > 1, "2.2 waves");
+    assert_eq!(splits(4096), 1, "3.9 waves");
+}
+
+#[test]
+fn rows_that_straddle_cache_lines_are_shared_more_widely() {
+    let sharers = |k| tiling("sm_90", &layer(900, 1100, k)).cluster_size();
+    assert!(sharers(1208) > sharers(1216));
+}
+
+#[test]
 fn odd_strides_are_repacked_for_wgmma_unless_scratch_is_short() {
     let odd = layer(3000, 3000, 3001);
     let plan = tiling("sm_90", &odd);

@@ -13,13 +13,13 @@ const LATE_START: f64 = 5.91e-7;
 const SEATING: f64 = 1.33e-6;
 
 // Cycles of a k tile: per cycle of the Tensor Cores, per byte that arrives, per line that this SM
-// asks for, for multicast to 2 and to more, at the least, and for a round trip to memory, which the
-// stages share.
+// asks for, for multicast at all and of both inputs, at the least, and for a round trip to memory,
+// which the stages share.
 const TENSOR: f64 = 1.3;
 const ARRIVAL: f64 = 0.014;
 const REQUEST: f64 = 0.418;
-const MULTICAST: f64 = 99.5;
-const WIDE_MULTICAST: f64 = 9.68;
+const MULTICAST: f64 = 130.0;
+const DOUBLE_MULTICAST: f64 = 35.0;
 const LEAST_TURN: f64 = 164.0;
 const ROUND_TRIP: f64 = 1440.0;
 
@@ -27,6 +27,9 @@ const ROUND_TRIP: f64 = 1440.0;
 const STRADDLED_ARRIVAL: f64 = 0.0382;
 const STRADDLED_REQUEST: f64 = 6.65;
 const STRADDLED_L2: f64 = 1.76;
+// For an input that is contiguous along its side: a factor on those, and the requests for each box.
+const STRADDLED_ACROSS: f64 = 1.2;
+const BOX: f64 = 12.0;
 // What 64-byte boxes add to requests, and in cycles to the least turn.
 const NARROW_REQUEST: f64 = 13.0;
 const NARROW_TURN: f64 = 83.4;
@@ -71,7 +74,11 @@ const SHORT_READ: f64 = 0.0369;
 const POWER_BUSIEST: f64 = 1.33;
 const POWER_AVERAGE: f64 = 0.136;
 const POWER_STOP: f64 = 1.42;
-const POWER_A_BYTE: f64 = 1.52e-14;
+const POWER_A_BYTE: f64 = 9e-15;
+// Over many waves blocks drift apart, until L2 no longer holds what they share. Seconds per byte
+// that they ask of it then, and the waves by which half of that shows.
+const DRIFT_BYTE: f64 = 8e-15;
+const DRIFT_WAVES: f64 = 64.0;
 
 const LINE: f64 = Hopper::LINE as f64;
 
@@ -99,11 +106,14 @@ impl Turn {
             let width = if along_k { 1 } else { Hopper::box_width(side) };
             let loaded = f64::from(side.min(shape.sides[index] as u32).next_multiple_of(width));
             let alignment = f64::from(shape.inputs[index].alignment);
-            let straddled = flag(!tiling.repacked[index]) * (1.0 - alignment / LINE);
+            let (weight, boxes) =
+                if along_k { (1.0, 0.0) } else { (STRADDLED_ACROSS, loaded / f64::from(width)) };
+            let straddled = weight * flag(!tiling.repacked[index]) * (1.0 - alignment / LINE);
             let (own, is_narrow) =
                 (loaded / f64::from(tiling.cluster[1 - index]), flag(width == 32));
             arrivals += loaded * (1.0 + STRADDLED_ARRIVAL * straddled);
             requests += own * (1.0 + STRADDLED_REQUEST * straddled + NARROW_REQUEST * is_narrow);
+            requests += boxes * BOX;
             narrow += is_narrow;
             own * LINE * (1.0 + STRADDLED_L2 * straddled)
         });
@@ -115,7 +125,7 @@ impl Turn {
         let trip = ROUND_TRIP / f64::from(tiling.stages);
         Self {
             tensor,
-            cycles: busy + WIDE_MULTICAST * flag(size > 2),
+            cycles: busy + DOUBLE_MULTICAST * flag(!tiling.cluster.contains(&1)),
             latency: limited_by([trip, LEAST_TURN + NARROW_TURN * narrow]),
             l2_bytes,
         }
@@ -189,6 +199,7 @@ pub(super) fn seconds(chip: &Chip, shape: &Shape, tiling: &Tiling, form: &Hopper
     let inputs = [0, 1].map(|index| input_bytes(shape, index));
     let shared = inputs[0] * flag(tiling.tiles[1] > 1) + inputs[1] * flag(tiling.tiles[0] > 1);
     let link = shared * LINK_BYTE * flag(!tiling.seated);
+    let drifted = flag(shared > chip.l2_bytes as f64) / (1.0 + (DRIFT_WAVES / waves).powi(2));
 
     let short = |i: usize| flag(!tiling.along_k[i]) * 64.0 / f64::from(tiling.tile.sides[i]);
     let read: f64 = (0..2).map(|i| inputs[i] * (1.0 + SHORT_READ * short(i))).sum();
@@ -212,6 +223,7 @@ pub(super) fn seconds(chip: &Chip, shape: &Shape, tiling: &Tiling, form: &Hopper
         + LATE_START * flag(!paired && average > 0.5)
         + SEATING * flag(tiling.seated && alone)
         + larger_of(fed + link, power)
+        + DRIFT_BYTE * drifted * (a_bytes + b_bytes)
         + LAST_WRITE * wave_bytes / chip.bandwidth
         + (output.last + relay_cycles(tiling, form, &turn)) / chip.hertz
 }

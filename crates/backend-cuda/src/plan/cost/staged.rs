@@ -52,8 +52,11 @@ pub(super) fn seconds(chip: &Chip, shape: &Shape, tiling: &Tiling, form: &Staged
         }
     }
     let (blocks, turns) = (f64::from(tiling.units), tiling.turns as f64);
-    let per_sm = (blocks / f64::from(chip.sms)).ceil();
     let waves = f64::from(tiling.units.div_ceil(tiling.slots));
+    // A first wave spreads over the chip. A later one takes the first places that come free, and
+    // the blocks of an SM end together.
+    let placed = if waves > 1.0 { waves * f64::from(tiling.slots) } else { blocks };
+    let per_sm = (placed / f64::from(chip.sms)).ceil();
     let stored = sides[0].min(shape.sides[0] as f64) * sides[1].min(shape.sides[1] as f64);
     // A block that is made to share its SM leaves gaps if it is alone there.
     let gaps = if form.blocks > 1 { 1.2 } else { 1.0 };
