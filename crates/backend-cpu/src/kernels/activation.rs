@@ -100,10 +100,16 @@ const fn format<V: Float>() -> &'static Format {
 unsafe fn polynomial<V: Float, const N: usize>(terms: &[f64], x: [V; N]) -> [V; N] {
     // SAFETY: the caller gives the instruction set.
     unsafe {
-        let mut y = [V::constant(terms[0]); N];
-        for term in 1..terms.len() {
+        // Horner's rule in x², on pairs of terms, which halves the dependency chain.
+        let (mut y, mut square, first) = (x, x, 2 - terms.len() % 2);
+        let pair = |x: V, at: usize| x.mul_add(V::constant(terms[at]), V::constant(terms[at + 1]));
+        for i in 0..N {
+            square[i] = x[i].mul(x[i]);
+            y[i] = if first == 2 { pair(x[i], 0) } else { V::constant(terms[0]) };
+        }
+        for step in 0..(terms.len() - first) / 2 {
             for i in 0..N {
-                y[i] = y[i].mul_add(x[i], V::constant(terms[term]));
+                y[i] = y[i].mul_add(square[i], pair(x[i], first + 2 * step));
             }
         }
         y
