@@ -31,7 +31,7 @@ extern "C" {
 typedef int32_t crossgemm_status;
 enum {
     CROSSGEMM_OK = 0,
-    CROSSGEMM_UNSUPPORTED = 1, /* C is untouched; the only status that moves a call elsewhere */
+    CROSSGEMM_UNSUPPORTED = 1, /* and C is untouched */
     CROSSGEMM_INVALID_INPUT = 2,
     CROSSGEMM_OUT_OF_MEMORY = 3,
     CROSSGEMM_UNAVAILABLE = 4, /* a driver, compiler or device is missing */
@@ -75,6 +75,9 @@ typedef struct crossgemm_str {
 } crossgemm_str;
 
 #define CROSSGEMM_STR(literal) { literal, sizeof(literal) - 1 }
+
+/* The kernel of a failed call that has not changed C. */
+#define CROSSGEMM_UNTOUCHED "untouched"
 
 /* Element (item, row, col) is item*batch_stride + row*row_stride + col*col_stride elements from
  * `data`, which is aligned to the element type and no further. */
@@ -145,7 +148,8 @@ typedef struct crossgemm_backend {
     crossgemm_status (*open)(uint32_t ordinal, void **device, char *message);
     /* Computes the problem and sets `kernel` to a static name. With every operand in device memory
      * it may return once the work is queued on the stream; otherwise it runs after the stream's
-     * work and returns when done. */
+     * work and returns when done. After a failure, nothing may still be writing a C on the host;
+     * if C is as it was, set `kernel` to CROSSGEMM_UNTOUCHED, and the call can move elsewhere. */
     crossgemm_status (*gemm)(void *device, const crossgemm_problem *problem, crossgemm_str *kernel,
                              char *message);
 

@@ -12,6 +12,8 @@ pub const VERSION: u32 = 1;
 pub const ENTRY: &str = "crossgemm_backend_v1";
 pub const MESSAGE_CAPACITY: usize = 2048;
 
+pub const UNTOUCHED: &str = "untouched";
+
 pub const FLAG_EXPLICIT_ONLY: u64 = 1;
 
 pub const VALUE_TEXT: u32 = 0;

@@ -24,15 +24,30 @@ pub enum ErrorKind {
 }
 
 /// A failure with its cause in words.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}", .0.1)]
-pub struct Error(Box<(ErrorKind, String)>);
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<Failure>);
+
+#[derive(Clone)]
+struct Failure {
+    kind: ErrorKind,
+    message: String,
+    output_untouched: bool,
+}
+
+/// The message and the kind, since this is what `unwrap` and a failing `main` print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
+    }
+}
 
 impl Error {
     /// An error of any kind.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new((kind, message.into())))
+        let output_untouched = kind == ErrorKind::Unsupported;
+        Self(Box::new(Failure { kind, message: message.into(), output_untouched }))
     }
 
     /// An [`ErrorKind::Unsupported`] error. A back end returns it only with the output untouched.
@@ -47,11 +62,25 @@ impl Error {
 
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// The same error, with a back end's word that the call has not changed C and will not.
+    /// `Gemm::auto()` may then give the call to another device.
+    #[must_use]
+    pub fn with_output_untouched(mut self) -> Self {
+        self.0.output_untouched = true;
+        self
+    }
+
+    /// Whether the back end said that C is as it was. [`ErrorKind::Unsupported`] always says so.
+    pub fn output_untouched(&self) -> bool {
+        self.0.output_untouched
     }
 
     /// The same error, with `context` and a colon in front of its message.
-    pub fn context(self, context: impl std::fmt::Display) -> Self {
-        Self::new(self.kind(), format!("{context}: {self}"))
+    pub fn context(mut self, context: impl std::fmt::Display) -> Self {
+        self.0.message = format!("{context}: {self}");
+        self
     }
 }

@@ -78,7 +78,11 @@ entries! {
 
     fn gemm<E: Engine>(engine: Handle, raw: *const abi::Problem, kernel: *mut Str) {
         let engine = &*engine.cast::<E>();
-        *kernel = Str::new(with_spec(raw, |spec| engine.gemm(as_problem(spec)))?);
+        let outcome = with_spec(raw, |spec| engine.gemm(as_problem(spec)));
+        if outcome.as_ref().is_err_and(Error::output_untouched) {
+            *kernel = Str::new(abi::UNTOUCHED);
+        }
+        *kernel = Str::new(outcome?);
     }
 
     fn describe<E: Engine>(engine: Handle, sink: *const Sink) {

@@ -129,7 +129,12 @@ impl Device {
             self.library().check_understood(spec)?;
             // SAFETY: the product borrows the operands, exclusively for C; they are validated,
             // and they are on the host or on this device.
-            call(self.name(), |text| unsafe { gemm(self.engine(), &spec.0, &mut kernel, text) })?;
+            let run = |text| unsafe { gemm(self.engine(), &spec.0, &mut kernel, text) };
+            if let Err(error) = call(self.name(), run) {
+                // SAFETY: the header requires a kernel's name to be static.
+                let untouched = unsafe { kernel.get() } == abi::UNTOUCHED;
+                return Err(if untouched { error.with_output_untouched() } else { error });
+            }
         }
         Ok(Report { device: self, kernel: StaticStr(kernel) })
     }
