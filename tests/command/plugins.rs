@@ -11,7 +11,9 @@ use crate::support::{AB, Folder, succeed, text};
 fn with_mock() -> Folder {
     let (folder, root) = (Folder::with_operands(), env!("CARGO_MANIFEST_DIR"));
     let mut compile = Command::new("cc");
-    compile.args(["-shared", "-fPIC", "-Iinclude", "tests/command/mock.c", "-o"]).current_dir(root);
+    compile
+        .args(["-shared", "-fPIC", "-Itests/releases/0.1.0/include", "tests/command/mock.c", "-o"])
+        .current_dir(root);
     succeed(compile.arg(folder.path("mock.so")));
     folder
 }

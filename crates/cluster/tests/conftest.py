@@ -89,7 +89,7 @@ def cluster(tmp_path):
 def faulty(tmp_path_factory):
     """The flags that load the back end of faulty.c."""
     plugin = tmp_path_factory.mktemp("plugin") / "faulty.so"
-    flags = ["-O2", "-shared", "-fPIC", "-I", ROOT / "include"]
+    flags = ["-O2", "-shared", "-fPIC", "-I", ROOT / "tests/releases/0.1.0/include"]
     subprocess.run(["cc", *flags, HERE / "faulty.c", "-o", plugin], check=True)
     plugin.chmod(0o755)
     return ["--plugin-path", plugin]

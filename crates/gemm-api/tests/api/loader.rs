@@ -9,12 +9,16 @@ use crossgemm_api::{Activation, Device, Facts, Library, Matrix, Product, Result}
 
 use crate::assert_fails;
 
-/// The bytes of `fixture.c`, compiled with these macros.
 fn compile(macros: &[&str]) -> Vec<u8> {
+    compile_against("../../include", macros)
+}
+
+/// The bytes of `fixture.c`, compiled with these macros and the header in the folder `include`.
+fn compile_against(include: &str, macros: &[&str]) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
     let (root, out) = (Path::new(env!("CARGO_MANIFEST_DIR")), folder.path().join("plugin.so"));
     let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", "-I"]).arg(root.join("../../include"));
+    cc.args(["-shared", "-fPIC", "-I"]).arg(root.join(include));
     cc.args(macros.iter().map(|it| format!("-D{it}"))).arg(root.join("tests/plugins/fixture.c"));
     assert!(cc.arg("-o").arg(&out).status().unwrap().success());
     std::fs::read(out).unwrap()
@@ -38,6 +42,12 @@ fn fixture(macros: &[&str]) -> Result<Library> {
 
 fn device(macros: &[&str]) -> Device {
     fixture(macros).unwrap().device(0).unwrap()
+}
+
+/// The device of a plugin that was built for the first release.
+fn old_device(macros: &[&str]) -> Device {
+    let plugin = compile_against("../../tests/releases/0.1.0/include", macros);
+    load_bytes(&plugin).unwrap().device(0).unwrap()
 }
 
 fn multiply(device: Device, activation: Activation) -> Result<f32> {
@@ -70,7 +80,7 @@ fn the_shortest_table_does_everything_that_has_a_default() {
     // The second ends in the middle of a pointer.
     for extra in [0, 4] {
         let device =
-            device(&[&format!("EDIT=t.size=offsetof(crossgemm_backend,describe)+{extra}")]);
+            old_device(&[&format!("EDIT=t.size=offsetof(crossgemm_backend,describe)+{extra}")]);
         assert_eq!((device.describe().unwrap(), device.kernels().unwrap()), Default::default());
         let one = Matrix::<f32>::zeros(1, 1).unwrap();
         let (a, b) = (device.upload(&one).unwrap(), device.pack(&one).unwrap());
@@ -93,7 +103,7 @@ fn a_longer_table_from_a_later_release_loads() {
 
 #[test]
 fn an_older_plugin_never_gets_an_option_that_it_would_ignore() {
-    let device = device(&["EDIT=t.problem_size=offsetof(crossgemm_problem,bias)"]);
+    let device = old_device(&["EDIT=t.problem_size=offsetof(crossgemm_problem,bias)"]);
     assert_eq!(multiply(device, Activation::None).unwrap(), 42.0);
     assert_fails(multiply(device, Activation::Relu), Unsupported, "older than an option");
     let (a, mut c) = (Matrix::<f32>::zeros(1, 1).unwrap(), Matrix::<f32>::zeros(1, 1).unwrap());

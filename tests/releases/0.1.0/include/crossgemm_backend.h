@@ -1,0 +1,206 @@
+/* The C interface between crossgemm and a back end.
+ *
+ * A plugin is a shared library that exports crossgemm_backend_v1. It is never unloaded.
+ *
+ * Growth: crossgemm_backend and crossgemm_problem start with their size and only ever gain fields
+ * at the end. Zero or NULL in a new field means the old behaviour. The front end declines, on the
+ * plugin's behalf, a call that sets a field beyond the plugin's problem_size. Existing fields can
+ * gain codes, so answer CROSSGEMM_UNSUPPORTED to any code that you do not implement.
+ *
+ * Threads: any thread may call any function, and several at once.
+ * Ownership: whoever allocates frees. Arguments are valid for the call only.
+ * Errors: return a status, and write NUL-terminated UTF-8 that names the cause, and the remedy if
+ * there is one, to `message`. Nothing may unwind across this boundary.
+ *
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ */
+#ifndef CROSSGEMM_BACKEND_H
+#define CROSSGEMM_BACKEND_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CROSSGEMM_ABI_VERSION 1
+
+/* The bytes in every `message` buffer, its final NUL included. */
+#define CROSSGEMM_MESSAGE_CAPACITY 2048
+
+typedef int32_t crossgemm_status;
+enum {
+    CROSSGEMM_OK = 0,
+    CROSSGEMM_UNSUPPORTED = 1, /* C is untouched; the only status that moves a call elsewhere */
+    CROSSGEMM_INVALID_INPUT = 2,
+    CROSSGEMM_OUT_OF_MEMORY = 3,
+    CROSSGEMM_UNAVAILABLE = 4, /* a driver, compiler or device is missing */
+    CROSSGEMM_DEVICE_ERROR = 5,
+    CROSSGEMM_PLUGIN_ERROR = 6,
+    CROSSGEMM_OVERLAP = 7
+};
+
+enum {
+    CROSSGEMM_F16 = 1,
+    CROSSGEMM_BF16 = 2,
+    CROSSGEMM_F32 = 3,
+    CROSSGEMM_F64 = 4,
+    CROSSGEMM_I8 = 5,
+    CROSSGEMM_I32 = 6
+};
+
+enum {
+    CROSSGEMM_MEMORY_HOST = 0,
+    CROSSGEMM_MEMORY_DEVICE = 1,
+    CROSSGEMM_MEMORY_PACKED = 2 /* B only: `data` is from packed_create; strides mean nothing */
+};
+
+enum {
+    CROSSGEMM_PRECISION_NATIVE = 0,
+    CROSSGEMM_PRECISION_TF32 = 1, /* a permission: computing natively is right too */
+    CROSSGEMM_PRECISION_REPRODUCIBLE = 2
+};
+
+enum {
+    CROSSGEMM_ACTIVATION_NONE = 0,
+    CROSSGEMM_ACTIVATION_RELU = 1,
+    CROSSGEMM_ACTIVATION_GELU = 2, /* the erf form */
+    CROSSGEMM_ACTIVATION_SILU = 3
+};
+
+/* UTF-8 without a final NUL. A length of 0 stands for "not given". */
+typedef struct crossgemm_str {
+    const char *data;
+    uint64_t length;
+} crossgemm_str;
+
+#define CROSSGEMM_STR(literal) { literal, sizeof(literal) - 1 }
+
+/* Element (item, row, col) is item*batch_stride + row*row_stride + col*col_stride elements from
+ * `data`, which is aligned to the element type and no further. */
+typedef struct crossgemm_operand {
+    void *data;
+    uint32_t dtype;
+    uint32_t memory;
+    int64_t batch_stride; /* 0 where one matrix serves the whole batch */
+    int64_t row_stride;
+    int64_t col_stride;
+} crossgemm_operand;
+
+/* C = activation(alpha*A*B + beta*C + bias), already validated:
+ * - batch, m and n are at least 1; alpha is 0 exactly when k is, and then A and B may not be read;
+ * - when beta is 0, C may not be read;
+ * - C overlaps neither itself nor an input;
+ * - A and B share a type. f16, bf16 and f32 accumulate in f32 and give any of the three; f64 gives
+ *   f64; i8 gives i32, with k below 2^17, alpha and beta 0 or 1, no bias and no activation.
+ * Read a field only if it ends within `size`; take it as zero otherwise. */
+typedef struct crossgemm_problem {
+    uint64_t size;
+    uint64_t batch, m, n, k;
+    double alpha, beta;
+    crossgemm_operand a, b, c;
+    crossgemm_str kernel; /* the kernel that the caller forces */
+    uint64_t stream;      /* the vendor's handle; 0 is the default stream */
+    uint32_t threads;     /* the most host threads; 0 leaves it to the back end */
+    uint32_t precision;
+    /* The shortest descriptor ends here. */
+    crossgemm_operand bias; /* n elements, col_stride apart; none if dtype is 0 */
+    uint64_t activation;
+} crossgemm_problem;
+
+typedef struct crossgemm_estimate {
+    double seconds;         /* of a warm call, transfers of host operands included */
+    double startup_seconds; /* still to be paid once: a context, a compilation */
+} crossgemm_estimate;
+
+/* Values are passed as text: "12", "0.5", "true". */
+enum {
+    CROSSGEMM_VALUE_TEXT = 0,
+    CROSSGEMM_VALUE_INTEGER = 1,
+    CROSSGEMM_VALUE_REAL = 2,
+    CROSSGEMM_VALUE_FLAG = 3
+};
+
+/* Receives named values. Call it only during the call that it came with, and on that thread. */
+typedef struct crossgemm_sink {
+    void *context;
+    void (*emit)(void *context, crossgemm_str key, uint32_t kind, crossgemm_str value);
+} crossgemm_sink;
+
+/* The back end runs only when asked for by name, as a simulator must. */
+#define CROSSGEMM_FLAG_EXPLICIT_ONLY 1u
+
+typedef struct crossgemm_backend {
+    uint64_t size;         /* sizeof(crossgemm_backend) */
+    uint32_t abi_version;  /* CROSSGEMM_ABI_VERSION */
+    uint32_t problem_size; /* sizeof(crossgemm_problem) */
+    crossgemm_str name;    /* static; lower-case letters, digits, '-' and '_' */
+    crossgemm_str version; /* static */
+    uint64_t flags;
+    double probe_seconds; /* about how long device_count and open take the first time */
+
+    /* Counts the devices, or says why there is none. */
+    crossgemm_status (*device_count)(uint32_t *count, char *message);
+    /* Opens a device for the life of the process. Leave slow start-up to the first call. */
+    crossgemm_status (*open)(uint32_t ordinal, void **device, char *message);
+    /* Computes the problem and sets `kernel` to a static name. With every operand in device memory
+     * it may return once the work is queued on the stream; otherwise it runs after the stream's
+     * work and returns when done. */
+    crossgemm_status (*gemm)(void *device, const crossgemm_problem *problem, crossgemm_str *kernel,
+                             char *message);
+
+    /* The shortest table ends here. Each function below may be NULL. */
+
+    /* Emits what the device is: model, arch, memory_bytes and so on. */
+    crossgemm_status (*describe)(void *device, const crossgemm_sink *sink, char *message);
+    /* Emits each name that can be forced, as text under the key "kernel". */
+    crossgemm_status (*kernels)(void *device, const crossgemm_sink *sink, char *message);
+    /* Predicts a call cheaply, without reading its operands. A device without estimates is chosen
+     * automatically only if no other can do the call. */
+    crossgemm_status (*estimate)(void *device, const crossgemm_problem *problem,
+                                 crossgemm_estimate *estimate, char *message);
+    /* Emits how the problem would run on `arch`, without hardware or reading its operands. */
+    crossgemm_status (*plan)(crossgemm_str arch, const crossgemm_problem *problem,
+                             const crossgemm_sink *sink, char *message);
+    /* Compiles every kernel for `arch` into the folder `out` or the cache, without hardware, and
+     * emits each name under the key "kernel". */
+    crossgemm_status (*warm)(crossgemm_str arch, crossgemm_str out, const crossgemm_sink *sink,
+                             char *message);
+    /* Waits for all the work queued on the device. */
+    crossgemm_status (*synchronize)(void *device, char *message);
+
+    /* Zeroed device memory; `bytes` is never 0. Without these four, or if buffer_create is
+     * unsupported, resident matrices stay in host memory. The copies return when done, and the
+     * front end waits for queued work before them. buffer_destroy itself waits for queued work. */
+    crossgemm_status (*buffer_create)(void *device, uint64_t bytes, void **buffer, void **address,
+                                      char *message);
+    crossgemm_status (*buffer_write)(void *buffer, uint64_t offset, const uint8_t *data,
+                                     uint64_t bytes, char *message);
+    crossgemm_status (*buffer_read)(void *buffer, uint64_t offset, uint8_t *data, uint64_t bytes,
+                                    char *message);
+    void (*buffer_destroy)(void *buffer);
+
+    /* `raw` is the nonzero handle that comes back as crossgemm_problem.stream. stream_destroy
+     * waits for the stream's work. */
+    crossgemm_status (*stream_create)(void *device, void **stream, uint64_t *raw, char *message);
+    crossgemm_status (*stream_synchronize)(void *stream, char *message);
+    void (*stream_destroy)(void *stream);
+
+    /* Copies the host operand B of a problem with m = 0 into the back end's own form.
+     * packed_destroy waits for queued work. */
+    crossgemm_status (*packed_create)(void *device, const crossgemm_problem *problem, void **packed,
+                                      char *message);
+    void (*packed_destroy)(void *packed);
+} crossgemm_backend;
+
+/* The entry point. The table is static and never changes. */
+#if defined(__GNUC__)
+__attribute__((visibility("default")))
+#endif
+const crossgemm_backend *crossgemm_backend_v1(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
