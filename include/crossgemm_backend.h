@@ -132,6 +132,8 @@ typedef struct crossgemm_sink {
 
 /* The back end runs only when asked for by name, as a simulator must. */
 #define CROSSGEMM_FLAG_EXPLICIT_ONLY 1u
+/* It reads A, B and the bias in host memory at any address. Others are given aligned copies. */
+#define CROSSGEMM_FLAG_READS_UNALIGNED 2u
 
 typedef struct crossgemm_backend {
     uint64_t size;         /* sizeof(crossgemm_backend) */

@@ -67,6 +67,7 @@ cc -std=c11 -Wall -Wextra -Werror "$tests/linked.c" -o linked \
 ./linked 2>errors || fail "$(cat errors)"
 diff - errors <<'END'
 crossgemm: cblas_sgemm: argument 9 has an illegal value; C is unchanged
+crossgemm: cblas_sgemm: argument 11 has an illegal value; C is unchanged
 crossgemm: DGEMM: argument 2 has an illegal value; C is unchanged
 END
 

@@ -2,6 +2,7 @@
 #![cfg(feature = "cpu")]
 
 mod discovery;
+mod misaligned;
 mod process;
 mod products;
 mod reproducible;

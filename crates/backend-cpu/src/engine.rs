@@ -37,6 +37,7 @@ impl std::fmt::Debug for CpuEngine {
 impl Backend for Cpu {
     const NAME: &'static str = "cpu";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+    const READS_UNALIGNED: bool = true;
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {

@@ -21,7 +21,7 @@ macro_rules! routines {
         ///
         /// # Safety
         ///
-        /// The pointers are valid as BLAS requires.
+        /// The pointers are valid as BLAS requires, but need not be aligned.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $fortran(
             trans_a: *const c_char,
@@ -44,11 +44,14 @@ macro_rules! routines {
                 let arguments = Arguments {
                     order: Some(Order::Columns),
                     transposes: [*trans_a, *trans_b].map(Transpose::from_letter),
-                    sizes: [*m, *n, *k],
-                    pitches: [*lda, *ldb, *ldc],
+                    sizes: [m, n, k].map(|size| size.read_unaligned()),
+                    pitches: [lda, ldb, ldc].map(|pitch| pitch.read_unaligned()),
                 };
                 match arguments.layouts() {
-                    Ok(layouts) => multiply(NAME, layouts, *alpha, a, b, *beta, c),
+                    Ok(layouts) => {
+                        let (alpha, beta) = (alpha.read_unaligned(), beta.read_unaligned());
+                        multiply(NAME, layouts, alpha, a, b, beta, c)
+                    }
                     Err(position) => failure::fortran_argument(NAME, position - 1),
                 }
             }
@@ -58,7 +61,7 @@ macro_rules! routines {
         ///
         /// # Safety
         ///
-        /// The pointers are valid as CBLAS requires.
+        /// The pointers are valid as CBLAS requires, but need not be aligned.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $c(
             order: c_int,

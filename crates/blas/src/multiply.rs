@@ -14,23 +14,26 @@ struct Raw<T> {
 }
 
 impl<T: Element> Raw<T> {
-    fn of(matrix: &Matrix<T>) -> Self {
-        Self { first: matrix.as_slice().as_ptr(), layout: matrix.view().layout() }
-    }
-
     fn t(self) -> Self {
         Self { layout: self.layout.t(), ..self }
     }
 
+    /// The addresses of the elements, row after row.
+    fn elements(self) -> impl Iterator<Item = *const T> {
+        let Self { first, layout } = self;
+        (0..layout.rows() as isize).flat_map(move |row| {
+            let first = first.wrapping_offset(row * layout.row_stride());
+            (0..layout.cols() as isize)
+                .map(move |col| first.wrapping_offset(col * layout.col_stride()))
+        })
+    }
+
     /// The elements are readable.
     unsafe fn copy(self) -> Result<Matrix<T>> {
-        let Self { first, layout } = self;
-        let mut copy = Matrix::zeros(layout.rows(), layout.cols())?;
-        for (index, element) in copy.as_mut_slice().iter_mut().enumerate() {
-            let (row, col) = ((index / layout.cols()) as isize, (index % layout.cols()) as isize);
-            let offset = row * layout.row_stride() + col * layout.col_stride();
+        let mut copy = Matrix::zeros(self.layout.rows(), self.layout.cols())?;
+        for (to, from) in copy.as_mut_slice().iter_mut().zip(self.elements()) {
             // SAFETY: the caller's promise.
-            *element = unsafe { first.offset(offset).read() };
+            *to = unsafe { from.read_unaligned() };
         }
         Ok(copy)
     }
@@ -69,34 +72,47 @@ pub(crate) unsafe fn multiply<T: Element + Into<f64>>(
     }
     // SAFETY: the caller's promise.
     let outcome = unsafe {
-        match execute([a, b, c], alpha, beta) {
-            Err(error) if error.kind() == ErrorKind::Overlap => on_copies([a, b, c], alpha, beta),
-            outcome => outcome,
+        match c.first.is_aligned().then(|| execute([a, b, c], alpha, beta)) {
+            // Blocks of one array may interleave in ways that cannot be told from an overlap.
+            Some(outcome) if !outcome.as_ref().is_err_and(|e| e.kind() == ErrorKind::Overlap) => {
+                outcome
+            }
+            _ => through_copy_of_c([a, b, c], alpha, beta),
         }
     };
     outcome.unwrap_or_else(|error| failure::fatal(routine, error));
 }
 
-/// The inputs are readable, and C is writable.
+/// The inputs are readable, and C is writable and aligned.
 #[inline(always)]
 unsafe fn execute<T: Element>([a, b, c]: [Raw<T>; 3], alpha: f64, beta: f64) -> Result<()> {
     // SAFETY: the caller's promise, and an overlap is refused before anything is written.
     let product = unsafe {
         Product::new(
-            MatRef::from_raw(a.first.cast(), T::DTYPE, a.layout, None)?,
-            MatRef::from_raw(b.first.cast(), T::DTYPE, b.layout, None)?,
+            MatRef::from_raw_unaligned(a.first.cast(), T::DTYPE, a.layout)?,
+            MatRef::from_raw_unaligned(b.first.cast(), T::DTYPE, b.layout)?,
             MatMut::from_raw(c.first.cast_mut().cast(), T::DTYPE, c.layout, None)?,
         )
     };
     Gemm::auto().execute(product.alpha(alpha).beta(beta)).map(drop)
 }
 
-/// As [`execute`]. Blocks of one array may interleave in ways that cannot be told from an overlap.
+/// As [`execute`], for a C that is misaligned or may overlap an input.
 #[cold]
-unsafe fn on_copies<T: Element>([a, b, c]: [Raw<T>; 3], alpha: f64, beta: f64) -> Result<()> {
-    // SAFETY: the caller's promise, and the copies outlive the product.
+unsafe fn through_copy_of_c<T: Element>(
+    [a, b, c]: [Raw<T>; 3],
+    alpha: f64,
+    beta: f64,
+) -> Result<()> {
+    // SAFETY: the caller's promise. The copy outlives the product, and C is written after it.
     unsafe {
-        let (a, b) = (a.copy()?, b.copy()?);
-        execute([Raw::of(&a), Raw::of(&b), c], alpha, beta)
+        let mut copy =
+            if beta == 0.0 { Matrix::zeros(c.layout.rows(), c.layout.cols())? } else { c.copy()? };
+        let (layout, first) = (copy.view().layout(), copy.as_mut_slice().as_mut_ptr());
+        execute([a, b, Raw { first, layout }], alpha, beta)?;
+        for (to, &from) in c.elements().zip(copy.as_slice()) {
+            to.cast_mut().write_unaligned(from);
+        }
     }
+    Ok(())
 }

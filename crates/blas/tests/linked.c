@@ -40,6 +40,28 @@ int main(void) {
     cblas_sgemm(ROWS, PLAIN, PLAIN, 2, 2, 2, 1, c, 2, c, 2, 0, c, 2);
     assert(holds(c, 7, 10, 15, 22));
 
+    /* At k = 0 a leading dimension must still be at least 1, as in netlib. */
+    cblas_sgemm(COLUMNS, PLAIN, PLAIN, 2, 2, 0, 1, x, 2, x, 0, 0, c, 2);
+    assert(holds(c, 7, 10, 15, 22));
+
+    /* A, B and C at every byte address. The gap between C's rows is left alone. */
+    for (int place = 0; place < 64; place++) {
+        _Alignas(8) char bytes[3][32];
+        char *a = bytes[0] + place % 4, *b = bytes[1] + place / 4 % 4, *out = bytes[2] + place / 16;
+        memcpy(a, x, sizeof x), memcpy(b, x, sizeof x);
+        memcpy(out, (float[]){1, 2, -1, 3, 4}, 20);
+        cblas_sgemm(ROWS, PLAIN, PLAIN, 2, 2, 2, 1, (void *)a, 2, (void *)b, 2, 2, (void *)out, 3);
+        assert(!memcmp(out, (float[]){9, 14, -1, 21, 30}, 20));
+    }
+    for (int place = 1; place < 8; place++) {
+        _Alignas(8) char bytes[80];
+        const int two = 2;
+        memcpy(bytes + place, (double[]){1, 2, 3, 4, NAN, NAN, NAN, NAN, 0}, 72);
+        void *a = bytes + place, *out = bytes + place + 32, *zero = bytes + place + 64;
+        dgemm_("N", "T", &two, &two, &two, a, a, &two, a, &two, zero, out, &two);
+        assert(!memcmp(out, (double[]){10, 14, 14, 20}, 32));
+    }
+
     /* LU's update of the trailing block of one array, with letters in lower case. */
     double lu[] = {1, 2, 3, 4, 5, 6, 7, 8, 9};
     const double minus = -1, plus = 1;

@@ -15,6 +15,7 @@ pub const MESSAGE_CAPACITY: usize = 2048;
 pub const UNTOUCHED: &str = "untouched";
 
 pub const FLAG_EXPLICIT_ONLY: u64 = 1;
+pub const FLAG_READS_UNALIGNED: u64 = 2;
 
 pub const VALUE_TEXT: u32 = 0;
 pub const VALUE_INTEGER: u32 = 1;

@@ -138,6 +138,9 @@ impl<'a> Product<'a> {
             return Err(Error::invalid(format!("this product can run only through {device}")));
         }
         let spec = self.spec()?;
+        if crate::front::aligned::has_misaligned_input(&spec) {
+            return Err(Error::invalid("misaligned inputs can run only through a device"));
+        }
         // SAFETY: the spec is validated, and its operands are host views that stay borrowed for 'a.
         Ok((!spec.is_empty()).then(|| unsafe { Problem::new(spec) }))
     }

@@ -64,10 +64,20 @@ impl<'a> View<'a> {
     /// A view whose bounds the caller vouches for.
     #[inline]
     fn at(first: *mut u8, place: Place<'a>, dtype: DType, layout: Layout) -> Result<Self> {
+        if !layout.is_empty() && (first.is_null() || first.addr() & (dtype.size() - 1) != 0) {
+            return Err(Error::invalid(format!("{first:p} is not an aligned {dtype} address")));
+        }
+        Self::at_any_address(first, place, dtype, layout)
+    }
+
+    #[inline]
+    fn at_any_address(
+        first: *mut u8,
+        place: Place<'a>,
+        dtype: DType,
+        layout: Layout,
+    ) -> Result<Self> {
         if !layout.is_empty() {
-            if first.is_null() || first.addr() & (dtype.size() - 1) != 0 {
-                return Err(Error::invalid(format!("{first:p} is not an aligned {dtype} address")));
-            }
             let bytes = |span: Range<isize>| (span.end - span.start).checked_mul(dtype.size() as _);
             // Zero strides can describe more elements than that, and back ends may copy them out.
             let dense = layout.len().and_then(|len| isize::try_from(len).ok());
@@ -276,6 +286,27 @@ macro_rules! view_methods {
 }
 view_methods!(MatRef, Ok, "reads", const,);
 view_methods!(MatMut, View::writable, "reads and writes", mut, mut);
+
+impl MatRef<'_, Dynamic> {
+    /// A view of host memory that need not be aligned to `dtype`, such as a tensor in a mapped
+    /// file. The CPU reads it in place; other devices are given an aligned copy for each call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`MatRef::from_raw`].
+    #[inline]
+    pub unsafe fn from_raw_unaligned(
+        first: *const std::ffi::c_void,
+        dtype: DType,
+        layout: Layout,
+    ) -> Result<Self> {
+        if first.is_null() && !layout.is_empty() {
+            return Err(Error::invalid(format!("the address of a {layout} matrix is null")));
+        }
+        let view = View::at_any_address(first as _, Place::Host, dtype, layout)?;
+        Ok(Self::wrap(View { raw: true, ..view }))
+    }
+}
 
 impl<T> MatMut<'_, T> {
     /// A writable view of the same elements for a shorter time.

@@ -49,7 +49,7 @@ unsafe fn add_rows<S: Source, const ROWS: usize, const STREAMS: usize>(
             b[s] = d.b.offset(k as isize * b_line);
             for r in 0..ROWS {
                 let words = a.offset(r as isize * a_row).cast::<<S::Vector as Vector>::Lane>();
-                factors[r][s] = S::Vector::splat(*words.add(k));
+                factors[r][s] = S::Vector::splat(words.add(k).read_unaligned());
             }
         }
         macro_rules! step {

@@ -97,8 +97,11 @@ pub unsafe fn copy_strided<T: Copy>(
     count: usize,
 ) {
     for i in 0..count as isize {
-        // SAFETY: the caller gives `count` aligned elements on each side.
-        unsafe { *to.offset(i * to_stride).cast::<T>() = *from.offset(i * from_stride).cast::<T>() }
+        // SAFETY: the caller gives `count` elements on each side, and those at `to` are aligned.
+        unsafe {
+            *to.offset(i * to_stride).cast::<T>() =
+                from.offset(i * from_stride).cast::<T>().read_unaligned();
+        }
     }
 }
 
@@ -107,7 +110,7 @@ unsafe fn load<S: Source>(from: *const u8, stride: isize, count: usize) -> S::Ve
     // SAFETY: only the caller's `count` elements are read, and they fit a vector.
     unsafe {
         if stride == 0 {
-            let same = [*from.cast::<S::Element>(); MAX_LANES];
+            let same = [from.cast::<S::Element>().read_unaligned(); MAX_LANES];
             S::load(same.as_ptr().cast())
         } else if stride != S::SIZE as isize {
             let mut raw = MaybeUninit::<S::Vector>::zeroed();

@@ -39,7 +39,8 @@ unsafe fn gather<S: Source>(
             // Of a fixed length, this is put together in registers.
             let mut elements = [S::Element::default(); MAX_LANES];
             for i in 0..S::Vector::LANES {
-                elements[i] = from.offset(i as isize * word_stride).cast::<S::Element>().read();
+                elements[i] =
+                    from.offset(i as isize * word_stride).cast::<S::Element>().read_unaligned();
             }
             return S::load(elements.as_ptr().cast());
         }
@@ -49,7 +50,9 @@ unsafe fn gather<S: Source>(
             let count = if S::GROUP > 1 && (each || word + 1 == words) { valid } else { S::GROUP };
             for i in 0..count {
                 let element = from.offset(word as isize * word_stride + i as isize * stride);
-                elements.add(word * S::GROUP + i).write(element.cast::<S::Element>().read());
+                elements
+                    .add(word * S::GROUP + i)
+                    .write(element.cast::<S::Element>().read_unaligned());
             }
         }
         S::load(raw.as_ptr().cast())

@@ -175,7 +175,7 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                     }
                 }
                 for r in 0..ROWS {
-                    let word = M::Vector::splat(*a[r].add($k));
+                    let word = M::Vector::splat(a[r].add($k).read_unaligned());
                     for v in 0..VECTORS {
                         sums[r][v] = M::accumulate(sums[r][v], word, b_vectors[v]);
                     }

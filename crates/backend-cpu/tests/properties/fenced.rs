@@ -13,23 +13,33 @@ pub struct Placement {
     reversed: [bool; 3],
     /// Against the page after it, rather than the one before.
     at_end: bool,
+    /// Bytes between it and that page, which misalign it.
+    skew: usize,
 }
 
 pub fn placements() -> impl Strategy<Value = Placement> {
     let rarely = || proptest::bool::weighted(0.08);
     let (step, gap) =
         (prop_oneof![9 => Just(1isize), 1 => 2..4isize], prop_oneof![Just(0isize), 0..20isize]);
-    (any::<bool>(), step, gap, [rarely(), rarely(), rarely()], proptest::bool::weighted(0.75))
-        .prop_map(|(by_columns, step, gap, reversed, at_end)| Placement {
+    let (at_end, skew) =
+        (proptest::bool::weighted(0.75), prop_oneof![3 => Just(0), 1 => 1..8usize]);
+    (any::<bool>(), step, gap, [rarely(), rarely(), rarely()], at_end, skew).prop_map(
+        |(by_columns, step, gap, reversed, at_end, skew)| Placement {
             by_columns,
             step,
             gap,
             reversed,
             at_end,
-        })
+            skew,
+        },
+    )
 }
 
 impl Placement {
+    pub fn aligned(self) -> Self {
+        Self { skew: 0, ..self }
+    }
+
     fn layout(self, [batch, rows, cols]: [usize; 3]) -> Layout {
         let (lines, length) = if self.by_columns { (cols, rows) } else { (rows, cols) };
         let pitch = length.max(1) as isize * self.step + self.gap;
@@ -64,8 +74,10 @@ impl Fenced {
         // SAFETY: the calls touch only the new mapping, and its inner pages are made writable.
         unsafe {
             let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let (inner, flags) =
-                (bytes.max(1).next_multiple_of(page), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            let (inner, flags) = (
+                (bytes + placement.skew).max(1).next_multiple_of(page),
+                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+            );
             let mapped = inner + 2 * page;
             let mapping = libc::mmap(std::ptr::null_mut(), mapped, libc::PROT_NONE, flags, -1, 0);
             assert_ne!(mapping, libc::MAP_FAILED);
@@ -75,7 +87,8 @@ impl Fenced {
             );
             let mapping = mapping.cast::<u8>();
             mapping.add(page).write_bytes(FILLER, inner);
-            let start = mapping.add(page + if placement.at_end { inner - bytes } else { 0 });
+            let Placement { at_end, skew, .. } = placement;
+            let start = mapping.add(page + if at_end { inner - bytes - skew } else { skew });
             Self { mapping, mapped, start, bytes, offset: span.start.unsigned_abs(), dtype, layout }
         }
     }
@@ -91,7 +104,9 @@ impl Fenced {
     }
 
     pub fn view(&self) -> MatRef<'_> {
-        MatRef::from_bytes(self.bytes(), self.dtype, self.offset, self.layout).unwrap()
+        let first = self.start.wrapping_add(self.offset * self.dtype.size());
+        // SAFETY: the layout lies within this value's bytes, which the view borrows.
+        unsafe { MatRef::from_raw_unaligned(first.cast(), self.dtype, self.layout) }.unwrap()
     }
 
     pub fn view_mut(&mut self) -> MatMut<'_> {

@@ -20,6 +20,7 @@ struct Cramped;
 impl Backend for Cramped {
     const NAME: &'static str = "cramped";
     const VERSION: &'static str = "0";
+    const READS_UNALIGNED: bool = Cpu::READS_UNALIGNED;
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -138,7 +139,7 @@ fn check(case: &Case) {
         kernels.iter().map(|kernel| (kernel.as_str(), b.view())).chain([("", (&weights).into())]);
     let mut wanted = None;
     for (kernel, b) in runs {
-        let mut c = Fenced::new(output, [batch, m, n], case.placements[2]);
+        let mut c = Fenced::new(output, [batch, m, n], case.placements[2].aligned());
         let old = if beta == 0.0 { vec![0; sums.len()] } else { c.fill(&mut seed.clone()) };
         let mut product = Product::new(a.view(), b, c.view_mut()).alpha(alpha).beta(beta);
         if case.bias {

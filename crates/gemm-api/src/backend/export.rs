@@ -22,7 +22,8 @@ pub(crate) fn table<B: Backend>() -> &'static Table {
             problem_size: size_of::<abi::Problem>() as u32,
             name: Str::new(B::NAME),
             version: Str::new(B::VERSION),
-            flags: if B::EXPLICIT_ONLY { abi::FLAG_EXPLICIT_ONLY } else { 0 },
+            flags: if B::EXPLICIT_ONLY { abi::FLAG_EXPLICIT_ONLY } else { 0 }
+                | if B::READS_UNALIGNED { abi::FLAG_READS_UNALIGNED } else { 0 },
             probe_seconds: B::PROBE_SECONDS,
             device_count: Some(device_count::<B>),
             open: Some(open::<B>),

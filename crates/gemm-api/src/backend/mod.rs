@@ -26,6 +26,9 @@ pub trait Backend: 'static {
     const VERSION: &'static str;
     /// Keeps `Gemm::auto()` from ever choosing it, as a simulator must.
     const EXPLICIT_ONLY: bool = false;
+    /// Whether it reads A, B and the bias in host memory at any address. If not, it is given
+    /// aligned copies of those that need them.
+    const READS_UNALIGNED: bool = false;
     /// About how long [`Backend::device_count`] and [`Backend::open`] take the first time.
     /// `Gemm::auto()` does not look for these devices until that could pay.
     const PROBE_SECONDS: f64 = 0.0;

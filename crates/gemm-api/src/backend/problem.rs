@@ -337,7 +337,8 @@ impl<'a> Spec<'a> {
 ///
 /// - batch, m and n are at least 1, except in [`Engine::pack`](super::Engine::pack);
 /// - every element of A, B and the bias can be read, and every element of C read and written, in
-///   the memory that its operand names, at an address aligned to its type;
+///   the memory that its operand names, at an address aligned to its type (but see
+///   [`READS_UNALIGNED`](super::Backend::READS_UNALIGNED));
 /// - no element of C shares an address with another, or with an input;
 /// - the stream is alive and belongs to the device.
 ///

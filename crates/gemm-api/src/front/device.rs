@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::call::{Shared, call, call_for_facts, call_with_sink};
-use super::{Library, stream};
+use super::{Library, aligned, stream};
 use crate::abi::{self, Handle, Str, Table};
 use crate::backend::{Estimate, Spec};
 use crate::{Error, Facts, Product, Result};
@@ -124,6 +124,18 @@ impl Device {
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn launch_admitted(self, spec: &Spec) -> Result<Report> {
+        // SAFETY: the caller's promise. A call with a host operand returns only when it is done,
+        // so the copies outlive it.
+        unsafe {
+            if self.library().needs_aligned_copy(spec) {
+                return aligned::with_copies(spec, |spec| self.call_gemm(spec));
+            }
+            self.call_gemm(spec)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn call_gemm(self, spec: &Spec) -> Result<Report> {
         let mut kernel = Str::new("none");
         if let (Some(gemm), false) = (self.table().gemm, spec.is_empty()) {
             self.library().check_understood(spec)?;

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use super::call::{call, call_for_facts, call_with_sink};
 use super::start::Start;
-use super::{Device, loader};
+use super::{Device, aligned, loader};
 use crate::abi::{self, Str, Table};
 use crate::backend::{Backend, Spec};
 use crate::{Error, ErrorKind, Facts, Result};
@@ -176,6 +176,12 @@ impl Library {
         // SAFETY: the arguments outlive the call.
         let run = |sink, message| unsafe { warm(arch, out, sink, message) };
         call_with_sink(self.name(), &mut receive, run)
+    }
+
+    /// Whether an input of `spec` must be copied, because the back end cannot read it where it is.
+    #[inline]
+    pub(super) fn needs_aligned_copy(self, spec: &Spec) -> bool {
+        self.0.table.flags & abi::FLAG_READS_UNALIGNED == 0 && aligned::has_misaligned_input(spec)
     }
 
     /// Declines a call that sets fields which the back end's descriptor is too old to have.

@@ -1,5 +1,6 @@
 //! The caller's side of the C table: libraries, devices, and what lives on a device.
 
+pub(crate) mod aligned;
 mod call;
 mod device;
 mod library;

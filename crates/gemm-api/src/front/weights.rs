@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::call::{Shared, call, if_supported};
-use super::{Device, DeviceMatrix};
+use super::{Device, DeviceMatrix, aligned};
 use crate::backend::{Memory, Operand, Spec};
 use crate::view::{Place, View};
 use crate::{DType, Dynamic, Layout, MatRef, Result};
@@ -44,9 +44,18 @@ impl Device {
             let (a, c) = (no_rows(dtype, layout.rows()), no_rows(dtype.output(), layout.cols()));
             let spec = Spec::from_operands(a, host(dtype, layout, b.0.first), c)?;
             let mut handle = std::ptr::null_mut();
-            // SAFETY: the engine is this table's, B is a borrowed host view, and m is 0.
-            let create = |message| unsafe { create(self.engine(), &spec.0, &mut handle, message) };
-            if if_supported(call(self.name(), create))?.is_some() {
+            let mut create = |spec: &Spec| {
+                // SAFETY: the engine is this table's, B is in readable host memory, and m is 0.
+                call(self.name(), |text| unsafe {
+                    create(self.engine(), &spec.0, &mut handle, text)
+                })
+            };
+            let outcome = match self.library().needs_aligned_copy(&spec) {
+                // SAFETY: B is a borrowed host view, and A holds nothing.
+                true => unsafe { aligned::with_copies(&spec, create) },
+                false => create(&spec),
+            };
+            if if_supported(outcome)?.is_some() {
                 // These strides mark the view as whole: no transpose or slice of it has them all.
                 let layout =
                     Layout::strided(layout.rows(), layout.cols(), 0, 1).batched(layout.batch(), 1);

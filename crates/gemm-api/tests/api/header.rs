@@ -57,6 +57,7 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
         ("abi_version", abi::VERSION),
         ("message_capacity", abi::MESSAGE_CAPACITY as u32),
         ("flag_explicit_only", abi::FLAG_EXPLICIT_ONLY as u32),
+        ("flag_reads_unaligned", abi::FLAG_READS_UNALIGNED as u32),
         ("value_text", abi::VALUE_TEXT),
         ("value_integer", abi::VALUE_INTEGER),
         ("value_real", abi::VALUE_REAL),

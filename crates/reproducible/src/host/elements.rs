@@ -16,7 +16,7 @@ impl Array {
     ///
     /// # Safety
     ///
-    /// They can be read.
+    /// They can be read. They need not be aligned.
     #[inline(always)]
     pub(super) unsafe fn load(&self, mut start: [usize; 3], axis: Axis, mut values: &mut [f64]) {
         let step = self.strides()[axis as usize];
@@ -69,11 +69,11 @@ unsafe fn read<T: Copy>(first: *mut u8, step: isize, values: &mut [f64], widen: 
     unsafe {
         if step == 1 {
             for (index, value) in values {
-                *value = widen(*first.add(index));
+                *value = widen(first.add(index).read_unaligned());
             }
         } else {
             for (index, value) in values {
-                *value = widen(*first.offset(step * index as isize));
+                *value = widen(first.offset(step * index as isize).read_unaligned());
             }
         }
     }
