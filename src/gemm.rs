@@ -33,7 +33,7 @@ impl Gemm {
     /// Like [`Gemm::auto`], among the back ends of `registry`.
     #[inline]
     pub fn auto_in(registry: &'static Registry) -> Self {
-        Self::new(Target::Auto(registry))
+        Self { target: Target::Auto(registry), precision: Precision::Native, threads: 0 }
     }
 
     /// Uses the device `name`, such as `cpu` or `cuda:1`, or fails. It never falls back.
@@ -42,11 +42,6 @@ impl Gemm {
             return Ok(Self::auto());
         }
         Registry::global().device(name).map(Self::from)
-    }
-
-    #[inline]
-    fn new(target: Target) -> Self {
-        Self { target, precision: Precision::Native, threads: 0 }
     }
 
     /// Sets the precision of calls that do not name one.
@@ -182,6 +177,7 @@ impl Gemm {
     }
 
     /// The device to keep matrices on: the pinned one, or else the fastest for resident work.
+    /// [`Device::execute`] on it has this `Gemm`'s precision and threads.
     ///
     /// ```
     /// use crossgemm::{Gemm, Matrix, Product};
@@ -197,16 +193,18 @@ impl Gemm {
     /// # Ok::<(), crossgemm::Error>(())
     /// ```
     pub fn device(&self) -> Result<Device> {
-        match self.target {
-            Target::Device(device) => Ok(device),
-            Target::Auto(registry) => registry.fastest(),
-        }
+        let device = match self.target {
+            Target::Device(device) => device,
+            Target::Auto(registry) => registry.fastest()?,
+        };
+        Ok(device.with_defaults(self.precision, self.threads))
     }
 }
 
 impl From<Device> for Gemm {
     fn from(device: Device) -> Self {
-        Self::new(Target::Device(device))
+        let (precision, threads) = device.defaults();
+        Self { target: Target::Device(device), precision, threads }
     }
 }
 

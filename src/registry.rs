@@ -1,7 +1,10 @@
 //! The back ends of this process, and the settings that restrict the choice among them.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+
+// A thread that finds one of these empty fills it itself, where with a `OnceLock` the child of a
+// fork would wait for a thread that it does not have.
+use once_cell::race::OnceBox;
 
 use crate::backend::Spec;
 use crate::choice::Chooser;
@@ -16,10 +19,10 @@ use crate::{Device, Error, ErrorKind, Library, Product, Report, Result, Verdict}
 pub struct Registry {
     found: Found,
     /// The value of `CROSSGEMM_BACKEND`, and its device once a call has needed it.
-    pin: Option<(String, OnceLock<Result<Device>>)>,
+    pin: Option<(String, OnceBox<Result<Device>>)>,
     chooser: Chooser,
     /// The first device to be offered a tiny product.
-    tiny: OnceLock<Option<Device>>,
+    tiny: OnceBox<Option<Device>>,
 }
 
 /// A plugin, or a place on the search path, that was not used.
@@ -50,9 +53,9 @@ impl Registry {
     /// environment is read once, on first use.
     #[inline]
     pub fn global() -> &'static Self {
-        static GLOBAL: OnceLock<Registry> = OnceLock::new();
+        static GLOBAL: OnceBox<Registry> = OnceBox::new();
         // SAFETY: whoever starts the process chooses these plugins, as they do its other libraries.
-        GLOBAL.get_or_init(|| unsafe { Self::new(&[]) })
+        GLOBAL.get_or_init(|| Box::new(unsafe { Self::new(&[]) }))
     }
 
     /// A registry that searches `paths`, each a plugin or a folder of them, before the usual places.
@@ -76,7 +79,7 @@ impl Registry {
         let forbid_cpu = setting("CROSSGEMM_REQUIRE_ACCELERATOR")
             .is_some_and(|value| !["0", "false", "no", "off"].contains(&value.as_str()));
         let chooser = Chooser::new(&found, forbid_cpu);
-        Self { found, pin: pin.map(|name| (name, OnceLock::new())), chooser, tiny: OnceLock::new() }
+        Self { found, pin: pin.map(|name| (name, OnceBox::new())), chooser, tiny: OnceBox::new() }
     }
 
     /// The back ends, whether or not they have a device here.
@@ -124,17 +127,23 @@ impl Registry {
     fn pinned(&self) -> Result<Option<Device>> {
         let Some((name, device)) = &self.pin else { return Ok(None) };
         let open = || self.device(name).map_err(|e| e.context(format!("CROSSGEMM_BACKEND={name}")));
-        device.get_or_init(open).clone().map(Some)
+        device.get_or_init(|| Box::new(open())).clone().map(Some)
+    }
+
+    /// The device that a call has to run on: that of its `resident` parts, or else the pinned one.
+    fn required(&self, resident: Option<Device>) -> Result<Option<Device>> {
+        if resident.is_some() { Ok(resident) } else { self.pinned() }
     }
 
     #[inline]
     pub(crate) fn device_for_tiny(&self) -> Option<Device> {
-        *self.tiny.get_or_init(|| self.pinned().ok()?.or_else(|| self.chooser.host()))
+        let find = || self.pinned().ok()?.or_else(|| self.chooser.host());
+        *self.tiny.get_or_init(|| Box::new(find()))
     }
 
     pub(crate) fn execute(&self, product: &mut Product) -> Result<Report> {
         let spec = product.spec()?;
-        let required = self.pinned()?.or(product.device());
+        let required = self.required(product.device())?;
         // SAFETY: the spec is this product's own.
         let mut launch = |device: Device| unsafe { device.launch(product, &spec) };
         match required {
@@ -144,7 +153,7 @@ impl Registry {
     }
 
     pub(crate) fn explain(&self, resident: Option<Device>, spec: &Spec) -> Result<Vec<Verdict>> {
-        Ok(match self.pinned()?.or(resident) {
+        Ok(match self.required(resident)? {
             Some(device) => vec![Verdict::required(device, spec)],
             None => self.chooser.explain(spec),
         })

@@ -1,12 +1,13 @@
-//! What earlier calls taught about the devices' estimates.
+//! What earlier calls taught about the devices' estimates and health.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use super::Verdict;
 use crate::backend::{Estimate, Spec};
-use crate::{DType, Device, Precision};
+use crate::{DType, Device, Error, ErrorKind, Precision};
 
 /// A correction is fixed after this many timed calls: the fewest once they add up to
 /// [`SETTLING_SECONDS`], or else the most. Fixing it keeps a steady workload on one device.
@@ -18,6 +19,16 @@ const SETTLING_SECONDS: f64 = 1.6e-2;
 /// An estimate that is not yet measured counts as this share of itself, so that a close rival of
 /// the chosen device gets its turn to be timed.
 const BENEFIT_OF_DOUBT: f64 = 0.6;
+
+/// A device that fails rests for the shortest of these times, and twice as long after each further
+/// failure, up to the longest.
+const REST: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(64);
+
+/// A rest also lasts this many times as long as the failed call, which bounds the time lost.
+const REST_PER_LOSS: u32 = 20;
+
+/// A decline that is this quick speaks of the call and not of the device, which stays in use.
+const QUICK_DECLINE: Duration = Duration::from_millis(10);
 
 /// Calls that are alike: device, type, precision, threads, and each size to a power of two.
 type Class = (&'static str, DType, Precision, usize, [u32; 4]);
@@ -32,6 +43,15 @@ struct Records {
     /// Per device, the seconds lost by avoiding its start-up.
     forgone: HashMap<&'static str, f64>,
     corrections: HashMap<Class, Correction>,
+    /// The devices whose last call failed.
+    rests: HashMap<&'static str, Rest>,
+}
+
+#[derive(Debug)]
+struct Rest {
+    until: Instant,
+    length: Duration,
+    cause: Error,
 }
 
 /// The ratio of a class's time to its estimate.
@@ -100,6 +120,45 @@ impl History {
         verdicts.sort_by(|x, y| cost(x).total_cmp(&cost(y)));
     }
 
+    /// Rules out the devices that rest, and puts them last, unless no other can take the call.
+    pub fn pass_over_resting(&self, verdicts: &mut [Verdict]) {
+        let Some(records) = self.records().filter(|it| !it.rests.is_empty()) else { return };
+        let now = Instant::now();
+        let rest = |verdict: &Verdict| {
+            records.rests.get(verdict.device()?.name()).filter(|rest| rest.until > now)
+        };
+        if verdicts.iter().any(|verdict| verdict.able().is_some() && rest(verdict).is_none()) {
+            for verdict in verdicts.iter_mut() {
+                if let Some(Rest { until, cause, .. }) = rest(verdict) {
+                    let left = (*until - now).as_secs_f64();
+                    let why = format!("{cause}; it is tried again in {left:.1} s");
+                    verdict.rule_out(Error::new(cause.kind(), why));
+                }
+            }
+            verdicts.sort_by_key(|verdict| verdict.able().is_none());
+        }
+    }
+
+    /// Notes that `device` failed a call after `lost`, and lets it rest.
+    pub fn record_failure(&self, device: Device, cause: &Error, lost: Duration) {
+        if cause.kind() == ErrorKind::Unsupported && lost < QUICK_DECLINE {
+            return;
+        }
+        let Some(mut records) = self.records() else { return };
+        let doubled = records.rests.get(device.name()).map(|last| 2 * last.length);
+        let length = doubled.unwrap_or(*REST.start()).min(*REST.end()).max(REST_PER_LOSS * lost);
+        let rest = Rest { until: Instant::now() + length, length, cause: cause.clone() };
+        records.rests.insert(device.name(), rest);
+    }
+
+    /// Ends every rest, and returns how long the longest was to be.
+    #[cfg(test)]
+    pub fn end_rests(&self) -> Option<Duration> {
+        let mut records = self.records()?;
+        records.rests.values_mut().for_each(|rest| rest.until = Instant::now());
+        records.rests.values().map(|rest| rest.length).max()
+    }
+
     /// Notes that the call took `seconds` on `device`, which was preferred to `rivals`.
     pub fn record(
         &self,
@@ -111,6 +170,7 @@ impl History {
     ) {
         let Some(mut records) = self.records() else { return };
         records.spent += seconds;
+        records.rests.remove(device.name());
         if estimate.startup_seconds() > 0.0 {
             records.forgone.remove(device.name());
             return;

@@ -3,16 +3,19 @@
 //! A call goes to the device with the lowest estimate. A one-off cost (looking for devices, opening
 //! a context, compiling) is paid once the time lost by avoiding it has grown as large, so a short
 //! run never pays it and a long one loses no more than that cost again.
+//!
+//! A call that fails moves on to the next device if its C is still of use. The device that failed
+//! then rests for a while, so that a full card costs little and is used again once it has room.
 
 mod history;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
-use std::sync::OnceLock;
 use std::time::Instant;
 
 use history::History;
+use once_cell::race::OnceBox;
 pub use verdict::Verdict;
 
 use crate::backend::{Operand, Spec};
@@ -34,7 +37,7 @@ pub(crate) struct Chooser {
     libraries: Vec<Library>,
     rejected_plugins: Vec<String>,
     forbid_cpu: bool,
-    host: OnceLock<Option<Device>>,
+    host: OnceBox<Option<Device>>,
     history: History,
 }
 
@@ -67,11 +70,12 @@ impl Chooser {
     pub fn host(&self) -> Option<Device> {
         *self.host.get_or_init(|| {
             let host = self.libraries.first().filter(|first| first.name() == HOST);
-            host.filter(|_| !self.forbid_cpu)?.device(0).ok()
+            Box::new(host.filter(|_| !self.forbid_cpu).and_then(|host| host.device(0).ok()))
         })
     }
 
-    /// Launches on the best device, and on the next for as long as they decline.
+    /// Launches a product of host operands on the best device, and on the next for as long as they
+    /// fail and leave its C of use.
     #[inline]
     pub fn run(
         &self,
@@ -79,7 +83,7 @@ impl Chooser {
         mut launch: impl FnMut(Device) -> Result<Report>,
     ) -> Result<Report> {
         match self.host_for_small(spec).map(&mut launch) {
-            Some(Err(error)) if error.kind() == ErrorKind::Unsupported => {}
+            Some(Err(error)) if can_move(spec, &error) => {}
             Some(outcome) => return outcome,
             None => {}
         }
@@ -95,29 +99,34 @@ impl Chooser {
         if let Some(device) = self.only_device() {
             return launch(device);
         }
-        let mut declined = Vec::new();
-        for patience in [self.history.spent(), f64::INFINITY] {
-            let verdicts = self.rank(spec, patience);
+        let mut failures: Vec<(Device, Error)> = Vec::new();
+        // The last resort is to look for every back end, and to ask the devices that rest.
+        for last_resort in [false, true] {
+            let verdicts =
+                if last_resort { self.rank(spec, f64::INFINITY) } else { self.rank_now(spec) };
             for (device, estimate) in verdicts.iter().filter_map(Verdict::able) {
-                if declined.iter().any(|(other, _)| *other == device) {
+                if failures.iter().any(|(other, _)| *other == device) {
                     continue;
                 }
                 let start = Instant::now();
-                match launch(device) {
-                    Err(error) if error.kind() == ErrorKind::Unsupported => {
-                        declined.push((device, error))
-                    }
-                    Err(error) => return Err(error),
-                    Ok(report) => {
-                        let seconds = start.elapsed().as_secs_f64();
-                        self.history.record(spec, device, estimate, seconds, &verdicts);
-                        return Ok(report);
-                    }
+                let outcome = launch(device);
+                let taken = start.elapsed();
+                let Err(error) = outcome else {
+                    self.history.record(spec, device, estimate, taken.as_secs_f64(), &verdicts);
+                    return outcome;
+                };
+                if device.library().name() != HOST {
+                    tracing::debug!(%error, "a device failed a call");
+                    self.history.record_failure(device, &error, taken);
                 }
+                if !can_move(spec, &error) {
+                    return Err(error);
+                }
+                failures.push((device, error));
             }
         }
-        let declined = declined.iter().map(|(_, error)| error.to_string()).collect();
-        Err(self.no_device(declined, &self.rank(spec, f64::INFINITY)))
+        let failures = failures.into_iter().map(|(_, error)| error).collect();
+        Err(self.no_device(failures, &self.rank(spec, f64::INFINITY)))
     }
 
     /// The host, once every other back end is known to have no device.
@@ -131,7 +140,7 @@ impl Chooser {
     }
 
     pub fn explain(&self, spec: &Spec) -> Vec<Verdict> {
-        let mut verdicts = self.rank(spec, self.history.spent());
+        let mut verdicts = self.rank_now(spec);
         let small = self.host_for_small(spec);
         let is_small_host = |v: &Verdict| v.able().is_some_and(|(device, _)| Some(device) == small);
         verdicts.sort_by_key(|verdict| !is_small_host(verdict));
@@ -154,6 +163,13 @@ impl Chooser {
             }
         }
         Err(self.no_device(Vec::new(), &verdicts))
+    }
+
+    /// The verdicts as things stand: without slow probes, and without the devices that rest.
+    fn rank_now(&self, spec: &Spec) -> Vec<Verdict> {
+        let mut verdicts = self.rank(spec, self.history.spent());
+        self.history.pass_over_resting(&mut verdicts);
+        verdicts
     }
 
     /// A verdict on every device, cheapest first. A back end is not probed if that would take
@@ -183,11 +199,14 @@ impl Chooser {
         verdicts
     }
 
-    fn no_device(&self, declined: Vec<String>, verdicts: &[Verdict]) -> Error {
-        let unsupported = !declined.is_empty() || verdicts.iter().any(Verdict::is_unsupported);
-        let kind = if unsupported { ErrorKind::Unsupported } else { ErrorKind::Unavailable };
+    /// The error when no device ran a call. It has the kind of the first real failure, if any.
+    fn no_device(&self, failures: Vec<Error>, verdicts: &[Verdict]) -> Error {
+        let unsupported = !failures.is_empty() || verdicts.iter().any(Verdict::is_unsupported);
+        let otherwise = if unsupported { ErrorKind::Unsupported } else { ErrorKind::Unavailable };
+        let real = failures.iter().map(Error::kind).find(|kind| *kind != ErrorKind::Unsupported);
+        let kind = real.unwrap_or(otherwise);
         let unable = verdicts.iter().filter(|verdict| verdict.able().is_none());
-        let mut reasons = declined;
+        let mut reasons: Vec<_> = failures.iter().map(Error::to_string).collect();
         reasons.extend(unable.map(Verdict::to_string).chain(self.rejected_plugins.iter().cloned()));
         if self.libraries.is_empty() {
             reasons
@@ -195,4 +214,9 @@ impl Chooser {
         }
         Error::new(kind, format!("no device can run this product:\n  {}", reasons.join("\n  ")))
     }
+}
+
+/// Whether another device can redo a failed call: its C is as it was, or is not read.
+fn can_move(spec: &Spec, error: &Error) -> bool {
+    error.output_untouched() || spec.beta() == 0.0
 }

@@ -1,7 +1,7 @@
 //! The choice among modelled devices, which compute nothing.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::*;
@@ -19,10 +19,14 @@ trait Model: Send + Sync + 'static {
     /// The least that a call really takes.
     const MILLISECONDS: u64 = 0;
     const FAILS: Option<ErrorKind> = None;
+    /// How many calls fail, and whether they say that C is untouched.
+    const FAILURES: usize = usize::MAX;
+    const UNTOUCHED: bool = false;
     const ONLY: Option<DType> = None;
 }
 
-struct Modelled<M>(AtomicBool, PhantomData<M>);
+/// It counts its calls.
+struct Modelled<M>(AtomicUsize, PhantomData<M>);
 
 impl<M: Model> Backend for Modelled<M> {
     const NAME: &'static str = M::NAME;
@@ -36,22 +40,24 @@ impl<M: Model> Backend for Modelled<M> {
     }
 
     fn open(_: u32) -> Result<Self> {
-        Ok(Self(AtomicBool::new(false), PhantomData))
+        Ok(Self(AtomicUsize::new(0), PhantomData))
     }
 }
 
 impl<M: Model> Engine for Modelled<M> {
     fn gemm(&self, _: &Problem) -> Result<&'static str> {
-        self.0.store(true, Relaxed);
+        let earlier = self.0.fetch_add(1, Relaxed);
         std::thread::sleep(Duration::from_millis(M::MILLISECONDS));
-        M::FAILS.map_or(Ok("model"), |kind| Err(Error::new(kind, "will not")))
+        let Some(kind) = M::FAILS.filter(|_| earlier < M::FAILURES) else { return Ok("model") };
+        let error = Error::new(kind, "will not");
+        Err(if M::UNTOUCHED { error.with_output_untouched() } else { error })
     }
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
         if M::ONLY.is_some_and(|only| only != spec.a().dtype()) {
             return Err(Error::unsupported("not this type"));
         }
-        let startup = if self.0.load(Relaxed) { 0.0 } else { M::STARTUP };
+        let startup = if self.0.load(Relaxed) > 0 { 0.0 } else { M::STARTUP };
         Ok(Estimate::new(M::ESTIMATE).with_startup(startup))
     }
 }
@@ -77,24 +83,31 @@ fn among(libraries: &[Library], forbid_cpu: bool) -> Chooser {
 const TINY: usize = 8;
 const LARGE: usize = 128;
 
-fn with_product<T>(side: usize, body: impl FnOnce(&mut Product, &Spec) -> T) -> T {
+fn with_product<T>(side: usize, beta: f64, body: impl FnOnce(&mut Product, &Spec) -> T) -> T {
     let a = Matrix::<f32>::zeros(side, side).unwrap();
     let mut c = a.clone();
-    let mut product = Product::new(&a, &a, &mut c);
+    let mut product = Product::new(&a, &a, &mut c).beta(beta);
     let spec = product.spec().unwrap();
     body(&mut product, &spec)
 }
 
 fn run(chooser: &Chooser, side: usize) -> Result<&'static str> {
+    run_with_beta(chooser, side, 1.0)
+}
+
+fn run_with_beta(chooser: &Chooser, side: usize, beta: f64) -> Result<&'static str> {
     let launch = |product: &mut Product, spec: &Spec| {
         // SAFETY: the spec is the product's own.
         chooser.run(spec, |device| unsafe { device.launch(product, spec) })
     };
-    with_product(side, launch).map(|report| report.device().name())
+    with_product(side, beta, launch).map(|report| report.device().name())
 }
 
 fn explain(chooser: &Chooser, side: usize) -> Vec<String> {
-    with_product(side, |_, spec| chooser.explain(spec)).iter().map(Verdict::to_string).collect()
+    with_product(side, 0.0, |_, spec| chooser.explain(spec))
+        .iter()
+        .map(Verdict::to_string)
+        .collect()
 }
 
 #[test]
@@ -146,12 +159,60 @@ fn a_device_that_is_slower_than_it_claims_is_left() {
 }
 
 #[test]
-fn only_a_decline_moves_a_call() {
+fn a_call_moves_only_while_its_c_is_of_use() {
     let declines = model!(FAILS: Option<ErrorKind> = Some(ErrorKind::Unsupported));
     assert_eq!(run(&among(&[host(), declines], false), LARGE).unwrap(), "cpu:0");
     let fails = model!(FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory));
     let error = run(&among(&[host(), fails], false), LARGE).unwrap_err();
     assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::OutOfMemory, "gpu:0: will not"));
+    assert_eq!(run_with_beta(&among(&[host(), fails], false), LARGE, 0.0).unwrap(), "cpu:0");
+}
+
+#[test]
+fn a_full_device_rests_ever_longer_and_is_used_again_once_it_has_room() {
+    let full = model!(
+        FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory),
+        FAILURES: usize = 8,
+        UNTOUCHED: bool = true
+    );
+    let chooser = among(&[host(), full], false);
+    for seconds in [1, 2, 4, 8, 16, 32, 64, 64] {
+        assert_eq!(run(&chooser, LARGE).unwrap(), "cpu:0");
+        // Were these calls offered to it, its failures would be used up early.
+        if seconds == 32 {
+            assert_eq!([LARGE; 4].map(|side| run(&chooser, side).unwrap()), ["cpu:0"; 4]);
+            let verdicts = explain(&chooser, LARGE);
+            assert!(verdicts[0].starts_with("cpu:0: chosen"));
+            assert!(verdicts[1].starts_with("gpu:0: will not; it is tried again in "));
+        }
+        assert!(chooser.history.end_rests().unwrap() >= Duration::from_secs(seconds));
+    }
+    assert_eq!(run(&chooser, LARGE).unwrap(), "gpu:0");
+    assert_eq!(chooser.history.end_rests(), None);
+}
+
+#[test]
+fn without_the_cpu_a_full_device_keeps_its_error_and_never_rests() {
+    let full = model!(
+        FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory),
+        FAILURES: usize = 1,
+        UNTOUCHED: bool = true
+    );
+    let chooser = among(&[host(), full], true);
+    let error = run(&chooser, LARGE).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert!(error.to_string().contains("gpu:0: will not"), "{error}");
+    assert!(explain(&chooser, LARGE)[0].starts_with("gpu:0: chosen"));
+    assert_eq!(run(&chooser, LARGE).unwrap(), "gpu:0");
+}
+
+#[test]
+fn a_slow_decline_is_not_repeated_on_every_call() {
+    let slow =
+        model!(FAILS: Option<ErrorKind> = Some(ErrorKind::Unsupported), MILLISECONDS: u64 = 100);
+    let chooser = among(&[host(), slow], false);
+    assert_eq!(run(&chooser, LARGE).unwrap(), "cpu:0");
+    assert!(chooser.history.end_rests().unwrap() >= Duration::from_secs(2));
 }
 
 #[test]

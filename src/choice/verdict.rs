@@ -38,6 +38,10 @@ impl Verdict {
         Self { name: library.name(), outcome: Err(error), chosen: false }
     }
 
+    pub(super) fn rule_out(&mut self, why: Error) {
+        self.outcome = Err(why);
+    }
+
     pub(super) fn choose(&mut self) {
         self.chosen = self.outcome.is_ok();
     }

@@ -2,8 +2,8 @@
 
 use crossgemm::ErrorKind::{InvalidInput, OutOfMemory, Overlap, Unavailable, Unsupported};
 use crossgemm::{
-    Activation, DType, Device, DeviceMatrix, Gemm, Layout, MatMut, MatRef, Matrix, Product,
-    Registry, Report, Stream, Weights, bf16,
+    Activation, DType, Device, DeviceMatrix, Gemm, Layout, MatMut, MatRef, Matrix, Precision,
+    Product, Registry, Report, Stream, Weights, bf16,
 };
 
 use crate::{assert_fails, six};
@@ -110,4 +110,46 @@ fn a_missing_driver_is_an_error_only_when_its_device_is_demanded() {
         }
     }
     assert_eq!(six(&Gemm::auto()).unwrap(), 6.0);
+}
+
+#[test]
+fn a_device_keeps_the_precision_of_the_gemm_that_it_came_from() {
+    let (a, b) = (matrix(1, &[1e12, 1.]), matrix(2, &[0., 1.]));
+    let run = |execute: &dyn Fn(Product) -> crossgemm::Result<Report>| {
+        let mut c = matrix(1, &[7.]);
+        execute(Product::new(&a, &b, &mut c)).unwrap();
+        c.as_slice()[0]
+    };
+    let gemm = cpu().precision(Precision::Reproducible);
+    let (device, plain) = (gemm.device().unwrap(), cpu().device().unwrap());
+    assert_eq!(device, plain);
+    // The 1 is lost beside 1e12 only in the reproducible precision.
+    assert_eq!(run(&|product| gemm.execute(product)), 0.0);
+    assert_eq!(run(&|product| device.execute(product)), 0.0);
+    assert_eq!(run(&|product| Gemm::from(device).execute(product)), 0.0);
+    assert_eq!(run(&|product| device.upload(&a)?.device().execute(product)), 0.0);
+    assert_eq!(run(&|product| device.execute(product.precision(Precision::Native))), 1.0);
+    assert_eq!(run(&|product| plain.execute(product)), 1.0);
+}
+
+#[test]
+fn the_memory_of_the_cpu_is_the_hosts() {
+    let (mut x, mut y, layout) = ([1f32, 2., 3., 4.], [0f32; 4], Layout::row_major(2, 2));
+    let (device, first) = (cpu().device().ok(), x.as_mut_ptr().cast());
+    // SAFETY: the views are of `x` and `y`, and validation stops the call that would write `x`.
+    let (input, output, aliased) = unsafe {
+        let output = MatMut::from_raw(y.as_mut_ptr().cast(), DType::F32, layout, device).unwrap();
+        let input = MatRef::from_raw(first, DType::F32, layout, device).unwrap();
+        (input, output, MatMut::from_raw(first, DType::F32, layout, None).unwrap())
+    };
+    assert_fails(Gemm::auto().run_into(input, input, aliased), Overlap, "separate memory");
+    Gemm::auto().run_into(input, input, output).unwrap();
+    assert_eq!(y, [7., 10., 15., 22.]);
+}
+
+#[test]
+fn a_failing_main_prints_the_message() {
+    let error = cpu().run(&matrix(1, &[1., 2.]), &matrix(1, &[3.])).unwrap_err();
+    let words = "cannot multiply 1×2 by 1×1: A has 2 columns but B has 1 rows (InvalidInput)";
+    assert_eq!(format!("{error:?}"), words);
 }

@@ -1,11 +1,10 @@
 //! Cases that take more than one call: threads, streams and lifetimes.
 
-use std::thread;
-
 use crossgemm_api::{DType, Device, ErrorKind, Product};
 
 use crate::case::{Case, Route, Types};
 use crate::run::Miss;
+use crate::threads::side_by_side;
 use crate::trial::Trial;
 
 type Checked<T = ()> = Result<T, Miss>;
@@ -44,12 +43,8 @@ fn combine(results: impl IntoIterator<Item = Checked>) -> Checked {
     results.into_iter().min_by_key(rank).unwrap_or(Ok(()))
 }
 
-fn join<T>(worker: thread::ScopedJoinHandle<T>) -> T {
-    worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
 fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    thread::scope(|scope| join(scope.spawn(work)))
+    side_by_side([work]).remove(0)
 }
 
 fn concurrent_callers(device: Device) -> Checked {
@@ -61,10 +56,7 @@ fn concurrent_callers(device: Device) -> Checked {
         let mut trial = Trial::new(&case, device)?;
         (0..4).try_for_each(|_| run_once(&mut trial))
     };
-    thread::scope(|scope| {
-        let callers: Vec<_> = (0..16).map(|index| scope.spawn(move || caller(index))).collect();
-        combine(callers.into_iter().map(join))
-    })
+    combine(side_by_side((0..16).map(|index| move || caller(index))))
 }
 
 fn context_per_thread(device: Device) -> Checked {

@@ -4,6 +4,7 @@ use crossgemm_api::{Activation, DType, Precision};
 
 use crate::buffer::{Buffer, decode, guard, round, share, visit, visit_part};
 use crate::case::{Case, Expected, Values};
+use crate::threads::side_by_side;
 
 /// The c of the bound c·(|alpha|·Σ|a||b| + |beta·c| + |bias|) on the error before the rounding.
 fn bound_factor(case: &Case) -> f64 {
@@ -101,12 +102,14 @@ pub(crate) fn output(
         });
         found
     };
-    let Findings { wrong, first, least, most, strays } = std::thread::scope(|scope| {
-        let others: Vec<_> = (1..parts).map(|part| scope.spawn(move || look(part))).collect();
-        let mut found = look(0);
-        others.into_iter().for_each(|other| found.add(other.join().expect("a look cannot panic")));
-        found
-    });
+    let mut found = Findings::NONE;
+    match parts {
+        1 => found = look(0),
+        _ => side_by_side((0..parts).map(|part| move || look(part)))
+            .into_iter()
+            .for_each(|part| found.add(part)),
+    }
+    let Findings { wrong, first, least, most, strays } = found;
 
     let mut faults = Vec::new();
     if let Some((position, bits, expected)) = first {

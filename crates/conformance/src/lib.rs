@@ -20,6 +20,7 @@ mod outcome;
 mod run;
 mod seeded;
 mod suite;
+mod threads;
 mod trial;
 
 pub use junit::{junit, junit_document, junit_error, junit_suite};

@@ -32,7 +32,8 @@ impl Layout {
         Self::row_major(cols, rows).t()
     }
 
-    /// `count` such matrices, `stride` elements apart. A stride of 0 repeats one matrix.
+    /// `count` such matrices, `stride` elements apart. A stride of 0 repeats one matrix. This
+    /// replaces the batch that the layout had.
     #[inline]
     #[must_use]
     pub const fn batched(mut self, count: usize, stride: isize) -> Self {
@@ -41,10 +42,11 @@ impl Layout {
         self
     }
 
-    /// `count` such matrices, `rows·cols` elements apart.
+    /// `count` such matrices, `rows·cols` elements apart; or `count` such batches, end to end.
     #[inline]
     #[must_use]
     pub const fn stacked(self, count: usize) -> Self {
+        let count = count.saturating_mul(self.batch());
         self.batched(count, clamped(self.rows().saturating_mul(self.cols())))
     }
 

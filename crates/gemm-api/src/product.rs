@@ -62,8 +62,8 @@ impl<'a> Product<'a> {
 
     /// Adds a vector of n elements, 1×n or n×1, to every row.
     pub fn bias<T: 'a>(mut self, bias: impl Into<MatRef<'a, T>>) -> Self {
-        let bias = bias.into();
-        self.bias = Some(if bias.layout().rows() == 1 { bias.0 } else { bias.t().0 });
+        let (bias, column) = (bias.into(), [1, self.c.layout.cols(), 1]);
+        self.bias = Some(if bias.layout().shape == column { bias.t().0 } else { bias.0 });
         self
     }
 

@@ -131,7 +131,7 @@ pub(crate) fn bias(bias: Operand, c: Operand) -> Result<()> {
     let (layout, n) = (bias.layout(), c.layout().cols());
     if layout.shape != [1, 1, n] {
         return Err(Error::invalid(format!(
-            "the bias is {layout}, but the output has {n} columns"
+            "the bias is {layout}, but the output has {n} columns; it must be a vector of {n}"
         )));
     }
     if c.dtype() == DType::I32 {

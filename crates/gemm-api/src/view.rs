@@ -217,7 +217,11 @@ macro_rules! view_methods {
                 layout: Layout,
                 device: Option<Device>,
             ) -> Result<Self> {
-                let place = device.map_or(Place::Host, |device| Place::Device(device, None));
+                let place = match device {
+                    None => Place::Host,
+                    Some(device) if device.has_memory() => Place::Device(device, None),
+                    Some(device) => Place::Kept(device),
+                };
                 let view = View::at(first as _, place, dtype, layout).and_then($check)?;
                 Ok(Self::wrap(View { raw: true, ..view }))
             }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -38,15 +39,17 @@ fn to_error(payload: Box<dyn Any + Send>) -> Error {
 /// Keeps caught panics off standard error. A plugin has a standard library of its own, so the
 /// program that loads it can set no hook there.
 pub(super) fn keep_quiet() {
-    static ONCE: std::sync::Once = std::sync::Once::new();
-    ONCE.call_once(|| {
-        let usual = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if cfg!(panic = "unwind") && CATCHING.get() {
-                let _ = PLACE.try_with(|place| place.set(info.location().map(ToString::to_string)));
-            } else {
-                usual(info);
-            }
-        }));
-    });
+    // Not a `Once`, on which the child of a fork could wait for ever.
+    static BEGUN: AtomicBool = AtomicBool::new(false);
+    if BEGUN.swap(true, Ordering::Relaxed) {
+        return;
+    }
+    let usual = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if cfg!(panic = "unwind") && CATCHING.get() {
+            let _ = PLACE.try_with(|place| place.set(info.location().map(ToString::to_string)));
+        } else {
+            usual(info);
+        }
+    }));
 }

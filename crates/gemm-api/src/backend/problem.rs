@@ -343,6 +343,10 @@ impl<'a> Spec<'a> {
 /// - the stream is alive and belongs to the device.
 ///
 /// It is not `Sync`, so that safe code cannot run it twice at once. Share the `Spec` with workers.
+///
+/// Safe code can wrap any engine that [`Backend::open`](super::Backend::open) returns, and hand it
+/// a problem that was meant for another call. Such an engine must therefore stay sound with an empty
+/// problem, with another engine's device addresses and streams, and with the pack of another matrix.
 #[derive(Debug)]
 #[repr(transparent)]
 pub struct Problem<'a>(Spec<'a>, PhantomData<std::cell::Cell<()>>);

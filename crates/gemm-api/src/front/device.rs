@@ -2,21 +2,32 @@
 
 use std::fmt;
 
+use once_cell::race::OnceBool;
+
 use super::call::{Shared, call, call_for_facts, call_with_sink};
+use super::storage::Storage;
 use super::{Library, aligned, stream};
 use crate::abi::{self, Handle, Str, Table};
 use crate::backend::{Estimate, Spec};
-use crate::{Error, Facts, Product, Result};
+use crate::{Error, Facts, Precision, Product, Result};
 
 /// An open device, such as `cuda:0`. It is a cheap handle that lasts as long as the process.
+///
+/// A handle from `Gemm::device` keeps that `Gemm`'s precision and threads for the products that
+/// name none. Handles of one device are equal whatever they keep.
 #[derive(Clone, Copy)]
-pub struct Device(&'static Open);
+pub struct Device {
+    open: &'static Open,
+    precision: Precision,
+    threads: u32,
+}
 
 struct Open {
     library: Library,
     ordinal: usize,
     name: String,
     engine: Shared,
+    has_memory: OnceBool,
 }
 
 impl Device {
@@ -27,33 +38,58 @@ impl Device {
             // SAFETY: the ordinal is below the back end's own count.
             call(&name, |message| unsafe { open(ordinal as u32, &mut engine, message) })?;
         }
-        Ok(Self(Box::leak(Box::new(Open { library, ordinal, name, engine: Shared(engine) }))))
+        let (engine, has_memory) = (Shared(engine), OnceBool::new());
+        let open = Box::leak(Box::new(Open { library, ordinal, name, engine, has_memory }));
+        Ok(Self { open, precision: Precision::Native, threads: 0 })
+    }
+
+    /// A handle with this precision and these threads for the products that name none.
+    #[doc(hidden)]
+    pub fn with_defaults(self, precision: Precision, threads: usize) -> Self {
+        Self { precision, threads: threads.try_into().unwrap_or(u32::MAX), ..self }
+    }
+
+    /// The precision and threads of the products that name none.
+    #[doc(hidden)]
+    #[inline]
+    pub fn defaults(self) -> (Precision, usize) {
+        (self.precision, self.threads as usize)
+    }
+
+    /// Whether it has memory of its own. The table tells only by allocating some, which would break
+    /// a graph capture, so a back end that has a driver to load is taken to have it.
+    pub(crate) fn has_memory(self) -> bool {
+        self.open.has_memory.get_or_init(|| {
+            let has_driver = self.table().probe_seconds > 0.0;
+            (has_driver && self.table().buffer_create.is_some())
+                || !Storage::new(self, 1).is_ok_and(|storage| storage.is_on_host())
+        })
     }
 
     #[inline]
     pub(super) fn table(self) -> &'static Table {
-        self.0.library.table()
+        self.open.library.table()
     }
 
     #[inline]
     pub(super) fn engine(self) -> Handle {
-        self.0.engine.0
+        self.open.engine.0
     }
 
     /// The back end's name and the ordinal, as in `cuda:0`.
     #[inline]
     pub fn name(self) -> &'static str {
-        &self.0.name
+        &self.open.name
     }
 
     /// The back end that drives it.
     pub fn library(self) -> Library {
-        self.0.library
+        self.open.library
     }
 
     /// Its number within the back end.
     pub fn ordinal(self) -> usize {
-        self.0.ordinal
+        self.open.ordinal
     }
 
     /// What it is: model, memory, versions.
@@ -96,6 +132,7 @@ impl Device {
     /// returns when the result is there.
     #[inline]
     pub fn execute(self, mut product: Product) -> Result<Report> {
+        product.set_defaults(self.precision, self.threads as usize);
         let spec = product.spec()?;
         // SAFETY: the spec is this product's own.
         unsafe { self.launch(&mut product, &spec) }
@@ -174,7 +211,7 @@ impl Device {
 impl PartialEq for Device {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self.0, other.0)
+        std::ptr::eq(self.open, other.open)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+
+use once_cell::race::OnceBox;
 
 use super::call::{call, call_for_facts, call_with_sink};
 use super::start::Start;
@@ -19,19 +20,22 @@ const MAX_DEVICES: u32 = 1024;
 pub struct Library(&'static Loaded);
 
 struct Loaded {
+    source: Source,
     table: Table,
     path: Option<PathBuf>,
     devices: Start<Vec<Start<Device>>>,
+    next: OnceBox<Loaded>,
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Source {
     BuiltIn(std::any::TypeId),
     Table(usize),
 }
 
-/// Every library so far, so that loading one again does not open its devices again.
-static LOADED: Mutex<Vec<(Source, Library)>> = Mutex::new(Vec::new());
+/// Every library so far, so that loading one again does not open its devices again. The list
+/// has no lock, which the child of a fork could find taken for ever.
+static LOADED: OnceBox<Loaded> = OnceBox::new();
 
 impl Library {
     /// The back end `B`, linked into this program.
@@ -65,15 +69,19 @@ impl Library {
     ///
     /// `table` keeps to the header for the life of the process.
     unsafe fn adopt(source: Source, table: *const Table, path: Option<PathBuf>) -> Result<Self> {
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, library)) = loaded.iter().find(|(known, _)| *known == source) {
-            return Ok(*library);
-        }
         // SAFETY: the caller's promise.
         let table = unsafe { loader::read_table(table) }?;
-        let library = Self(Box::leak(Box::new(Loaded { table, path, devices: Start::new() })));
-        loaded.push((source, library));
-        Ok(library)
+        let mut link = &LOADED;
+        loop {
+            let loaded = link.get_or_init(|| {
+                let (path, devices, next) = (path.clone(), Start::new(), OnceBox::new());
+                Box::new(Loaded { source, table, path, devices, next })
+            });
+            if loaded.source == source {
+                return Ok(Self(loaded));
+            }
+            link = &loaded.next;
+        }
     }
 
     #[inline]

@@ -104,7 +104,7 @@ const SEVERAL: usize = usize::MAX;
 pub(super) fn order(device: Device, product: &Product) -> Result<()> {
     let this = match product.stream {
         Some(Stream { origin: Origin::Borrowed, .. }) => return Ok(()),
-        stream => stream.map_or(0, Stream::raw) + 1,
+        stream => stream.map_or(0, Stream::raw).saturating_add(1),
     };
     fn usage<'a>(view: &View<'a>) -> Option<&'a Usage> {
         if let Place::Device(_, usage) = view.place { usage } else { None }

@@ -209,3 +209,14 @@ fn those_panics_print_nothing() {
     assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
 }
+
+#[test]
+fn a_failure_can_say_that_c_is_untouched() {
+    let fail = |first: &str| {
+        let body = format!("GEMM={first}; return CROSSGEMM_OUT_OF_MEMORY");
+        multiply(device(&[&body]), Activation::None).unwrap_err()
+    };
+    let marked = fail("*kernel=(crossgemm_str)CROSSGEMM_STR(CROSSGEMM_UNTOUCHED)");
+    assert_eq!((marked.kind(), marked.output_untouched()), (ErrorKind::OutOfMemory, true));
+    assert!(!fail("").output_untouched());
+}

@@ -65,6 +65,9 @@ fn a_bias_is_a_vector_of_n_either_way_up() {
     assert_eq!(check::<f16>([1, 1, 3]).unwrap(), check::<f32>([1, 3, 1]).unwrap());
     assert_fails(check::<f32>([1, 1, 2]), InvalidInput, "has 3 columns");
     assert_fails(check::<f32>([1, 3, 3]), InvalidInput, "the bias is 3×3");
+    assert_fails(check::<f32>([1, 4, 6]), InvalidInput, "the bias is 4×6");
+    assert_fails(check::<f32>([1, 5, 1]), InvalidInput, "the bias is 5×1");
+    assert_fails(check::<f32>([2, 3, 1]), InvalidInput, "the bias is 2×3×1");
     assert_fails(check::<f64>([1, 1, 3]), InvalidInput, "bias of f64");
 }
 

@@ -112,3 +112,9 @@ fn names_read_back() {
     }
     assert_fails("fp8".parse::<DType>(), InvalidInput, "f16, bf16, f32, f64, i8, i32");
 }
+
+#[test]
+fn a_stack_of_stacks_holds_them_all() {
+    let one = Layout::row_major(4, 5);
+    assert_eq!(one.stacked(3).stacked(2), one.stacked(6));
+}
