@@ -94,8 +94,8 @@ fn stored_kernels_open() {
         }
         let (cache, key) =
             (Cache::at(folder.path()), Key::new("demo-sm_90", ["source", "-arch=sm_90a"]));
-        for compiler in [None, Some("13.0")] {
-            assert_eq!(cache.cached(&key, compiler), Some((0..=255).collect()));
+        for code in [cache.cached_by_any(&key, &[]).next(), cache.cached(&key, "13.0")] {
+            assert_eq!(code, Some((0..=255).collect()));
         }
     }
 }

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Mutex, OnceLock};
 
+use crossgemm_accelerator::compile::{Job, obtain, warm};
+use crossgemm_accelerator::lock;
 use crossgemm_api::{Error, ErrorKind, Result};
 use crossgemm_cache::{Cache, Key};
 use libloading::Library;
 
-use crate::acl::lock;
 use crate::kernel::Kernel;
 
 /// `crossgemm_launch` of a kernel's library: blocks, stream, addresses, argument struct.
@@ -115,66 +116,61 @@ impl Toolchain {
         entry.map(|symbol| *symbol).map_err(|e| unavailable(&unit.name, "loaded", &cause(&e)))
     }
 
-    /// Compiles `unit` unless it is cached, and loads it.
+    /// Compiles `unit` unless it is stored, and loads it.
     pub fn load(&self, unit: &Unit) -> Result<Library> {
-        let code = self.code(unit)?;
-        // Clusters often mount the temporary folder `noexec`.
-        load_from_file(&code)
-            .or_else(|first| load_from_memory(&code).ok_or(first))
-            .map_err(|reason| unavailable(&unit.name, "loaded", &reason))
+        obtain(&self.cache, &Build(self, unit), |code| {
+            // Clusters often mount the temporary folder `noexec`.
+            load_from_file(code)
+                .or_else(|first| load_from_memory(code).ok_or(first))
+                .map_err(|reason| unavailable(&unit.name, "loaded", &reason))
+        })
     }
 
-    /// Compiles every kernel into the folder `out`, or into the cache.
-    pub fn warm(&self, out: Option<&Path>, progress: &mut dyn FnMut(&str)) -> Result<()> {
-        Kernel::all().try_for_each(|kernel| self.warm_unit(&kernel.unit(), out, progress))
+    /// The shared library of `unit`.
+    pub fn code(&self, unit: &Unit) -> Result<Vec<u8>> {
+        obtain(&self.cache, &Build(self, unit), |code| Ok(code.to_vec()))
     }
 
-    /// Compiles one unit into the folder `out`, or into the cache.
-    pub fn warm_unit(
+    /// Compiles `units` into the folder `out`, or into the cache.
+    pub fn warm(
         &self,
-        unit: &Unit,
+        units: &[Unit],
         out: Option<&Path>,
         progress: &mut dyn FnMut(&str),
     ) -> Result<()> {
-        let (compiler, key) = (self.compiler()?, self.key(unit));
-        let identity = &compiler.identity;
-        let code = self.cache.get_or_compile(&key, identity, || self.compile(compiler, unit))?;
-        let cache = out.map_or_else(|| self.cache.clone(), Cache::at);
-        cache.store(&key, identity, &code).map_err(|e| unavailable(&unit.name, "stored", &e))?;
-        progress(&unit.name);
-        Ok(())
+        let builds: Vec<_> = units.iter().map(|unit| Build(self, unit)).collect();
+        warm(&self.cache, &builds, out, progress)
+    }
+}
+
+struct Build<'a>(&'a Toolchain, &'a Unit);
+
+impl Job for Build<'_> {
+    fn name(&self) -> &str {
+        &self.1.name
     }
 
-    fn key(&self, unit: &Unit) -> Key {
-        let files = unit.files.iter().chain(&self.headers);
+    fn key(&self) -> Key {
+        let Self(toolchain, unit) = self;
+        let files = unit.files.iter().chain(&toolchain.headers);
         let inputs = files.flat_map(|(path, text)| [*path, text]);
-        let inputs = inputs.chain(self.flags.iter().copied());
+        let inputs = inputs.chain(toolchain.flags.iter().copied());
         let inputs = inputs.chain(unit.options.iter().map(String::as_str));
         // Even a device kernel comes inside a library for the host.
         let host = [std::env::consts::ARCH, std::env::consts::OS];
-        Key::new(&format!("{}-{}", self.name, unit.name), inputs.chain(host))
+        Key::new(&format!("{}-{}", toolchain.name, unit.name), inputs.chain(host))
     }
 
-    /// The shared library of `unit`, from a bundle, the cache or the compiler.
-    pub fn code(&self, unit: &Unit) -> Result<Vec<u8>> {
-        let key = self.key(unit);
-        if let Some(code) = self.cache.bundled(&key) {
-            return Ok(code);
-        }
-        match self.compiler() {
-            Ok(compiler) => {
-                self.cache.get_or_compile(&key, &compiler.identity, || self.compile(compiler, unit))
-            }
-            Err(missing) => self.cache.cached(&key, None).ok_or(missing),
-        }
+    fn compiler(&self) -> Result<&str> {
+        Ok(&self.0.compiler()?.identity)
     }
 
-    fn compile(&self, compiler: &Compiler, unit: &Unit) -> Result<Vec<u8>> {
-        tracing::debug!(toolchain = self.name, unit = unit.name, "compiling");
+    fn compile(&self) -> Result<Vec<u8>> {
+        let (Self(toolchain, unit), compiler) = (self, self.0.compiler()?);
         let program = compiler.program.display();
         let run = || {
             let folder = tempfile::tempdir()?;
-            for (name, text) in unit.files.iter().chain(&self.headers) {
+            for (name, text) in unit.files.iter().chain(&toolchain.headers) {
                 let path = folder.path().join(name);
                 std::fs::create_dir_all(path.parent().unwrap_or(&path))?;
                 std::fs::write(path, &**text)?;
@@ -182,7 +178,7 @@ impl Toolchain {
             let library = folder.path().join("library.so");
             let output = Command::new(&compiler.program)
                 .args(&compiler.arguments)
-                .args(self.flags)
+                .args(toolchain.flags)
                 .args(&unit.options)
                 .args([OsStr::new("-I"), folder.path().as_os_str()])
                 .arg(folder.path().join(unit.files[0].0))

@@ -63,6 +63,11 @@ impl Kernel {
         cubes.chain([Self::Epilogue, Self::Repack])
     }
 
+    /// What they all are compiled from.
+    pub fn units() -> Vec<Unit> {
+        Self::all().map(Self::unit).collect()
+    }
+
     /// What it is compiled from.
     pub fn unit(self) -> Unit {
         let (file, text) = match self {

@@ -32,6 +32,7 @@ use crossgemm_api::{Facts, Result};
 use cann::Cann;
 use chip::Chip;
 pub use engine::AscendEngine;
+use kernel::Kernel;
 
 /// The back end `ascend`: Ascend A2 and A3 NPUs, through CANN.
 #[derive(Clone, Copy, Debug)]
@@ -69,7 +70,7 @@ impl Backend for Ascend {
     fn warm(arch: Option<&str>, out: Option<&Path>, progress: &mut dyn FnMut(&str)) -> Result<()> {
         // Every known chip runs the same code.
         arch.map(Chip::named).transpose()?;
-        CANN.toolchain().warm(out, progress)
+        CANN.toolchain().warm(&Kernel::units(), out, progress)
     }
 }
 

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use crossgemm_accelerator::lock;
 use crossgemm_api::backend::{Buffer as _, Problem};
 use crossgemm_api::{Error, ErrorKind, Result};
 
-use crate::acl::{Buffer, Context, Event, Stream, StreamRef, lock};
+use crate::acl::{Buffer, Context, Event, Stream, StreamRef};
 use crate::chip::Chip;
 use crate::compile::{Entry, Toolchain};
 use crate::kernel::Kernel;

@@ -12,6 +12,7 @@ use crate::cann::{VISIBLE_DEVICES, setting};
 use crate::chip::Chip;
 use crate::compile::{Compiler, File, Toolchain, Unit, cause};
 use crate::engine::AscendEngine;
+use crate::kernel::Kernel;
 use crate::npu::Npu;
 
 const CHIPS: &str = "CROSSGEMM_ASCEND_SIM_CHIPS";
@@ -167,8 +168,7 @@ pub fn open(ordinal: u32) -> Result<AscendEngine> {
 }
 
 pub fn warm(out: Option<&Path>, progress: &mut dyn FnMut(&str)) -> Result<()> {
-    TOOLCHAIN.warm_unit(&library(), out, progress)?;
-    TOOLCHAIN.warm(out, progress)
+    TOOLCHAIN.warm(&[vec![library()], Kernel::units()].concat(), out, progress)
 }
 
 fn text(name: &str) -> Option<String> {

@@ -1,106 +1,35 @@
 //! One GPU as an engine. Opening it is cheap; its context is made by the first call that needs it.
 
-use std::collections::HashMap;
-use std::hash::Hash;
-use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Mutex, OnceLock};
 
+use crossgemm_accelerator::{lock, with_large_stack};
 use crossgemm_api::backend::{Buffer, Engine, Estimate, Memory, Problem, Queue, Spec};
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
-use crate::call::{Call, Shape};
-use crate::chip::Chip;
-use crate::compiler;
-use crate::driver::{self, Context, Current, Device, Function, ScratchPool, Stream};
+use crate::call::Call;
+use crate::driver::{self, Context, Current, Device, Stream, check_process};
 use crate::host::{self, Copier, Resident};
-use crate::kernel::Variant;
-use crate::launch::{Launcher, Topology, reproducible};
-use crate::plan::{self, Plan};
+use crate::launch::{Launcher, Live, Planner, reproducible};
+use crate::{compiler, plan};
 
 /// The time to open a context, and to load or compile a first kernel.
 const CONTEXT_SECONDS: f64 = 0.6;
 const FIRST_KERNEL_SECONDS: f64 = 0.2;
-/// Plans that are remembered before all are forgotten.
-const PLANS: usize = 4096;
 
 /// An open GPU.
 #[derive(Debug)]
 pub struct Gpu {
     device: Device,
     planner: &'static Planner,
-    /// The process that started the driver, which a child of `fork` cannot use.
-    process: u32,
-    live: OnceLock<&'static Live>,
-    opening: Mutex<()>,
+    started: OnceLock<&'static Started>,
+    starting: Mutex<()>,
 }
 
-/// A GPU with a context.
+/// What is made with the context, and lasts as long as the process.
 #[derive(Debug)]
-pub(crate) struct Live {
-    pub context: Context,
-    pub scratch: ScratchPool,
-    pub copier: Copier,
-    planner: &'static Planner,
-    functions: Memo<Variant, Function>,
-    topology: OnceLock<Topology>,
-}
-
-#[derive(Debug)]
-struct Planner {
-    chip: Chip,
-    plans: Memo<Shape, Plan>,
-}
-
-#[derive(Debug)]
-struct Memo<K, V>(RwLock<HashMap<K, V>>);
-
-impl<K: Copy + Eq + Hash, V: Copy> Memo<K, V> {
-    fn new() -> Self {
-        Self(RwLock::default())
-    }
-
-    /// No lock is held during `make`, so a slow compile does not stall warm calls.
-    fn get_or(&self, key: &K, most: usize, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        if let Some(&value) = self.0.read().unwrap_or_else(PoisonError::into_inner).get(key) {
-            return Ok(value);
-        }
-        let value = make()?;
-        let mut map = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if map.len() >= most {
-            map.clear();
-        }
-        Ok(*map.entry(*key).or_insert(value))
-    }
-
-    fn is_empty(&self) -> bool {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).is_empty()
-    }
-}
-
-impl Planner {
-    fn plan(&self, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
-        let choose = || plan::choose(&self.chip, shape, forced);
-        if forced.is_some() { choose() } else { self.plans.get_or(shape, PLANS, choose) }
-    }
-}
-
-impl Live {
-    pub fn plan(&self, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
-        self.planner.plan(shape, forced)
-    }
-
-    /// Surveyed on first use. If that fails, tiles are simply dealt out in order.
-    pub fn topology(&self, launcher: &Launcher) -> &Topology {
-        let survey = || Topology::survey(launcher, &self.planner.chip).unwrap_or_default();
-        self.topology.get_or_init(|| launcher.current.outside_capture(survey))
-    }
-
-    pub fn function(&self, current: &Current, variant: Variant) -> Result<Function> {
-        let (chip, driver) = (&self.planner.chip, self.context.device.driver_version);
-        // SAFETY: the code is the compiler's output, fresh or checked against its digest.
-        let load = |code: &[u8], entry: &str| unsafe { Function::load(current, chip, code, entry) };
-        self.functions
-            .get_or(&variant, usize::MAX, || compiler::obtain(chip.arch, variant, driver, load))
-    }
+struct Started {
+    live: Live,
+    copier: Copier,
 }
 
 impl Gpu {
@@ -108,42 +37,31 @@ impl Gpu {
         let device = Device::open(ordinal)?;
         let chip = device.chip()?;
         compiler::check_available(chip.arch, device.driver_version)?;
-        let planner = Box::leak(Box::new(Planner { chip, plans: Memo::new() }));
-        let (live, opening) = Default::default();
-        Ok(Self { device, planner, process: std::process::id(), live, opening })
+        let planner = Box::leak(Box::new(Planner::new(chip)));
+        Ok(Self { device, planner, started: OnceLock::new(), starting: Mutex::new(()) })
     }
 
     #[inline]
-    fn enter(&self) -> Result<(&'static Live, Current)> {
-        let live = match self.live.get() {
-            Some(live) => live,
-            None => self.start()?,
+    fn enter(&self) -> Result<(&'static Started, Current)> {
+        let started = match self.started.get() {
+            Some(started) => started,
+            None => with_large_stack(|| self.start())?,
         };
-        Ok((
-            live,
-            live.context.enter().map_err(|error| self.check_process().err().unwrap_or(error))?,
-        ))
+        Ok((started, started.live.context.enter()?))
     }
 
+    /// A failure is not kept: a full or busy GPU may be free for the next call.
     #[cold]
-    fn start(&self) -> Result<&'static Live> {
-        self.check_process()?;
-        let _alone = self.opening.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(live) = self.live.get() {
-            return Ok(live);
+    fn start(&self) -> Result<&'static Started> {
+        check_process()?;
+        let _alone = lock(&self.starting);
+        if let Some(started) = self.started.get() {
+            return Ok(started);
         }
         let context = Context::retain(self.device)?;
-        let scratch = ScratchPool::new(&context.enter()?)?;
-        let (copier, planner, functions) = (Copier::new(context), self.planner, Memo::new());
-        let live = Live { context, scratch, copier, planner, functions, topology: OnceLock::new() };
-        Ok(self.live.get_or_init(|| Box::leak(Box::new(live))))
-    }
-
-    fn check_process(&self) -> Result<()> {
-        if std::process::id() == self.process {
-            return Ok(());
-        }
-        Err(Error::unsupported("CUDA cannot be used after a fork; spawn the process instead"))
+        let started =
+            Started { live: Live::new(context, self.planner)?, copier: Copier::new(context) };
+        Ok(self.started.get_or_init(|| Box::leak(Box::new(started))))
     }
 }
 
@@ -156,13 +74,18 @@ impl Engine for Gpu {
     fn gemm(&self, problem: &Problem) -> Result<&'static str> {
         let on_host = has_host_operands(problem);
         if on_host {
-            self.check_process()?;
+            check_process()?;
         }
-        let (live, current) = self.enter()?;
+        let (Started { live, copier }, current) =
+            self.enter().map_err(Error::with_output_untouched)?;
         // SAFETY: a problem proves that its stream is alive and its operands are where they say.
         unsafe {
             let launcher = Launcher::new(live, &current, problem.stream());
-            if on_host { host::multiply(&launcher, problem) } else { launcher.multiply(problem) }
+            if on_host {
+                host::multiply(&launcher, copier, problem)
+            } else {
+                launcher.multiply(problem)
+            }
         }
     }
 
@@ -174,7 +97,7 @@ impl Engine for Gpu {
             .with("memory_bytes", self.device.memory_bytes().unwrap_or(0))
             .with("multiprocessors", chip.sms)
             .with("driver_version", driver::version_text(driver))
-            .with("compiler", compiler::version(driver).unwrap_or("none"))
+            .with("compiler", compiler::version(chip.arch, driver).unwrap_or("none"))
     }
 
     fn kernels(&self) -> Vec<&'static str> {
@@ -182,7 +105,7 @@ impl Engine for Gpu {
     }
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
-        self.check_process()?;
+        check_process()?;
         let on_host = has_host_operands(spec);
         let staged = if on_host { host::as_staged(spec)? } else { *spec };
         let planned =
@@ -192,8 +115,8 @@ impl Engine for Gpu {
             false => planned(&staged)?,
         };
         let seconds = if on_host { host::seconds(spec, kernel) } else { kernel };
-        let startup = match self.live.get() {
-            Some(live) if !live.functions.is_empty() => 0.0,
+        let startup = match self.started.get() {
+            Some(started) if started.live.has_kernels() => 0.0,
             _ if self.device.has_context() => FIRST_KERNEL_SECONDS,
             _ => FIRST_KERNEL_SECONDS + CONTEXT_SECONDS,
         };
@@ -202,23 +125,25 @@ impl Engine for Gpu {
 
     fn synchronize(&self) -> Result<()> {
         // Without a context of ours, a caller's own work may still be queued.
-        if self.live.get().is_none() && !self.device.has_context() {
+        if self.started.get().is_none() && !self.device.has_context() {
             return Ok(());
         }
         self.enter()?.1.synchronize()
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
-        let (live, current) = self.enter()?;
+        let (Started { live, copier }, current) = self.enter()?;
         let memory = match driver::Memory::new(&current, bytes) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                live.scratch.trim(&current);
+                // The pool gives back only what it has seen to be idle.
+                current.synchronize()?;
+                live.scratch.trim();
                 driver::Memory::new(&current, bytes)
             }
             outcome => outcome,
         }?;
         memory.clear(&current)?;
-        Ok(Box::new(Resident { memory, copier: &live.copier }))
+        Ok(Box::new(Resident { memory, copier }))
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {

@@ -21,6 +21,8 @@ use crossgemm_api::{Error, Facts, Result};
 
 use crate::chip::Chip;
 #[doc(hidden)]
+pub use crate::driver::device_of;
+#[doc(hidden)]
 pub use crate::engine::Gpu;
 
 /// NVIDIA GPUs from Turing (sm_75) on.

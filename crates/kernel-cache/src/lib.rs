@@ -14,13 +14,15 @@
 
 mod places;
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 pub use places::{installed_folders, is_world_writable, own_file};
 use sha2::{Digest, Sha256};
 
 const HEADER: &[u8; 12] = b"CGKERNEL\x01\0\0\0";
+/// A hundred times the largest kernel.
+const LARGEST_ENTRY: u64 = 128 << 20;
 
 /// What a kernel is compiled from.
 #[derive(Clone, Debug)]
@@ -64,18 +66,23 @@ impl Cache {
         Self { bundles: Vec::new(), folder: Some(folder.into()) }
     }
 
-    /// The kernel as a bundle has it, from whichever compiler. It needs no compiler on this node.
-    pub fn bundled(&self, key: &Key) -> Option<Vec<u8>> {
-        self.bundles.iter().find_map(|folder| from_any_compiler(folder, key))
+    /// The kernel's entries in each bundle, first those of the `preferred` compilers in that order.
+    pub fn bundled(&self, key: &Key, preferred: &[String]) -> impl Iterator<Item = Vec<u8>> {
+        self.bundles.iter().flat_map(move |folder| entries(folder, key, preferred))
     }
 
-    /// The cached kernel from `compiler`; with `None`, for a node that has no compiler, from any.
-    pub fn cached(&self, key: &Key, compiler: Option<&str>) -> Option<Vec<u8>> {
-        let folder = self.folder.as_deref().filter(|folder| !is_world_writable(folder))?;
-        match compiler {
-            Some(compiler) => read(&folder.join(key.file_name(compiler))),
-            None => from_any_compiler(folder, key),
-        }
+    /// The kernel's entries in the cache, in the order of [`Cache::bundled`].
+    pub fn cached_by_any(&self, key: &Key, preferred: &[String]) -> impl Iterator<Item = Vec<u8>> {
+        self.trusted_folder().into_iter().flat_map(move |folder| entries(folder, key, preferred))
+    }
+
+    /// The cached kernel from `compiler`.
+    pub fn cached(&self, key: &Key, compiler: &str) -> Option<Vec<u8>> {
+        read(&self.trusted_folder()?.join(key.file_name(compiler)))
+    }
+
+    fn trusted_folder(&self) -> Option<&Path> {
+        self.folder.as_deref().filter(|folder| !is_world_writable(folder))
     }
 
     /// The cached kernel, or else what `compile` returns, which is then stored if it can be.
@@ -85,7 +92,7 @@ impl Cache {
         compiler: &str,
         compile: impl FnOnce() -> Result<Vec<u8>, E>,
     ) -> Result<Vec<u8>, E> {
-        if let Some(code) = self.cached(key, Some(compiler)) {
+        if let Some(code) = self.cached(key, compiler) {
             return Ok(code);
         }
         let code = compile()?;
@@ -120,17 +127,26 @@ impl Cache {
     }
 }
 
-fn from_any_compiler(folder: &Path, key: &Key) -> Option<Vec<u8>> {
-    let entries = std::fs::read_dir(folder).ok()?.flatten();
-    let matching = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&key.0));
-    let mut paths: Vec<_> = matching.map(|entry| entry.path()).collect();
-    paths.sort();
-    paths.iter().find_map(|path| read(path))
+fn entries(folder: &Path, key: &Key, preferred: &[String]) -> impl Iterator<Item = Vec<u8>> {
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let names = files.filter_map(|file| file.file_name().into_string().ok());
+    let mut names: Vec<_> = names.filter(|name| name.starts_with(&key.0)).collect();
+    names.sort_by_cached_key(|name| {
+        let others = preferred.iter().take_while(|compiler| key.file_name(compiler) != *name);
+        (others.count(), name.clone())
+    });
+    names.into_iter().filter_map(|name| read(&folder.join(name)))
 }
 
-/// The code in an entry, unless it is missing, damaged or of another format.
+/// The code in an entry, unless it is missing, damaged, of another format or no ordinary file.
 fn read(path: &Path) -> Option<Vec<u8>> {
-    let bytes = std::fs::read(path).ok()?;
+    let mut options = std::fs::File::options();
+    // Opening a FIFO would wait for a writer.
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_NONBLOCK);
+    let (mut file, mut bytes) = (options.read(true).open(path).ok()?, Vec::new());
+    file.metadata().ok().filter(|file| file.is_file() && file.len() <= LARGEST_ENTRY)?;
+    file.read_to_end(&mut bytes).ok()?;
     let (checksum, code) = bytes.strip_prefix(HEADER)?.split_at_checked(32)?;
     (Sha256::digest(code)[..] == *checksum).then(|| code.to_vec())
 }
@@ -173,6 +189,42 @@ mod tests {
         }
     }
 
+    #[cfg(unix)]
+    #[test]
+    fn what_is_no_entry_is_ignored_without_reading_or_waiting() {
+        let odd: [fn(&Path); 5] = [
+            |path| {
+                assert!(std::process::Command::new("mkfifo").arg(path).status().unwrap().success())
+            },
+            |path| std::fs::create_dir(path).unwrap(),
+            |path| std::os::unix::fs::symlink("/dev/zero", path).unwrap(),
+            |path| std::os::unix::fs::symlink(path, path).unwrap(),
+            |path| std::fs::File::create(path).unwrap().set_len(1 << 36).unwrap(),
+        ];
+        for make in odd {
+            let folder = tempfile::tempdir().unwrap();
+            make(&folder.path().join(key().file_name("13.0")));
+            let cache = Cache { bundles: vec![folder.path().into()], ..Cache::at(folder.path()) };
+            assert_eq!(
+                cache.bundled(&key(), &[]).chain(cache.cached_by_any(&key(), &[])).count(),
+                0
+            );
+            assert_eq!(compiled(&cache, &key(), "13.0", b"code"), b"code");
+        }
+    }
+
+    #[test]
+    fn entries_come_in_the_order_of_preference() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, compilers) = (Cache::at(folder.path()), ["13.0", "12.8", "12.4", "unheard of"]);
+        for compiler in compilers {
+            compiled(&cache, &key(), compiler, compiler.as_bytes());
+        }
+        let preferred = ["13.1", "13.0", "12.8", "12.4"].map(String::from);
+        let found: Vec<_> = cache.cached_by_any(&key(), &preferred).collect();
+        assert_eq!(found, compilers.map(str::as_bytes));
+    }
+
     #[test]
     fn a_cache_that_cannot_be_written_is_no_error() {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -191,7 +243,7 @@ mod tests {
                 scope.spawn(move || {
                     for _ in 0..10 {
                         cache.store(&key(), "13.0", &[writer; 20_000]).unwrap();
-                        let code = cache.cached(&key(), None).unwrap();
+                        let code = cache.cached_by_any(&key(), &[]).next().unwrap();
                         assert_eq!(code, [code[0]; 20_000]);
                     }
                 });
@@ -221,7 +273,7 @@ mod tests {
             b"CGKERNEL\x01\0\0\0".iter().copied().chain(checksum).chain(*b"abc").collect();
         std::fs::write(folder.path().join(key().file_name("any")), entry).unwrap();
         let cache = Cache { bundles: vec![folder.path().into()], folder: None };
-        assert_eq!(cache.bundled(&key()).unwrap(), b"abc");
-        assert_eq!(cache.bundled(&Key::new("demo", ["other"])), None);
+        assert_eq!(cache.bundled(&key(), &[]).next().unwrap(), b"abc");
+        assert_eq!(cache.bundled(&Key::new("demo", ["other"]), &[]).next(), None);
     }
 }

@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crossgemm_accelerator::lock;
 use crossgemm_api::{Error, Result};
 
-use super::{Runtime, acl, lock, sys, text};
+use super::{Runtime, acl, sys, text};
 
 /// One counted reference to a device.
 pub struct Device {

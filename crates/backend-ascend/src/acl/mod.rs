@@ -11,7 +11,6 @@ mod stream;
 pub mod sys;
 
 use std::ffi::{CStr, c_char};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use buffer::Buffer;
 pub use context::Context;
@@ -114,9 +113,4 @@ pub fn too_old(function: &str) -> Error {
 unsafe fn text(pointer: *const c_char) -> Option<String> {
     // SAFETY: the caller's promise.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().trim().into())
-}
-
-/// Locks a mutex whose value is whole at every point where its holder could panic.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -106,7 +106,7 @@ fn a_node_without_the_compiler_runs_kernels_compiled_ahead() {
     home.simulator.add_device(Chip::REFERENCE);
     let (cann, out, mut names) = (home.cann("cache"), home.at("ahead"), Vec::new());
     cann.toolchain()
-        .warm_unit(&FIRST.unit(), Some(&out), &mut |name| names.push(name.to_owned()))
+        .warm(&[FIRST.unit()], Some(&out), &mut |name| names.push(name.to_owned()))
         .unwrap();
     assert_eq!(names, ["gemm-128x256-f16"]);
 

@@ -1,121 +1,117 @@
-//! From a kernel's source to its machine code: bundle, cache, or NVRTC.
+//! Compiling kernels with NVRTC.
 
 mod nvrtc;
 mod search;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
+use std::sync::LazyLock;
 
+use crossgemm_accelerator::compile::{self, Job};
+use crossgemm_accelerator::with_large_stack;
 use crossgemm_api::{DType, Error, ErrorKind, Result};
 use crossgemm_cache::{Cache, Key};
-use nvrtc::Nvrtc;
+use nvrtc::{Nvrtc, Output};
 
 use crate::chip::Arch;
 use crate::kernel::{HEADERS, Source, Variant};
 
-struct Job {
+/// A kernel for an architecture, and for a driver of this version if it is to run here.
+struct Kernel {
     source: Source,
-    options: [String; 3],
-    key: Key,
+    arch: Arch,
+    driver: Option<u32>,
 }
 
-impl Job {
-    fn new(arch: Arch, variant: Variant) -> Self {
-        let (source, target) = (variant.source(), arch.target());
-        let options =
-            [&format!("-arch={target}"), "-std=c++17", "-default-device"].map(str::to_owned);
-        let inputs =
-            [&*source.prelude, source.text].into_iter().chain(options.iter().map(String::as_str));
-        let inputs = inputs.chain(HEADERS.iter().map(|header| header.1));
-        let key = Key::new(&format!("{}-{target}", source.label), inputs);
-        Self { source, options, key }
+impl Kernel {
+    fn options(&self) -> Vec<String> {
+        let arch = format!("-arch={}", self.arch.target());
+        [&arch, "-std=c++17", "-default-device"].map(str::to_owned).into()
     }
 
-    fn compile(&self, nvrtc: &Nvrtc) -> Result<Vec<u8>> {
+    /// Compiles it with further `options`, which may only change the log.
+    fn compile_with(&self, options: &[&str]) -> Result<Output> {
         let Source { label, entry, prelude, text } = &self.source;
-        tracing::debug!(kernel = label, "compiling");
-        nvrtc
-            .compile(
-                &format!("{entry}.cu"),
-                &format!("{prelude}#line 1\n{text}"),
-                HEADERS,
-                &self.options,
-            )
+        let mut all = self.options();
+        all.extend(options.iter().map(|&option| option.to_owned()));
+        search::find(self.arch, self.driver)?
+            .compile(&format!("{entry}.cu"), &format!("{prelude}#line 1\n{text}"), HEADERS, &all)
             .map_err(|error| error.context(format!("cannot compile {label}")))
     }
 }
 
-/// Hands the kernel's code and entry point to `load`. Stored code comes first, whichever compiler
-/// made it, since loading NVRTC takes longer than all the rest of a first call.
+impl Job for Kernel {
+    fn name(&self) -> &str {
+        &self.source.label
+    }
+
+    fn key(&self) -> Key {
+        let (Source { label, prelude, text, .. }, options) = (&self.source, self.options());
+        let inputs = [&**prelude, text].into_iter().chain(options.iter().map(String::as_str));
+        let inputs = inputs.chain(HEADERS.iter().map(|header| header.1));
+        Key::new(&format!("{label}-{}", self.arch.target()), inputs)
+    }
+
+    fn compiler(&self) -> Result<&str> {
+        let nvrtc = search::find(self.arch, self.driver).map_err(|error| match self.driver {
+            Some(_) => Error::unsupported(format!(
+                "no usable kernels are stored for {}, and the search {error}",
+                self.arch
+            )),
+            None => error,
+        });
+        nvrtc.map(Nvrtc::version)
+    }
+
+    fn compile(&self) -> Result<Vec<u8>> {
+        let Output { code, log } = self.compile_with(&[])?;
+        if !log.is_empty() {
+            tracing::warn!(kernel = self.name(), log, "NVRTC warns");
+        }
+        Ok(code)
+    }
+
+    /// The newest first: newer releases make faster code.
+    fn preferred_compilers(&self) -> &[String] {
+        static RELEASES: LazyLock<Vec<String>> = LazyLock::new(|| {
+            (120..160).rev().map(|release| Nvrtc::name(release / 10, release % 10)).collect()
+        });
+        &RELEASES
+    }
+}
+
+/// Hands the kernel's code and entry point to `load`.
 pub(crate) fn obtain<T>(
     arch: Arch,
     variant: Variant,
     driver_version: u32,
     load: impl Fn(&[u8], &str) -> Result<T>,
 ) -> Result<T> {
-    let (job, cache) = (Job::new(arch, variant), Cache::from_env());
-    let mut refusal = None;
-    for find in [Cache::bundled, |cache: &Cache, key: &Key| cache.cached(key, None)] {
-        match find(&cache, &job.key).map(|code| load(&code, job.source.entry)) {
-            Some(Ok(loaded)) => return Ok(loaded),
-            Some(Err(error)) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
-            Some(Err(error)) => refusal = Some(error),
-            None => {}
-        }
-    }
-    let nvrtc = search::find(Some(driver_version / 1000)).map_err(|error| match refusal {
-        Some(refusal) => error.context(format!("the driver refuses the stored kernel ({refusal})")),
-        // Nothing is touched yet, so the call may move to another device.
-        None => Error::unsupported(format!(
-            "kernels are not compiled for {arch}, and the search {error}"
-        )),
-    })?;
-    load(&cache.get_or_compile(&job.key, nvrtc.version(), || job.compile(nvrtc))?, job.source.entry)
+    let kernel = Kernel { source: variant.source(), arch, driver: Some(driver_version) };
+    compile::obtain(&Cache::from_env(), &kernel, |code| load(code, kernel.source.entry))
 }
 
 /// Fails if this node can get no kernels for `arch`, so that the GPU is passed over with a reason.
 pub(crate) fn check_available(arch: Arch, driver_version: u32) -> Result<()> {
-    // One small kernel stands for all. Once it is cached, later processes need not load NVRTC here.
+    // One small kernel stands for all.
     obtain(arch, Variant::Direct(DType::I8), driver_version, |_, _| Ok(()))
         .map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))
 }
 
 /// The NVRTC that this node would compile with.
-pub(crate) fn version(driver_version: u32) -> Option<&'static str> {
-    search::find(Some(driver_version / 1000)).ok().map(Nvrtc::version)
+pub(crate) fn version(arch: Arch, driver_version: u32) -> Option<&'static str> {
+    with_large_stack(|| search::find(arch, Some(driver_version))).ok().map(Nvrtc::version)
 }
 
-/// Compiles `variants` on every core, into the folder `out` or into the cache.
+/// Compiles `variants` into the folder `out` or into the cache.
 pub(crate) fn warm(
     arch: Arch,
     variants: &[Variant],
     out: Option<&Path>,
     progress: &mut dyn FnMut(&str),
 ) -> Result<()> {
-    let (nvrtc, own) = (search::find(None)?, Cache::from_env());
-    let target = out.map_or_else(|| own.clone(), Cache::at);
-    let build = |variant: Variant| {
-        let job = Job::new(arch, variant);
-        if target.cached(&job.key, Some(nvrtc.version())).is_none() {
-            let code = own.get_or_compile(&job.key, nvrtc.version(), || job.compile(nvrtc))?;
-            target.store(&job.key, nvrtc.version(), &code).map_err(|error| {
-                Error::new(ErrorKind::Unavailable, format!("cannot store kernels: {error}"))
-            })?;
-        }
-        Ok(job.source.label)
-    };
-    let (next, (sender, results)) = (&AtomicUsize::new(0), mpsc::channel::<Result<String>>());
-    std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
-            let sender = sender.clone();
-            scope.spawn(move || {
-                while let Some(&variant) = variants.get(next.fetch_add(1, Ordering::Relaxed))
-                    && sender.send(build(variant)).is_ok()
-                {}
-            });
-        }
-        drop(sender);
-        results.into_iter().try_for_each(|label| label.map(|label| progress(&label)))
-    })
+    let kernel = |variant: &Variant| Kernel { source: variant.source(), arch, driver: None };
+    let kernels: Vec<_> = variants.iter().map(kernel).collect();
+    compile::warm(&Cache::from_env(), &kernels, out, progress)
 }

@@ -3,13 +3,29 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::Path;
 
+use crossgemm_accelerator::{ForkGuard, Inside};
 use crossgemm_api::{Error, ErrorKind, Result};
 use libloading::Library;
+
+use crate::chip::Arch;
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
 type Size = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Read = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+
+/// NVRTC has locks of its own, and so has the search for it.
+pub(super) fn enter() -> Result<Inside<'static>> {
+    static GUARD: ForkGuard = ForkGuard::new();
+    let message = "NVRTC was busy when this process was forked; spawn the process instead";
+    GUARD.enter().ok_or_else(|| Error::new(ErrorKind::Unavailable, message))
+}
+
+/// A kernel's machine code, and the warnings that came with it.
+pub(super) struct Output {
+    pub code: Vec<u8>,
+    pub log: String,
+}
 
 pub(super) struct Nvrtc {
     create: unsafe extern "C" fn(
@@ -25,6 +41,8 @@ pub(super) struct Nvrtc {
     log: (Size, Read),
     cubin: (Size, Read),
     major: u32,
+    /// The architectures that it compiles for, as major·10 + minor.
+    archs: Vec<c_int>,
     version: String,
 }
 
@@ -53,34 +71,55 @@ impl Nvrtc {
                 let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
                 std::mem::forget(Library::new(&builtins));
             }
+            let [count_archs, list_archs]: [unsafe extern "C" fn(*mut c_int) -> c_int; 2] =
+                [symbol!("nvrtcGetNumSupportedArchs"), symbol!("nvrtcGetSupportedArchs")];
+            let mut count = 0;
+            count_archs(&mut count);
+            let mut archs = vec![0; count as usize];
+            list_archs(archs.as_mut_ptr());
             Ok(Self {
+                archs,
                 create: symbol!("nvrtcCreateProgram"),
                 compile: symbol!("nvrtcCompileProgram"),
                 destroy: symbol!("nvrtcDestroyProgram"),
                 log: (symbol!("nvrtcGetProgramLogSize"), symbol!("nvrtcGetProgramLog")),
                 cubin: (symbol!("nvrtcGetCUBINSize"), symbol!("nvrtcGetCUBIN")),
                 major: major as u32,
-                version: format!("NVRTC {major}.{minor}"),
+                version: Self::name(major, minor),
             })
         }
     }
 
-    pub fn major(&self) -> u32 {
-        self.major
+    /// What a release is called, in messages and in the names of stored kernels.
+    pub fn name(major: c_int, minor: c_int) -> String {
+        format!("NVRTC {major}.{minor}")
+    }
+
+    /// Fails unless it makes code for `arch` that a driver of the version `driver` can load.
+    pub fn check(&self, arch: Arch, driver: Option<u32>) -> Result<(), String> {
+        let target = arch.target();
+        if self.major < 12 || driver.is_some_and(|driver| self.major > driver / 1000) {
+            Err(format!("{} does not suit this driver", self.version))
+        } else if !self.archs.iter().any(|n| target.trim_end_matches('a') == format!("sm_{n}")) {
+            Err(format!("{} cannot compile for {arch}", self.version))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn version(&self) -> &str {
         &self.version
     }
 
-    /// The machine code of `text`, or the compiler's log as an error.
+    /// Compiles `text`. An error holds the log.
     pub fn compile(
         &self,
         name: &str,
         text: &str,
         headers: &[(&str, &str)],
         options: &[String],
-    ) -> Result<Vec<u8>> {
+    ) -> Result<Output> {
+        let _inside = enter()?;
         let main = CTexts::new([text, name]);
         let (names, contents) =
             (CTexts::new(headers.iter().map(|h| h.0)), CTexts::new(headers.iter().map(|h| h.1)));
@@ -104,13 +143,12 @@ impl Nvrtc {
             if status == 0 {
                 status = (self.compile)(program, options.len() as c_int, flags.pointers.as_ptr());
             }
-            let bytes = read(program, if status == 0 { self.cubin } else { self.log });
+            let (code, log) = (read(program, self.cubin), read(program, self.log));
             (self.destroy)(&mut program);
+            let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
             if status == 0 {
-                return Ok(bytes);
+                return Ok(Output { code, log });
             }
-            let log = String::from_utf8_lossy(&bytes);
-            let log = log.trim_end_matches(['\0', '\n']);
             let message = format!("{} failed with status {status}: {log}", self.version);
             Err(Error::new(ErrorKind::Unavailable, message))
         }

@@ -1,45 +1,51 @@
 //! Finding NVRTC: by a setting, on the loader's path, in a toolkit, or in a conda or pip install.
 
+use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
+use crossgemm_accelerator::lock;
 use crossgemm_api::{Error, ErrorKind, Result};
 use crossgemm_cache::is_world_writable;
 
-use super::Nvrtc;
+use super::nvrtc::{self, Nvrtc};
+use crate::chip::Arch;
 
 const SETTING: &str = "CROSSGEMM_NVRTC";
 const NAMES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
 
-/// The first NVRTC whose code a driver of the major version `driver` can load.
-pub(super) fn find(driver: Option<u32>) -> Result<&'static Nvrtc> {
-    static FOUND: [OnceLock<Result<Nvrtc>>; 2] = [const { OnceLock::new() }; 2];
-    let found = FOUND[usize::from(driver.is_some())].get_or_init(|| search(driver));
-    found.as_ref().map_err(Error::clone)
+/// The first NVRTC that compiles for `arch`, and for a driver of the version `driver`.
+pub(super) fn find(arch: Arch, driver: Option<u32>) -> Result<&'static Nvrtc> {
+    type Found = BTreeMap<(Arch, Option<u32>), Result<&'static Nvrtc>>;
+    static FOUND: Mutex<Found> = Mutex::new(Found::new());
+    let _inside = nvrtc::enter()?;
+    lock(&FOUND).entry((arch, driver)).or_insert_with(|| search(arch, driver)).clone()
 }
 
-fn search(driver: Option<u32>) -> Result<Nvrtc> {
+fn search(arch: Arch, driver: Option<u32>) -> Result<&'static Nvrtc> {
     let setting = env::var_os(SETTING).filter(|value| !value.is_empty());
     let setting = setting.map(|value| std::path::absolute(&value).unwrap_or_else(|_| value.into()));
     let files = match &setting {
-        Some(file) if !file.is_dir() => vec![file.clone()],
+        Some(file) if file.is_file() || !file.exists() => vec![file.clone()],
         Some(folder) => files_in([folder.clone(), folder.join("lib"), folder.join("lib64")]),
         None => NAMES.iter().map(PathBuf::from).chain(files_in(usual_folders())).collect(),
     };
     let mut reasons = Vec::new();
     for file in files {
         match Nvrtc::load(&file) {
-            Ok(nvrtc) if nvrtc.major() >= 12 && nvrtc.major() <= driver.unwrap_or(u32::MAX) => {
-                return Ok(nvrtc);
-            }
-            Ok(nvrtc) => reasons.push(format!("{} does not suit this driver", nvrtc.version())),
+            Ok(nvrtc) => match nvrtc.check(arch, driver) {
+                Ok(()) => return Ok(Box::leak(Box::new(nvrtc))),
+                Err(reason) => reasons.push(reason),
+            },
             Err(reason) if file.is_absolute() => reasons.push(reason),
             Err(_) => {}
         }
     }
     let place = setting.map(|place| format!(" at {SETTING}={}", place.display()));
-    let package = if driver == Some(12) { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+    let for_12 = driver.is_some_and(|driver| driver / 1000 == 12);
+    let package = if for_12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+    reasons.dedup();
     let reasons: String = reasons.iter().map(|reason| format!(" ({reason})")).collect();
     let message = format!(
         "found no usable NVRTC{}{reasons}; `pip install {package}`, set {SETTING} to its library, \

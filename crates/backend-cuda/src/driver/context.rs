@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use crossgemm_api::Result;
 use crossgemm_api::backend::Queue;
 
-use super::{Device, check, sys};
+use super::{Device, check, check_process, sys};
 
 /// The primary context, which the CUDA runtime and PyTorch also use. It is never released.
 #[derive(Clone, Copy, Debug)]
@@ -14,17 +14,43 @@ pub(crate) struct Context {
     pub device: Device,
 }
 
-/// Proves that the context is current on this thread. Dropping it restores the caller's own.
+/// Proves that the context is current on this thread, and that the thread may allocate, load and wait
+/// for a stream during a graph capture. Dropping it restores the caller's own settings.
 #[derive(Debug)]
 pub(crate) struct Current {
     pub context: Context,
     pushed: bool,
+    _relaxed: Relaxed,
+}
+
+/// The relaxed capture mode. In the default one, such calls fail and end any thread's capture.
+#[derive(Debug)]
+struct Relaxed {
+    earlier: sys::CUstreamCaptureMode,
     thread_bound: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    #[inline]
+    fn enter() -> Result<Self> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: this only swaps a setting of the thread.
+        check(unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }, "bind the context")?;
+        Ok(Self { earlier: mode, thread_bound: PhantomData })
+    }
+}
+
+impl Drop for Relaxed {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this only swaps a setting of the thread.
+        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.earlier) };
+    }
 }
 
 impl Context {
     pub fn retain(device: Device) -> Result<Self> {
-        let mut raw = std::ptr::null_mut();
+        let (mut raw, _relaxed) = (std::ptr::null_mut(), Relaxed::enter()?);
         // SAFETY: the device is valid.
         check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, device.raw) }, "open a context")?;
         Ok(Self { raw: raw as usize, device })
@@ -32,6 +58,13 @@ impl Context {
 
     #[inline]
     pub fn enter(self) -> Result<Current> {
+        // In a child of `fork` the driver refuses every call, and does not say why.
+        self.bind().map_err(|error| check_process().err().unwrap_or(error))
+    }
+
+    #[inline]
+    fn bind(self) -> Result<Current> {
+        let _relaxed = Relaxed::enter()?;
         let (own, mut current) = (self.raw as sys::CUcontext, std::ptr::null_mut());
         // SAFETY: the context is retained for the life of the process.
         unsafe {
@@ -40,11 +73,12 @@ impl Context {
                 check(sys::cuCtxPushCurrent_v2(own), "bind the context")?;
             }
         }
-        Ok(Current { context: self, pushed: current != own, thread_bound: PhantomData })
+        Ok(Current { context: self, pushed: current != own, _relaxed })
     }
 }
 
 impl Current {
+    /// Waits for every stream. In any mode, this fails and ends a graph capture in progress.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the context is current.
         check(unsafe { sys::cuCtxSynchronize() }, "finish the queued work")
@@ -56,17 +90,6 @@ impl Current {
     pub unsafe fn finish(&self, stream: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         check(unsafe { sys::cuStreamSynchronize(stream as _) }, "finish the queued work")
-    }
-
-    /// Runs `body`, which allocates or loads, in a way that a graph capture in progress allows.
-    pub fn outside_capture<T>(&self, body: impl FnOnce() -> T) -> T {
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: this only swaps a setting of the thread.
-        let mut swap = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
-        let _ = swap();
-        let outcome = body();
-        let _ = swap();
-        outcome
     }
 }
 

@@ -1,10 +1,12 @@
 //! Device memory and pinned host memory.
 
 use crossgemm_api::Result;
+use crossgemm_api::backend::Queue;
 
-use super::{Context, Current, check, sys};
+use super::{Context, Current, Stream, check, sys};
 
-/// Uninitialised device memory. Dropping it waits for all queued work.
+/// Uninitialised device memory. Whoever queues work on it waits for that before dropping it, since
+/// the driver promises no wait of its own in freeing.
 #[derive(Debug)]
 pub(crate) struct Memory {
     pub context: Context,
@@ -16,27 +18,26 @@ impl Memory {
     pub fn new(current: &Current, bytes: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: the context is current.
-        let status = current.outside_capture(|| unsafe { sys::cuMemAlloc_v2(&mut address, bytes) });
+        let status = unsafe { sys::cuMemAlloc_v2(&mut address, bytes) };
         check(status, &format!("allocate {bytes} bytes of device memory"))?;
         Ok(Self { context: current.context, address: address as usize, bytes })
     }
 
     /// Returns when every byte is 0.
     pub fn clear(&self, current: &Current) -> Result<()> {
-        // SAFETY: the range is this allocation, and stream 0 always exists.
-        unsafe {
-            check(sys::cuMemsetD8_v2(self.address as u64, 0, self.bytes), "clear device memory")?;
-            current.finish(0)
-        }
+        // The default stream is out of bounds while a stream that it waits for is being captured.
+        let stream = Stream::new(current)?;
+        // SAFETY: the range is this allocation, and the stream is alive.
+        let status =
+            unsafe { sys::cuMemsetD8Async(self.address as u64, 0, self.bytes, stream.raw() as _) };
+        check(status, "clear device memory").and_then(|()| stream.synchronize())
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Ok(current) = self.context.enter() {
-            // The driver documents no wait of its own in freeing.
-            let _ = current.synchronize();
-            // SAFETY: the allocation is ours, and no work is left that could use it.
+        if let Ok(_current) = self.context.enter() {
+            // SAFETY: the allocation is ours, and its owner has waited for the work that used it.
             let _ = unsafe { sys::cuMemFree_v2(self.address as u64) };
         }
     }

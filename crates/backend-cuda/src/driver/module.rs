@@ -34,6 +34,43 @@ impl Geometry {
     pub fn plain(blocks: u32, threads: u32) -> Self {
         Self { blocks, threads, shared_bytes: 0, cluster: 1 }
     }
+
+    #[inline]
+    fn with_config<T>(
+        self,
+        stream: usize,
+        early: bool,
+        call: impl FnOnce(&sys::CUlaunchConfig) -> T,
+    ) -> T {
+        // SAFETY: zero is a valid attribute, which the driver ignores.
+        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        let mut count = 0;
+        if early {
+            attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attributes[0].value.programmaticStreamSerializationAllowed = 1;
+            count += 1;
+        }
+        if self.cluster > 1 {
+            let attribute = &mut attributes[count];
+            attribute.id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            attribute.value.clusterDim.x = self.cluster;
+            attribute.value.clusterDim.y = 1;
+            attribute.value.clusterDim.z = 1;
+            count += 1;
+        }
+        call(&sys::CUlaunchConfig {
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream as _,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: count as u32,
+        })
+    }
 }
 
 impl Function {
@@ -45,7 +82,7 @@ impl Function {
         let (mut module, mut raw, mut fixed) = (std::ptr::null_mut(), std::ptr::null_mut(), 0);
         let entry = CString::new(entry).unwrap_or_default();
         // SAFETY: the context is current, and the caller vouches for the image.
-        current.outside_capture(|| unsafe {
+        unsafe {
             let doing = "load a kernel";
             check(sys::cuModuleLoadData(&mut module, code.as_ptr().cast()), doing)?;
             check(sys::cuModuleGetFunction(&mut raw, module, entry.as_ptr()), doing)?;
@@ -62,8 +99,8 @@ impl Function {
             check(
                 sys::cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most),
                 doing,
-            )
-        })?;
+            )?;
+        }
         let driver = current.context.device.driver_version;
         Ok(Self {
             raw: raw as usize,
@@ -84,42 +121,32 @@ impl Function {
         size: Geometry,
         params: &P,
     ) -> Result<()> {
-        // SAFETY: zero is a valid attribute, which the driver ignores. The rest is the caller's.
-        unsafe {
-            let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            let mut count = 0;
-            if self.early {
-                attributes[0].id =
-                    AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-                attributes[0].value.programmaticStreamSerializationAllowed = 1;
-                count += 1;
-            }
-            if size.cluster > 1 {
-                attributes[count].id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-                let cluster = &mut attributes[count].value.clusterDim;
-                (cluster.x, cluster.y, cluster.z) = (size.cluster, 1, 1);
-                count += 1;
-            }
-            let config = sys::CUlaunchConfig {
-                gridDimX: size.blocks,
-                gridDimY: 1,
-                gridDimZ: 1,
-                blockDimX: size.threads,
-                blockDimY: 1,
-                blockDimZ: 1,
-                sharedMemBytes: size.shared_bytes,
-                hStream: stream as _,
-                attrs: attributes.as_mut_ptr(),
-                numAttrs: count as u32,
-            };
-            let mut list = [std::ptr::from_ref(params).cast_mut().cast::<c_void>()];
-            let status = sys::cuLaunchKernelEx(
-                &config,
-                self.raw as _,
-                list.as_mut_ptr(),
-                std::ptr::null_mut(),
-            );
-            check(status, "launch a kernel")
-        }
+        let mut list = [std::ptr::from_ref(params).cast_mut().cast::<c_void>()];
+        // SAFETY: the caller's promise.
+        let status = size.with_config(stream, self.early, |config| unsafe {
+            sys::cuLaunchKernelEx(config, self.raw as _, list.as_mut_ptr(), std::ptr::null_mut())
+        });
+        check(status, "launch a kernel")
+    }
+
+    /// How many clusters of a launch of this size, with `cluster` above 1, run at once on the SMs
+    /// that `stream` has. They are fewer than the chip's in a green context or under MPS.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is alive.
+    #[allow(dead_code)]
+    pub unsafe fn max_active_clusters(
+        self,
+        _: &Current,
+        stream: usize,
+        size: Geometry,
+    ) -> Result<u32> {
+        let mut count = 0;
+        // SAFETY: the function stays loaded, and the stream is alive.
+        let status = size.with_config(stream, false, |config| unsafe {
+            sys::cuOccupancyMaxActiveClusters(&mut count, self.raw as _, config)
+        });
+        check(status, "count the clusters that fit").map(|()| count as u32)
     }
 }

@@ -5,10 +5,13 @@
 //! that its graph owns, since a graph can be replayed at any time and on any stream.
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex};
 
-use crossgemm_api::{Error, ErrorKind, Result};
+use crossgemm_accelerator::lock;
+use crossgemm_api::Result;
 
+use super::recycler::{Block, Recycler};
 use super::{Current, Memory, check, sys};
 
 /// The idle memory that the pool keeps when a stream is synchronised, at most and as a share.
@@ -17,8 +20,9 @@ const KEPT_SHARE: usize = 16;
 
 #[derive(Debug)]
 pub(crate) struct ScratchPool {
-    /// The driver's pool; 0 on a device that has none.
+    /// The driver's pool; 0 on a device that has none, where the recycler stands in.
     pool: usize,
+    recycler: Recycler,
     graph_blocks: Mutex<Vec<GraphBlock>>,
 }
 
@@ -36,19 +40,25 @@ struct GraphBlock {
 pub(crate) struct Scratch<'a> {
     pub address: usize,
     stream: usize,
-    /// The block, unless it is the pool's.
-    own: Option<Arc<Memory>>,
-    _current: &'a Current,
+    lender: Lender<'a>,
+    current: &'a Current,
+}
+
+#[derive(Debug)]
+enum Lender<'a> {
+    Pool,
+    Recycler(&'a Recycler, Block),
+    Graph { _in_use: Arc<Memory> },
 }
 
 impl ScratchPool {
     pub fn new(current: &Current) -> Result<Self> {
-        let (device, mut pool) = (current.context.device, std::ptr::null_mut());
+        let (device, mut pool) = (current.context.device, null_mut());
+        let kept = KEPT_BYTES.min(device.memory_bytes()? / KEPT_SHARE);
         if device.has_memory_pools() {
-            let mut kept = KEPT_BYTES.min(device.memory_bytes()? / KEPT_SHARE) as u64;
             // SAFETY: zero is the default of every property, and a location is its type and then
             // the device's number in each version of the header.
-            current.outside_capture(|| unsafe {
+            unsafe {
                 let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
                 properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
                 let location =
@@ -56,43 +66,42 @@ impl ScratchPool {
                 (&raw mut properties.location).cast::<[i32; 2]>().write(location);
                 check(sys::cuMemPoolCreate(&mut pool, &properties), "create a memory pool")?;
                 let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+                let mut kept = kept as u64;
                 let status = sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut kept).cast());
-                check(status, "create a memory pool")
-            })?;
+                check(status, "create a memory pool")?;
+            }
         }
-        Ok(Self { pool: pool as usize, graph_blocks: Mutex::default() })
+        let (recycler, graph_blocks) = (Recycler::new(kept), Mutex::default());
+        Ok(Self { pool: pool as usize, recycler, graph_blocks })
     }
 
     /// # Safety
     ///
     /// `stream` is a stream of the context that outlives the result.
     pub unsafe fn take<'a>(
-        &self,
+        &'a self,
         current: &'a Current,
         stream: usize,
         bytes: usize,
     ) -> Result<Scratch<'a>> {
-        // SAFETY: the caller's promise.
-        let own = match unsafe { capture_of(stream)? } {
-            Some((id, graph)) => self.take_for_graph(current, graph, (id, stream), bytes)?,
-            None if self.pool == 0 => Arc::new(Memory::new(current, bytes)?),
-            None => {
+        // SAFETY: the caller's promise, and the pool is never destroyed.
+        let (address, lender) = unsafe {
+            if let Some((id, graph)) = capture_of(stream)? {
+                let memory = self.take_for_graph(current, graph, (id, stream), bytes)?;
+                (memory.address, Lender::Graph { _in_use: memory })
+            } else if self.pool == 0 {
+                let block = self.recycler.take(current, stream, bytes)?;
+                (block.memory.address, Lender::Recycler(&self.recycler, block))
+            } else {
                 let mut address = 0;
-                // SAFETY: the pool is never destroyed, and the stream is alive.
-                let status = current.outside_capture(|| unsafe {
-                    sys::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool as _, stream as _)
-                });
+                let status =
+                    sys::cuMemAllocFromPoolAsync(&mut address, bytes, self.pool as _, stream as _);
                 check(status, "allocate device memory")
                     .map_err(|error| error.context(format!("{bytes} bytes of scratch")))?;
-                return Ok(Scratch {
-                    address: address as usize,
-                    stream,
-                    own: None,
-                    _current: current,
-                });
+                (address as usize, Lender::Pool)
             }
         };
-        Ok(Scratch { address: own.address, stream, own: Some(own), _current: current })
+        Ok(Scratch { address, stream, lender, current })
     }
 
     fn take_for_graph(
@@ -107,7 +116,7 @@ impl ScratchPool {
             drop(unsafe { Arc::from_raw(token.cast::<()>()) });
         }
 
-        let mut blocks = self.graph_blocks.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut blocks = lock(&self.graph_blocks);
         let usable = blocks.iter().enumerate().filter(|(_, block)| {
             let idle = Arc::strong_count(&block.memory) == 1 && block.memory.bytes >= bytes;
             idle && (block.user == user || Arc::strong_count(&block.graph) == 1)
@@ -124,7 +133,7 @@ impl ScratchPool {
         if Arc::strong_count(&block.graph) == 1 {
             block.user = user;
             let token = Arc::into_raw(block.graph.clone()).cast_mut().cast();
-            let mut object = std::ptr::null_mut();
+            let mut object = null_mut();
             let no_wait = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
             let moved = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
             // SAFETY: the graph is being captured, so it is alive; it takes over the token.
@@ -140,11 +149,13 @@ impl ScratchPool {
         Ok(block.memory.clone())
     }
 
-    /// Gives all idle memory back to the driver.
-    pub fn trim(&self, current: &Current) {
-        let _ = current.synchronize();
-        let mut blocks = self.graph_blocks.lock().unwrap_or_else(PoisonError::into_inner);
-        blocks.retain(|block| Arc::strong_count(&block.graph) > 1);
+    /// Gives idle memory back to the driver.
+    pub fn trim(&self) {
+        let in_use = |block: &GraphBlock| {
+            Arc::strong_count(&block.graph) > 1 || Arc::strong_count(&block.memory) > 1
+        };
+        lock(&self.graph_blocks).retain(in_use);
+        self.recycler.trim(0);
         if self.pool != 0 {
             // SAFETY: the pool is never destroyed.
             let _ = unsafe { sys::cuMemPoolTrimTo(self.pool as _, 0) };
@@ -154,10 +165,13 @@ impl ScratchPool {
 
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
-        if self.own.is_none() {
-            // SAFETY: the block is the pool's, its context is current and its stream is alive.
-            let free = || unsafe { sys::cuMemFreeAsync(self.address as u64, self.stream as _) };
-            let _ = self._current.outside_capture(free);
+        // SAFETY: the block goes back to its lender, its context is current and its stream is alive.
+        unsafe {
+            match std::mem::replace(&mut self.lender, Lender::Pool) {
+                Lender::Pool => _ = sys::cuMemFreeAsync(self.address as u64, self.stream as _),
+                Lender::Recycler(recycler, block) => recycler.give_back(self.current, block),
+                Lender::Graph { .. } => {}
+            }
         }
     }
 }
@@ -172,28 +186,34 @@ impl Current {
         // SAFETY: the caller's promise.
         Ok(unsafe { capture_of(stream)? }.is_some())
     }
+
+    /// Whether a blocking stream is being captured, which any use of stream 0 would end.
+    pub fn is_default_stream_barred(&self) -> bool {
+        // SAFETY: stream 0 always exists.
+        unsafe { query_capture(0) }.0 == sys::Status::STREAM_CAPTURE_IMPLICIT
+    }
 }
 
 /// The number and graph of the capture that the live stream `stream` is in.
 unsafe fn capture_of(stream: usize) -> Result<Option<(u64, sys::CUgraph)>> {
-    type Query = unsafe extern "C" fn(
-        usize,
-        *mut u32,
-        *mut u64,
-        *mut sys::CUgraph,
-        usize,
-        usize,
-    ) -> sys::CUresult;
-    static QUERY: std::sync::OnceLock<Option<Query>> = std::sync::OnceLock::new();
-    // Every driver exports this version, but cudarc hides it if another crate asks for CUDA 13.
-    // SAFETY: the type is that of `cuda.h`, and the driver is never unloaded.
-    let find = || unsafe { sys::culib().get("cuStreamGetCaptureInfo_v2").ok().map(|found| *found) };
-    let query = QUERY.get_or_init(find).ok_or_else(|| {
-        Error::new(ErrorKind::Unavailable, "the driver lacks cuStreamGetCaptureInfo_v2")
-    })?;
-    let (mut status, mut id, mut graph) = (0, 0, std::ptr::null_mut());
+    // SAFETY: the caller's promise.
+    let (status, capture) = unsafe { query_capture(stream) };
+    check(status, "query the stream").map(|()| capture)
+}
+
+unsafe fn query_capture(stream: usize) -> (sys::Status, Option<(u64, sys::CUgraph)>) {
+    let (mut state, mut id, mut graph) = (0, 0, null_mut());
     // SAFETY: the stream is alive, and the last two outputs are optional.
-    check(unsafe { query(stream, &mut status, &mut id, &mut graph, 0, 0) }, "query the stream")?;
+    let status = unsafe {
+        sys::cuStreamGetCaptureInfo_v2(
+            stream as _,
+            &mut state,
+            &mut id,
+            &mut graph,
+            null_mut(),
+            null_mut(),
+        )
+    };
     let active = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32;
-    Ok((status == active).then_some((id, graph)))
+    (status, (state == active).then_some((id, graph)))
 }

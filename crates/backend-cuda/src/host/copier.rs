@@ -2,8 +2,9 @@
 //! take pieces through a pinned buffer and a stream of their own.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
+use crossgemm_accelerator::lock;
 use crossgemm_api::backend::{self, Buffer, Operand, Queue};
 use crossgemm_api::{DType, Error, Layout, Result};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
@@ -58,8 +59,8 @@ impl Copier {
     }
 
     fn pool(&self) -> Option<&ThreadPool> {
-        let builder =
-            || ThreadPoolBuilder::new().thread_name(|index| format!("crossgemm-copy{index}"));
+        let name = |index| format!("crossgemm-copy{index}");
+        let builder = || ThreadPoolBuilder::new().thread_name(name).stack_size(2 << 20);
         self.pool
             .get_or_init(|| builder().num_threads(threads(usize::MAX, 0)).build().ok())
             .as_ref()
@@ -146,14 +147,18 @@ impl Copier {
         failure.into_inner().map_or(Ok(()), Err)
     }
 
-    fn with_lane(&self, body: impl FnOnce(&mut Lane) -> Result<()>) -> Result<()> {
+    /// Lends `body` a stream that nothing else uses meanwhile.
+    pub(super) fn with_stream<T>(&self, body: impl FnOnce(usize) -> Result<T>) -> Result<T> {
+        self.with_lane(|lane| body(lane.stream.raw()))
+    }
+
+    fn with_lane<T>(&self, body: impl FnOnce(&mut Lane) -> Result<T>) -> Result<T> {
         let current = self.context.enter()?;
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        let spare = idle().pop();
+        let spare = lock(&self.idle).pop();
         let mut lane = spare.map_or_else(|| Lane::new(&current), Ok)?;
-        body(&mut lane)?;
-        idle().push(lane);
-        Ok(())
+        let outcome = body(&mut lane)?;
+        lock(&self.idle).push(lane);
+        Ok(outcome)
     }
 }
 
@@ -207,6 +212,13 @@ impl Resident {
         let host =
             Operand::new(DType::I8, Layout::row_major(1, bytes)).at(first, backend::Memory::Host);
         Ok((Image::of(host), self.memory.address + offset))
+    }
+}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        // Any stream may have work that uses the memory.
+        let _ = self.memory.context.enter().and_then(|current| current.synchronize());
     }
 }
 

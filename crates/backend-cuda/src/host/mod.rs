@@ -5,8 +5,10 @@ mod copier;
 mod image;
 mod panels;
 
+use std::cell::Cell;
+
 pub(crate) use copier::{Copier, Resident};
-use crossgemm_api::backend::{Operand, Problem, Spec};
+use crossgemm_api::backend::{Memory, Operand, Problem, Spec};
 use crossgemm_api::{Error, ErrorKind, Result};
 use image::Image;
 use panels::{Cut, Panel, Role};
@@ -16,24 +18,73 @@ use crate::launch::Launcher;
 
 /// The share of the device's memory that a call's panels take, if that much is free.
 const MEMORY_SHARE: usize = 4;
+/// Below this, the CPU would be faster than smaller panels.
+const LEAST_BUDGET: usize = 1 << 20;
 
 /// # Safety
 ///
 /// The problem is for the launcher's GPU and stream.
-pub(crate) unsafe fn multiply(launcher: &Launcher, problem: &Problem) -> Result<&'static str> {
+pub(crate) unsafe fn multiply(
+    launcher: &Launcher,
+    copier: &Copier,
+    problem: &Problem,
+) -> Result<&'static str> {
+    let touched = Cell::new(false);
+    // SAFETY: a problem's memory is valid, and a lent stream is alive.
+    let outcome = await_earlier_work(launcher, problem).and_then(|()| unsafe {
+        if problem.stream() != 0 {
+            return in_panels(launcher, copier, problem, &touched);
+        }
+        copier.with_stream(|own| {
+            let launcher = Launcher::new(launcher.live, launcher.current, own);
+            in_panels(&launcher, copier, problem, &touched)
+        })
+    });
+    outcome.map_err(|error| match (touched.get(), error.kind()) {
+        (false, _) => error.with_output_untouched(),
+        // "Unsupported" promises an untouched C too.
+        (true, ErrorKind::Unsupported) => Error::new(ErrorKind::Device, error.to_string()),
+        (true, _) => error,
+    })
+}
+
+/// Waits for the problem's stream. That is the call's only use of stream 0, which another thread's
+/// graph capture can put out of bounds.
+fn await_earlier_work(launcher: &Launcher, spec: &Spec) -> Result<()> {
+    let resident = |role: Role| role.operand(spec).is_some_and(|o| o.memory() == Memory::Device);
+    let independent = spec.stream() == 0 && !Role::ALL.into_iter().any(resident);
+    if independent && launcher.current.is_default_stream_barred() {
+        return Ok(());
+    }
     if launcher.is_capturing()? {
         return Err(Error::invalid("a product with host operands cannot be captured in a graph"));
     }
-    let spec: &Spec = problem;
+    launcher.finish()
+}
+
+/// The spec's memory is valid. `touched` is set before C can change.
+unsafe fn in_panels(
+    launcher: &Launcher,
+    copier: &Copier,
+    spec: &Spec,
+    touched: &Cell<bool>,
+) -> Result<&'static str> {
     let mut budget = launcher.live.context.device.memory_bytes()? / MEMORY_SHARE;
     loop {
         let cut = Cut::within(spec, budget);
+        budget = cut.device_bytes(spec) / 2;
         match Slots::new(launcher, spec, &cut) {
-            // SAFETY: a problem's memory is valid.
-            Ok(slots) => return unsafe { stream(launcher, spec, &cut, &slots) },
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && cut.can_shrink() => {
-                budget = cut.device_bytes(spec) / 2;
+            Ok(slots) => {
+                // SAFETY: the caller's promise.
+                let kernel = unsafe { stream(launcher, copier, spec, &cut, &slots, touched) }?;
+                // The pool takes the slots back once it has seen the stream pass their release.
+                drop(slots);
+                return launcher.finish().map(|()| kernel);
             }
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory
+                    && cut.can_shrink()
+                    && budget >= LEAST_BUDGET => {}
             Err(error) => return Err(error),
         }
     }
@@ -72,11 +123,13 @@ struct Step {
 /// The spec's memory is valid, and the slots are those of the cut.
 unsafe fn stream(
     launcher: &Launcher,
+    copier: &Copier,
     spec: &Spec,
     cut: &Cut,
     slots: &Slots,
+    touched: &Cell<bool>,
 ) -> Result<&'static str> {
-    let (copier, slots) = (&launcher.live.copier, slots.addresses());
+    let slots = slots.addresses();
     let (mut sides, mut last) = ([1; 4], None::<Panel>);
     let mut steps = cut.panels(spec).map(|panel| {
         let fresh = Role::ALL.map(|role| last.is_none_or(|last| !last.shares(&panel, spec, role)));
@@ -97,7 +150,7 @@ unsafe fn stream(
     };
     let read = |role| role != Role::C || spec.beta() != 0.0;
 
-    // Copies use streams of their own, so the slots must be ready, and earlier work done, first.
+    // Copies use streams of their own, so the slots must be ready first.
     launcher.finish()?;
     let (mut kernel, mut next) = ("none", steps.next());
     // SAFETY: the images are parts of valid operands, each slot holds the largest of its images, and
@@ -109,25 +162,21 @@ unsafe fn stream(
         )?;
         while let Some(step) = next {
             next = steps.next();
-            let first = kernel == "none";
             let name = launcher.multiply(&step.panel.staged(spec, step.addresses)?);
-            kernel = name.map_err(|error| if first { error } else { partly_written(error) })?;
+            let declined = name.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported);
+            if spec.c().memory() == Memory::Device && !declined {
+                touched.set(true);
+            }
+            kernel = name?;
             let ahead: Vec<_> = next.iter().flat_map(|step| images(step, &read)).collect();
             copier.upload_during(&ahead, spec.threads(), || {
                 launcher.finish()?;
+                touched.set(true);
                 copier.download(&images(&step, &|role| role == Role::C), spec.threads())
             })?;
         }
     }
     Ok(kernel)
-}
-
-/// "Unsupported" promises an untouched C, which no longer holds.
-fn partly_written(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::Unsupported => Error::new(ErrorKind::Device, error.to_string()),
-        _ => error,
-    }
 }
 
 /// The call as the kernels would see it in one panel, for estimates.

@@ -22,7 +22,7 @@ pub(super) enum Role {
 impl Role {
     pub const ALL: [Self; 4] = [Self::A, Self::B, Self::C, Self::Bias];
 
-    fn operand(self, spec: &Spec) -> Option<Operand> {
+    pub fn operand(self, spec: &Spec) -> Option<Operand> {
         match self {
             Self::A => Some(spec.a()),
             Self::B => Some(spec.b()),

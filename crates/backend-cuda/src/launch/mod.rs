@@ -1,6 +1,7 @@
 //! Queues a product of device operands: repack what the kernel cannot read, multiply, add splits.
 
 mod hopper;
+mod live;
 pub(crate) mod params;
 mod repack;
 pub(crate) mod reproducible;
@@ -8,13 +9,13 @@ mod topology;
 
 use crossgemm_api::backend::Spec;
 use crossgemm_api::{Error, ErrorKind, Result};
+pub(crate) use live::{Live, Planner};
 use params::{Grid, Input, Output, Params};
 pub(crate) use repack::pitch_of;
 pub(crate) use topology::Topology;
 
 use crate::call::{Call, Shape};
 use crate::driver::{Current, Geometry, Scratch};
-use crate::engine::Live;
 use crate::kernel::{Family, Variant};
 use crate::plan::{Plan, Tiling};
 
