@@ -1,5 +1,7 @@
 //! The entry point.
 
+use crossgemm_api::float_mode;
+
 use crate::backend::Spec;
 use crate::{
     Device, Element, ErrorKind, MatMut, MatRef, Matrix, Precision, Product, Registry, Report,
@@ -117,7 +119,8 @@ impl Gemm {
         {
             return Ok(report);
         }
-        self.dispatch_tiny(product)
+        // The shortcut is spared this, which would add a tenth to its time.
+        float_mode::with_default(|| self.dispatch_tiny(product))
     }
 
     #[inline(never)]
@@ -170,10 +173,10 @@ impl Gemm {
     }
 
     fn verdicts(&self, resident: Option<Device>, spec: &Spec) -> Result<Vec<Verdict>> {
-        match self.target {
+        float_mode::with_default(|| match self.target {
             Target::Device(device) => Ok(vec![Verdict::required(device, spec)]),
             Target::Auto(registry) => registry.explain(resident, spec),
-        }
+        })
     }
 
     /// The device to keep matrices on: the pinned one, or else the fastest for resident work.
@@ -195,7 +198,7 @@ impl Gemm {
     pub fn device(&self) -> Result<Device> {
         let device = match self.target {
             Target::Device(device) => device,
-            Target::Auto(registry) => registry.fastest()?,
+            Target::Auto(registry) => float_mode::with_default(|| registry.fastest())?,
         };
         Ok(device.with_defaults(self.precision, self.threads))
     }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the NEON kernels under qemu: the conformance suite, and the CPU back end's property tests.
+# Runs the NEON kernels under qemu: the conformance suite, and the tests that depend on the target.
 source .ci/lib.sh
 
 triple=aarch64-unknown-linux-gnu
@@ -20,10 +20,11 @@ unset CROSSGEMM_BACKEND CROSSGEMM_PLUGIN_PATH
 build=(--locked --target "$triple" -p crossgemm -p crossgemm-cpu
     --no-default-features --features crossgemm/cli,crossgemm/cpu)
 
-cargo build "${build[@]}" --bin crossgemm --test properties --test activations
+tests=(--test properties --test activations --test float_modes)
+cargo build "${build[@]}" --bin crossgemm "${tests[@]}"
 crossgemm() { $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER "$CARGO_TARGET_DIR/$triple/debug/crossgemm" "$@"; }
 
 # A Neoverse N1 has the dot-product extension. A Cortex-A72 has not, and must not be given it.
 QEMU_CPU=neoverse-n1 crossgemm conform --backend cpu --quick --kernel 'neon*'
 QEMU_CPU=cortex-a72 crossgemm conform --backend cpu --quick --kernel default
-QEMU_CPU=neoverse-n1 PROPTEST_CASES=600 cargo test "${build[@]}" --test properties --test activations
+QEMU_CPU=neoverse-n1 PROPTEST_CASES=600 cargo test "${build[@]}" "${tests[@]}"

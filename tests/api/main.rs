@@ -2,6 +2,7 @@
 #![cfg(feature = "cpu")]
 
 mod discovery;
+mod limits;
 mod misaligned;
 mod process;
 mod products;

@@ -1,7 +1,5 @@
 //! The cache sizes that blocking follows.
 
-use std::sync::OnceLock;
-
 /// Bytes of data cache that one hardware thread can count on.
 #[derive(Clone, Copy, Debug)]
 pub struct Caches {
@@ -13,14 +11,12 @@ impl Caches {
     /// For a system that does not tell; few server cores have less.
     pub const TYPICAL: Self = Self { l1: 32 << 10, l2: 512 << 10 };
 
-    /// This machine's, read on first use.
-    #[inline]
+    /// This machine's.
     pub fn host() -> Self {
-        static HOST: OnceLock<Caches> = OnceLock::new();
-        *HOST.get_or_init(|| Self {
+        Self {
             l1: from_sysfs("1").map_or(Self::TYPICAL.l1, |bytes| bytes.clamp(16 << 10, 128 << 10)),
             l2: from_sysfs("2").map_or(Self::TYPICAL.l2, |bytes| bytes.clamp(256 << 10, 2 << 20)),
-        })
+        }
     }
 }
 

@@ -20,7 +20,7 @@ pub struct Cpu;
 
 /// The open device of [`Cpu`].
 pub struct CpuEngine {
-    supported: &'static [&'static Isa],
+    supported: Vec<&'static Isa>,
     /// The choice for each input type, by its code, when no kernel is forced.
     fastest: [Option<(&'static Isa, &'static Kit)>; 8],
     caches: Caches,
@@ -50,7 +50,7 @@ impl Backend for Cpu {
         let supported = isa::supported();
         let fastest = std::array::from_fn(|code| {
             let dtype = DType::ALL.iter().find(|&&dtype| dtype as usize == code)?;
-            choose(supported, None, *dtype).ok()
+            choose(&supported, None, *dtype).ok()
         });
         Ok(CpuEngine { supported, fastest, caches: Caches::host(), threads })
     }
@@ -62,7 +62,7 @@ impl Backend for Cpu {
         let engine = Self::open(0)?;
         let compiled: Vec<_> = isa::compiled().collect();
         let (isa, kit) = match spec.kernel().or(arch) {
-            None => choose(engine.supported, None, spec.a().dtype())?,
+            None => choose(&engine.supported, None, spec.a().dtype())?,
             name => choose(&compiled, name, spec.a().dtype())?,
         };
         let facts = Facts::new().with("kernel", isa.name);
@@ -127,7 +127,10 @@ impl CpuEngine {
     /// Blocks for other caches than the CPU's, so that tests reach every loop with small shapes.
     #[doc(hidden)]
     pub fn with_caches(self, l1: usize, l2: usize) -> Self {
-        Self { caches: Caches { l1, l2 }, ..self }
+        Self {
+            caches: Caches { l1: l1.clamp(2 << 10, 128 << 10), l2: l2.clamp(32 << 10, 2 << 20) },
+            ..self
+        }
     }
 
     /// Computes the problem and names its kernel, if it is too small and simple to need a plan.
@@ -165,14 +168,14 @@ impl CpuEngine {
         let dtype = spec.a().dtype();
         match (spec.kernel(), self.fastest.get(dtype as usize)) {
             (None, Some(&Some(fastest))) => Ok(fastest),
-            (name, _) => choose(self.supported, name, dtype),
+            (name, _) => choose(&self.supported, name, dtype),
         }
     }
 
     #[inline(never)]
     fn multiply_reproducibly(&self, problem: &Problem) -> Result<&'static str> {
         check_memory(problem)?;
-        let (isa, _) = choose(self.supported, problem.kernel(), DType::I8)?;
+        let (isa, _) = choose(&self.supported, problem.kernel(), DType::I8)?;
         Ok(reproducible::multiply(self, problem)?.unwrap_or(isa.name))
     }
 
@@ -180,10 +183,12 @@ impl CpuEngine {
     #[inline(never)]
     fn multiply(&self, isa: &Isa, kit: &Kit, problem: &Problem) -> Result<()> {
         check_memory(problem)?;
+        // What `pack` is given has no rows, and safe code can pass it on to `gemm`.
+        if problem.is_empty() {
+            return Ok(());
+        }
         let mut job = Job::new(problem);
-        if let (Some(packed), true) = (problem.packed_b(), job.k > 0) {
-            let weights = packed.downcast_ref::<Weights>();
-            let weights = weights.ok_or_else(|| Error::invalid("the weights are not the CPU's"))?;
+        if let Some(weights) = Weights::of(problem)? {
             weights.lend(isa, &mut job)?;
         }
         job.fold_batch();
@@ -212,7 +217,7 @@ impl Engine for CpuEngine {
     fn describe(&self) -> Facts {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-        let floats = choose(self.supported, None, DType::F32).map_or("", |(isa, _)| isa.name);
+        let floats = choose(&self.supported, None, DType::F32).map_or("", |(isa, _)| isa.name);
         let facts = Facts::new()
             .with("model", model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()))
             .with("arch", floats)

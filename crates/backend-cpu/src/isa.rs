@@ -1,7 +1,5 @@
 //! The instruction sets, by the names that callers force and reports show.
 
-use std::sync::OnceLock;
-
 use crossgemm_api::DType;
 
 use crate::kit::{FloatKits, Kit, entry, floats, integers};
@@ -36,9 +34,8 @@ pub fn compiled() -> impl Iterator<Item = &'static Isa> {
 }
 
 /// Those that this CPU runs, the fastest first.
-pub fn supported() -> &'static [&'static Isa] {
-    static SUPPORTED: OnceLock<Vec<&'static Isa>> = OnceLock::new();
-    SUPPORTED.get_or_init(|| compiled().filter(|isa| (isa.detect)()).collect())
+pub fn supported() -> Vec<&'static Isa> {
+    compiled().filter(|isa| (isa.detect)()).collect()
 }
 
 entry!(Portable, roomy: false, #[inline(never)]);

@@ -13,6 +13,8 @@ use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crossgemm_api::float_mode;
+
 /// The most threads in one call.
 pub const MAX_THREADS: usize = 1024;
 
@@ -23,6 +25,9 @@ const POLL: Duration = Duration::from_micros(100);
 /// After this much of it, the thread offers its core between looks: on a crowded machine, the one
 /// that it waits for may be queued behind it.
 const SPIN: Duration = Duration::from_micros(3);
+
+/// The bytes of a worker's stack, whatever `RUST_MIN_STACK` says.
+const STACK: usize = 2 << 20;
 
 /// Workers that each participant wakes.
 const FAN_OUT: usize = 4;
@@ -51,62 +56,68 @@ const BUSY: *mut Offer<'static> = ptr::dangling_mut();
 struct Worker {
     /// `IDLE`, `BUSY`, or an offer not yet accepted.
     slot: AtomicPtr<Offer<'static>>,
-    /// `None` if the system refused the thread.
-    thread: OnceLock<Option<Thread>>,
+    /// Set by the one who starts the thread, and cleared if the system refuses.
+    claimed: AtomicBool,
+    thread: OnceLock<Thread>,
 }
 
 struct Pool {
-    workers: Box<[Worker]>,
-    /// The CPUs that affinity and quota allow.
-    cpus: OnceLock<usize>,
+    workers: Vec<Worker>,
     sleepers: AtomicUsize,
     lock: Mutex<()>,
     finished: Condvar,
 }
 
 static POOL: AtomicPtr<Pool> = AtomicPtr::new(null_mut());
+/// The CPUs that affinity and quota allow, or 0 until that is known.
+static CPUS: AtomicUsize = AtomicUsize::new(0);
 
-fn pool() -> &'static Pool {
+/// `None` if there is no memory for it.
+fn pool() -> Option<&'static Pool> {
     if POOL.load(Acquire).is_null() {
-        forget_pool_after_fork();
-        let fresh = Box::into_raw(Box::new(Pool {
-            workers: (1..MAX_THREADS).map(|_| Worker::default()).collect(),
-            cpus: OnceLock::new(),
-            sleepers: AtomicUsize::new(0),
-            lock: Mutex::new(()),
-            finished: Condvar::new(),
-        }));
+        let mut workers = Vec::new();
+        workers.try_reserve_exact(MAX_THREADS - 1).ok()?;
+        workers.resize_with(MAX_THREADS - 1, Worker::default);
+        let (sleepers, lock, finished) = Default::default();
+        let fresh = Box::into_raw(Box::new(Pool { workers, sleepers, lock, finished }));
         if POOL.compare_exchange(null_mut(), fresh, AcqRel, Acquire).is_err() {
             // SAFETY: another thread won, so this pool was never shared.
             drop(unsafe { Box::from_raw(fresh) });
         }
     }
-    // SAFETY: a published pool is never freed, and only a fork, which leaves no other thread,
-    // clears the pointer.
-    unsafe { &*POOL.load(Acquire) }
-}
-
-/// A forked child has none of the workers, and perhaps a held lock, so it starts a new pool.
-fn forget_pool_after_fork() {
-    #[cfg(unix)]
-    {
-        extern "C" fn forget() {
-            POOL.store(null_mut(), Relaxed);
-        }
-        // SAFETY: the handler only stores to an atomic, so it is safe in a child, even twice.
-        unsafe { libc::pthread_atfork(None, None, Some(forget)) };
-    }
+    // SAFETY: a published pool is never freed.
+    unsafe { POOL.load(Acquire).as_ref() }
 }
 
 /// The CPUs that this process may use, by its affinity mask and its cgroup's quota.
 pub fn available_cpus() -> usize {
-    *pool()
-        .cpus
-        .get_or_init(|| thread::available_parallelism().map_or(1, |n| n.get().min(MAX_THREADS)))
+    if CPUS.load(Relaxed) == 0 {
+        start_afresh_after_fork();
+        CPUS.store(
+            thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS),
+            Relaxed,
+        );
+    }
+    CPUS.load(Relaxed)
+}
+
+/// A forked child has none of the workers, and may be given other CPUs. If the fork comes too
+/// soon for this, the child only has fewer threads: nothing here waits for a thread to start.
+fn start_afresh_after_fork() {
+    #[cfg(unix)]
+    {
+        extern "C" fn forget() {
+            POOL.store(null_mut(), Relaxed);
+            CPUS.store(0, Relaxed);
+        }
+        // SAFETY: the handler only stores to atomics, so it is safe in a child, even twice.
+        unsafe { libc::pthread_atfork(None, None, Some(forget)) };
+    }
 }
 
 /// Runs `work` on this thread and on up to `threads - 1` others, and returns when all are done.
-/// `work` must itself share out what there is to do.
+/// `work` must itself share out what there is to do. All of them run it in the default
+/// floating-point mode, which workers inherit from here.
 pub fn run(threads: usize, work: &(dyn Fn() + Sync)) {
     let call = Call {
         work,
@@ -115,8 +126,23 @@ pub fn run(threads: usize, work: &(dyn Fn() + Sync)) {
         limit: threads.max(available_cpus()).min(MAX_THREADS) - 1,
         panicked: AtomicBool::new(false),
     };
-    pool().take_part(&call);
+    float_mode::with_default(|| pool().map_or_else(work, |pool| pool.take_part(&call)));
     assert!(!call.panicked.load(Relaxed), "a thread of the CPU back end panicked");
+}
+
+/// Whether several more stacks could be mapped. A thread that gets its stack, but not the little
+/// that the runtime then allocates for it, aborts the process.
+fn has_room_for_a_thread() -> bool {
+    #[cfg(unix)]
+    // SAFETY: the mapping is new, and is removed unused.
+    unsafe {
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANON);
+        let room = libc::mmap(null_mut(), 8 * STACK, access, flags, -1, 0);
+        room != libc::MAP_FAILED && libc::munmap(room, 8 * STACK) == 0
+    }
+    #[cfg(not(unix))]
+    true
 }
 
 /// Polls until `ready` or until [`POLL`] has passed.
@@ -168,17 +194,28 @@ impl Pool {
         }
         loop {
             let worker = self.workers[..call.limit].get(call.cursor.fetch_add(1, Relaxed))?;
-            let thread = worker.thread.get_or_init(|| {
-                let builder = thread::Builder::new().name("crossgemm-cpu".into());
-                builder.spawn(|| self.serve(worker)).ok().map(|handle| handle.thread().clone())
-            });
-            if let Some(thread) = thread
+            if worker.thread.get().is_none() && !worker.claimed.swap(true, Relaxed) {
+                let Some(thread) = self.spawn(worker) else {
+                    // This call makes do with the threads that it has, and the next tries again.
+                    worker.claimed.store(false, Relaxed);
+                    return None;
+                };
+                worker.thread.get_or_init(|| thread);
+            }
+            if let Some(thread) = worker.thread.get()
                 && worker.slot.compare_exchange(IDLE, erase(offer), Release, Relaxed).is_ok()
             {
                 thread.unpark();
                 return Some(worker);
             }
         }
+    }
+
+    #[cold]
+    fn spawn(&'static self, worker: &'static Worker) -> Option<Thread> {
+        let builder = thread::Builder::new().name("crossgemm-cpu".into()).stack_size(STACK);
+        let spawned = has_room_for_a_thread().then(|| builder.spawn(|| self.serve(worker)))?;
+        Some(spawned.ok()?.thread().clone())
     }
 
     fn wait(&self, done: &AtomicBool) {

@@ -1,7 +1,7 @@
 //! Reproducible products, on this back end's int8 kernels and threads.
 
 use crossgemm_api::backend::{Backend, Engine, Estimate, Memory, Problem, Spec};
-use crossgemm_api::{Error, Facts, Result};
+use crossgemm_api::{Facts, Result};
 use crossgemm_reproducible::{Host, Plan};
 
 use crate::weights::Weights;
@@ -28,19 +28,14 @@ impl Host for Lender<'_> {
 
 /// Names the kernel, if k is not 0. No operand is in device memory.
 pub fn multiply(engine: &CpuEngine, problem: &Problem) -> Result<Option<&'static str>> {
-    let plan = match problem.packed_b().filter(|_| problem.k() > 0) {
+    let plan = match Weights::of(problem)? {
         None => Plan::new(problem, Memory::Host, BUDGET)?,
-        Some(packed) => {
-            let weights = packed.downcast_ref::<Weights>();
-            let weights = weights.ok_or_else(|| Error::invalid("the weights are not the CPU's"))?;
-            let b = weights.elements(problem.b().dtype(), problem.k());
-            Plan::with_b(problem, b, Memory::Host, BUDGET)?
-        }
+        Some(weights) => Plan::with_b(problem, weights.elements(), Memory::Host, BUDGET)?,
     };
     let (lender, mut outcome) = (Lender { engine, threads: problem.threads() }, Ok(None));
     // SAFETY: the problem proves its memory valid, and the scratch memory is the plan's size.
     let mut run = |memory| outcome = unsafe { plan.run_on_host(memory, &lender) };
-    scratch::with(&scratch::SLICES, plan.scratch_bytes(), &mut run)?;
+    scratch::off_stack(&scratch::SLICES, plan.scratch_bytes(), &mut run)?;
     outcome
 }
 

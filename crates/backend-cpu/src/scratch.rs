@@ -1,16 +1,22 @@
-//! Working memory: on the stack when it is small, else kept by each thread from call to call.
+//! Working memory: on the stack when it is tiny, else kept by each thread from call to call.
 
 use std::alloc::{Layout, alloc, dealloc};
 use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 use std::thread::LocalKey;
 
 use crossgemm_api::{Error, ErrorKind, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
-/// The most bytes that are taken from the stack.
-pub const ON_STACK: usize = 64 << 10;
+/// The most bytes that are taken from the stack, so that a thread of 64 KiB is enough.
+pub const ON_STACK: usize = 16 << 10;
+/// The most bytes that tiny products, and those of a few rows, plan for.
+pub const SMALL: usize = 64 << 10;
+
+/// Spares one thread at a time an allocation for a small product. Nobody waits for it.
+static SPARE: Mutex<Aligned<SMALL>> = Mutex::new(Aligned::UNINIT);
 
 /// Uninitialised memory, aligned to a cache line at least.
 pub struct Buffer {
@@ -72,34 +78,48 @@ thread_local! {
 pub fn with(
     kept: &'static LocalKey<Cell<Option<Buffer>>>,
     bytes: usize,
-    body: &mut dyn FnMut(*mut u8),
+    mut body: impl FnMut(*mut u8),
 ) -> Result<()> {
     if bytes <= ON_STACK {
         on_stack(body);
         return Ok(());
     }
+    off_stack(kept, bytes, &mut body)
+}
+
+/// As [`with`], for a `body` that needs the stack itself.
+pub fn off_stack(
+    kept: &'static LocalKey<Cell<Option<Buffer>>>,
+    bytes: usize,
+    body: &mut dyn FnMut(*mut u8),
+) -> Result<()> {
     // While the thread is exiting nothing can be kept, and the buffer serves this call alone.
-    let buffer = match kept.try_with(Cell::take) {
-        Ok(Some(buffer)) if buffer.layout.size() >= bytes => buffer,
-        _ => Buffer::new(bytes.next_power_of_two())?,
-    };
+    let old = kept.try_with(Cell::take).ok().flatten().filter(|old| old.layout.size() >= bytes);
+    if old.is_none()
+        && bytes <= SMALL
+        && let Ok(mut spare) = SPARE.try_lock()
+    {
+        body(spare.start());
+        return Ok(());
+    }
+    let buffer = old.map_or_else(|| Buffer::new(bytes.max(SMALL).next_power_of_two()), Ok)?;
     body(buffer.start());
     let _ = kept.try_with(|kept| kept.set(Some(buffer)));
     Ok(())
 }
 
-/// Lends [`ON_STACK`] uninitialised bytes, aligned to 64, to `body`.
+/// Not inlined, so that only the calls that use this memory have it in their frame.
 #[inline(never)]
-pub fn on_stack(body: impl FnOnce(*mut u8)) {
-    let mut memory = Stack::<ON_STACK>::UNINIT;
+fn on_stack(body: impl FnOnce(*mut u8)) {
+    let mut memory = Aligned::<ON_STACK>::UNINIT;
     body(memory.start());
 }
 
-/// Uninitialised memory for a local variable.
+/// Uninitialised memory for a variable.
 #[repr(align(64))]
-pub struct Stack<const BYTES: usize>(MaybeUninit<[u8; BYTES]>);
+pub struct Aligned<const BYTES: usize>(MaybeUninit<[u8; BYTES]>);
 
-impl<const BYTES: usize> Stack<BYTES> {
+impl<const BYTES: usize> Aligned<BYTES> {
     pub const UNINIT: Self = Self(MaybeUninit::uninit());
 
     #[inline(always)]

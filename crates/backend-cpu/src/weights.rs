@@ -3,7 +3,7 @@
 //! Each panel is as wide as the widest tile and runs the whole length of k, so a product reads it
 //! in address order. 16-bit weights stay 16-bit: products with few rows are bound by reading them.
 
-use crossgemm_api::backend::Operand;
+use crossgemm_api::backend::{Operand, Problem};
 use crossgemm_api::{DType, Error, Result};
 use crossgemm_reproducible::Array;
 
@@ -43,6 +43,8 @@ impl Shape {
 
 pub struct Weights {
     isa: &'static Isa,
+    /// The type, k and n of the B that was packed.
+    source: (DType, usize, usize),
     shape: Shape,
     matrices: usize,
     memory: Buffer,
@@ -97,11 +99,24 @@ impl Weights {
                 }
             }
         }
-        Ok(Self { isa, shape, matrices, memory })
+        Ok(Self { isa, source: (b.dtype(), k, n), shape, matrices, memory })
     }
 
-    /// The elements of floating-point weights, which are `k` deep, as Bᵀ.
-    pub fn elements(&self, dtype: DType, k: usize) -> Array {
+    /// The problem's B, if that is packed and is read. A back end that wraps this one may have
+    /// packed another matrix than the caller's.
+    pub fn of<'a>(problem: &'a Problem) -> Result<Option<&'a Self>> {
+        let Some(packed) = problem.packed_b().filter(|_| problem.k() > 0) else { return Ok(None) };
+        let fits = |weights: &&Self| {
+            weights.source == (problem.b().dtype(), problem.k(), problem.n())
+                && [1, problem.batch()].contains(&weights.matrices)
+        };
+        let weights = packed.downcast_ref().filter(fits);
+        weights.map(Some).ok_or_else(|| Error::invalid("the weights are not the CPU's pack of B"))
+    }
+
+    /// The elements of floating-point weights, as Bᵀ.
+    pub fn elements(&self) -> Array {
+        let (dtype, k, _) = self.source;
         let Shape { word, row, matrix, .. } = self.shape;
         let item_stride = if self.matrices == 1 { 0 } else { matrix / word };
         Array::packed(self.memory.start(), dtype, k, row / word, item_stride as isize)

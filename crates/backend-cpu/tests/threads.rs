@@ -5,6 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use crossgemm_api::backend::{Backend, Engine};
 use crossgemm_api::{Device, Library, Matrix, Product};
 use crossgemm_cpu::Cpu;
 use rayon::prelude::*;
@@ -37,6 +38,21 @@ fn alone(name: &str, setting: &str, body: impl FnOnce()) {
     let output = child.output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
+}
+
+/// Checks that `body` holds in a forked child, within a minute.
+fn in_fork(body: impl FnOnce() -> bool) {
+    // SAFETY: the child takes no lock but the allocator's, which the C library resets, and leaves
+    // without running the parent's exit handlers.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(i32::from(!body()));
+        }
+        let mut status = -1;
+        assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+    }
 }
 
 /// The workers that a call adds to the process.
@@ -93,21 +109,26 @@ fn a_forked_child_gets_workers_of_its_own() {
         assert!(squares(0));
         // Another thread keeps the pool busy while the process forks.
         std::thread::spawn(|| while squares(0) {});
-        for _ in 0..10 {
-            // SAFETY: the child takes no lock but the allocator's, which the C library resets, and
-            // leaves without running the parent's exit handlers.
-            unsafe {
-                let child = libc::fork();
-                if child == 0 {
-                    libc::alarm(60);
-                    libc::_exit(i32::from(!(squares(0) && threads().len() == 3)));
-                }
-                let mut status = -1;
-                assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
-            }
-        }
+        (0..10).for_each(|_| in_fork(|| squares(0) && threads().len() == 3));
         assert!(squares(0));
     });
+}
+
+#[test]
+fn a_child_forked_during_the_first_call_multiplies() {
+    for _ in 0..8 {
+        alone("a_child_forked_during_the_first_call_multiplies", "3", || {
+            let first_call = || {
+                let ones = Matrix::from_vec(128, 128, vec![1f64; 128 * 128]).unwrap();
+                let mut c = ones.clone();
+                let problem = Product::new(&ones, &ones, &mut c).into_problem().unwrap().unwrap();
+                Cpu::open(0).unwrap().gemm(&problem).is_ok() && c.as_slice() == [128.0; 128 * 128]
+            };
+            let other = std::thread::spawn(first_call);
+            (0..3).for_each(|_| in_fork(first_call));
+            assert!(other.join().unwrap());
+        });
+    }
 }
 
 #[test]

@@ -10,6 +10,8 @@ mod multiply;
 use std::ffi::{CStr, c_char, c_int};
 
 use arguments::{Arguments, Order, Transpose};
+// Even widening alpha depends on the floating-point mode.
+use crossgemm_api::float_mode::with_default;
 use multiply::multiply;
 
 /// Defines the Fortran and the C entry point for one element type.
@@ -50,7 +52,7 @@ macro_rules! routines {
                 match arguments.layouts() {
                     Ok(layouts) => {
                         let (alpha, beta) = (alpha.read_unaligned(), beta.read_unaligned());
-                        multiply(NAME, layouts, alpha, a, b, beta, c)
+                        with_default(|| multiply(NAME, layouts, alpha, a, b, beta, c))
                     }
                     Err(position) => failure::fortran_argument(NAME, position - 1),
                 }
@@ -88,7 +90,9 @@ macro_rules! routines {
             };
             match arguments.layouts() {
                 // SAFETY: the caller's promise.
-                Ok(layouts) => unsafe { multiply(NAME, layouts, alpha, a, b, beta, c) },
+                Ok(layouts) => unsafe {
+                    with_default(|| multiply(NAME, layouts, alpha, a, b, beta, c))
+                },
                 Err(position) => failure::c_argument(NAME, position),
             }
         }

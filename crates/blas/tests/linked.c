@@ -3,6 +3,9 @@
 #include <math.h>
 #include <stddef.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 enum { ROWS = 101, COLUMNS = 102, PLAIN = 111 };
 
@@ -61,6 +64,14 @@ int main(void) {
         dgemm_("N", "T", &two, &two, &two, a, a, &two, a, &two, zero, out, &two);
         assert(!memcmp(out, (double[]){10, 14, 14, 20}, 32));
     }
+
+#ifdef __x86_64__
+    /* A subnormal alpha counts, though the thread takes such numbers for zero. */
+    const float large = 0x1p100f;
+    _mm_setcsr(0x9fc0);
+    cblas_sgemm(ROWS, PLAIN, PLAIN, 1, 1, 1, 0x1p-140f, &large, 1, x, 1, 0, c, 1);
+    assert(c[0] == 0x1p-40f && (_mm_getcsr() & ~0x3fu) == 0x9fc0);
+#endif
 
     /* LU's update of the trailing block of one array, with letters in lower case. */
     double lu[] = {1, 2, 3, 4, 5, 6, 7, 8, 9};

@@ -9,6 +9,8 @@ pub mod backend;
 mod dtype;
 mod error;
 mod facts;
+#[doc(hidden)]
+pub mod float_mode;
 mod front;
 mod layout;
 mod matrix;

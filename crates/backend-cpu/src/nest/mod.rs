@@ -57,7 +57,7 @@ pub unsafe fn run(kit: &Kit, job: &Job, plan: &Plan) -> Result<()> {
     let row = (job.n * kit.lane).next_multiple_of(64);
     let (item_bytes, part_bytes) = (job.m * row, job.batch * job.m * row);
     let mut outcome = Ok(());
-    scratch::with(&scratch::PARTIALS, parts * part_bytes, &mut |memory| {
+    scratch::off_stack(&scratch::PARTIALS, parts * part_bytes, &mut |memory| {
         let (c, output) = (Grid::rows(memory, row, kit.lane), job.output.accumulator());
         let steps = [job.steps[0], job.steps[1], item_bytes as isize];
         let partial = Job { c, steps, output, epilogue: Epilogue::COPY, ..*job };
@@ -157,13 +157,13 @@ fn share_out(
     run_some: &(dyn Fn(*mut u8, Range<usize>) + Sync),
 ) -> Result<()> {
     if threads == 1 {
-        return scratch::with(&scratch::BLOCKS, bytes, &mut |memory| run_some(memory, 0..count));
+        return scratch::with(&scratch::BLOCKS, bytes, |memory| run_some(memory, 0..count));
     }
     let (next, refusal) = (AtomicUsize::new(0), OnceLock::new());
     // Threads take long runs of tasks at first, and single ones at the end.
     let share = |taken: usize| ((count - taken) / (2 * threads)).max(1);
     pool::run(threads, &|| {
-        let outcome = scratch::with(&scratch::BLOCKS, bytes, &mut |memory| {
+        let outcome = scratch::with(&scratch::BLOCKS, bytes, |memory| {
             while let Ok(first) =
                 next.fetch_update(Relaxed, Relaxed, |n| (n < count).then(|| n + share(n)))
             {

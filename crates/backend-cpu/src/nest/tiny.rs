@@ -1,5 +1,4 @@
-//! Products so small that planning would show in their time. Each is one block, on the stack or in
-//! place.
+//! Products so small that planning would show in their time. Each is one block.
 
 use std::ptr::null_mut;
 
@@ -15,10 +14,8 @@ use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 use crate::kit::Kit;
 use crate::plan::tiny::{is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_turn_b};
+use crate::scratch::ON_STACK;
 use crate::{plan, scratch};
-
-/// The most of the stack that a copy of B takes.
-const COPY_BYTES: usize = 16 << 10;
 
 /// Computes the problem if it is one tiny product whose A and C the tile kernels can use in place,
 /// and tells whether it was.
@@ -76,9 +73,9 @@ unsafe fn try_with_copy_of_b(
     n: usize,
 ) -> bool {
     let (depth, to_row) = (tile.depth, kit.vectors_for(n) * kit.width());
-    let able = depth * to_row <= COPY_BYTES;
+    let able = depth * to_row <= ON_STACK;
     if able {
-        let mut memory = scratch::Stack::<COPY_BYTES>::UNINIT;
+        let mut memory = scratch::Aligned::<ON_STACK>::UNINIT;
         let from = Grid { origin: tile.b.cast_mut(), row: b_column, column: tile.b_row };
         let to = memory.start();
         (tile.b, tile.b_row) = (to, to_row as isize);
@@ -102,10 +99,10 @@ unsafe fn try_with_copy_of_b(
 #[inline(never)]
 unsafe fn try_dots_with_copy_of_b(kit: &Kit, tile: &Tile, m: usize, n: usize) -> bool {
     let line = (tile.depth * kit.size).next_multiple_of(64);
-    if n * line > COPY_BYTES {
+    if n * line > ON_STACK {
         return false;
     }
-    let mut memory = scratch::Stack::<COPY_BYTES>::UNINIT;
+    let mut memory = scratch::Aligned::<ON_STACK>::UNINIT;
     let (to, size) = (memory.start(), kit.size as isize);
     let copy = if kit.size == 4 { copy_strided::<u32> } else { copy_strided::<u64> };
     // SAFETY: the module's contract; a native kit's elements have 4 or 8 bytes, and the copy fits.
@@ -215,7 +212,7 @@ pub unsafe fn try_staged(
     let sums_start = b_start + if pack_b { words * row } else { 0 };
     let seeds_start = sums_start + if buffered { job.m * row } else { 0 };
     let bytes = seeds_start + job.m * kit.lane;
-    if bytes > scratch::ON_STACK {
+    if bytes > scratch::SMALL {
         return None;
     }
     let one = |memory: *mut u8, job: &Job| {
@@ -262,8 +259,7 @@ pub unsafe fn try_staged(
         }
     };
     if job.batch == 1 {
-        scratch::on_stack(|memory| one(memory, job));
-        return Some(Ok(()));
+        return Some(scratch::with(&scratch::BLOCKS, bytes, |memory| one(memory, job)));
     }
     let cycles = job.batch as f32 * (100 + job.m * vectors * (words / 2 + 2)) as f32;
     let threads = plan::threads_for(cycles, thread_limit).min(job.batch);

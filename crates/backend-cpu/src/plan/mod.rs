@@ -12,7 +12,7 @@ pub use split::threads_for;
 use crate::caches::Caches;
 use crate::job::Job;
 use crate::kit::{DotKernel, Kit};
-use crate::scratch::ON_STACK;
+use crate::scratch::SMALL;
 
 /// The innermost loop.
 #[derive(Clone, Copy)]
@@ -147,11 +147,11 @@ impl Plan {
         self.buffered = true;
     }
 
-    /// The sums stay in L1, and with A they fit the stack.
+    /// The sums stay in L1, and with A they need only small scratch memory.
     fn block_axpys(&mut self, kit: &Kit, caches: Caches, job: &Job) {
         let lanes = |bytes: usize| bytes / (kit.lane * job.m);
-        self.columns = even(job.n, lanes((caches.l1 / 2).min(ON_STACK / 2)), 64);
-        self.depth = even(job.k, lanes(ON_STACK * 3 / 8), 48);
+        self.columns = even(job.n, lanes((caches.l1 / 2).min(SMALL / 2)), 64);
+        self.depth = even(job.k, lanes(SMALL * 3 / 8), 48);
         self.buffered = true;
     }
 
@@ -160,8 +160,8 @@ impl Plan {
         let streams = !pack_b && !b_fits_l1(kit, caches, job) && job.m <= few_rows(kit);
         if streams && job.b_panel.is_none() {
             // B goes by once; from afar, in long runs of a few of its rows at a time.
-            // Its scratch memory is kept small enough for the stack.
-            let sums = if self.buffered { ON_STACK * 5 / 8 } else { 4 * caches.l1 };
+            // Its scratch memory is kept small.
+            let sums = if self.buffered { SMALL * 5 / 8 } else { 4 * caches.l1 };
             self.columns = even(job.n, sums / (kit.lane * job.m), panel);
             let (least, most) = (if job.m > 2 { 32 } else { 8 }, if kit.native { 512 } else { 64 });
             let rows = if self.far_b { caches.l1 / (kit.size * self.columns) } else { most };
@@ -265,9 +265,9 @@ fn dot_words(kit: &Kit, caches: Caches, job: &Job) -> usize {
     // A stays in L1 while B goes by, unless it has one row or B too few columns for that to
     // matter.
     let bytes = match (job.m, job.n) {
-        (1, 64..) => ON_STACK / 2,
+        (1, 64..) => SMALL / 2,
         (1, _) | (_, ..=12) if kit.native => 2 * caches.l1,
-        _ => (caches.l1 / 2).min(ON_STACK / 2),
+        _ => (caches.l1 / 2).min(SMALL / 2),
     };
     bytes / (kit.lane * job.m.min(8))
 }

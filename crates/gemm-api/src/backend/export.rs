@@ -54,12 +54,13 @@ pub fn plugin_table<B: Backend>() -> &'static Table {
 }
 
 /// Defines table functions that turn their body's error or panic into a status and a message.
+/// The body runs in the default floating-point mode.
 macro_rules! entries {
     ($(fn $name:ident $(<$type:ident: $bound:ident>)? ($($arg:ident: $ty:ty),*) $body:block)+) => {$(
         unsafe extern "C" fn $name $(<$type: $bound>)? ($($arg: $ty,)* message: Message) -> Status {
             // SAFETY: the body uses its arguments as the header allows, which the caller upholds.
             let body = || -> Result<()> { unsafe { $body }; Ok(()) };
-            match panics::catch(body) {
+            match panics::catch(|| crate::float_mode::with_default(body)) {
                 Ok(()) => abi::OK,
                 // SAFETY: the caller passes a message buffer of the header's capacity.
                 Err(error) => unsafe { report(&error, message) },

@@ -133,9 +133,11 @@ impl Device {
     #[inline]
     pub fn execute(self, mut product: Product) -> Result<Report> {
         product.set_defaults(self.precision, self.threads as usize);
-        let spec = product.spec()?;
-        // SAFETY: the spec is this product's own.
-        unsafe { self.launch(&mut product, &spec) }
+        crate::float_mode::with_default(|| {
+            let spec = product.spec()?;
+            // SAFETY: the spec is this product's own.
+            unsafe { self.launch(&mut product, &spec) }
+        })
     }
 
     /// Runs a product that is already validated, so that it can be offered to several devices.

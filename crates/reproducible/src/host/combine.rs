@@ -4,8 +4,8 @@ use super::elements::Axis;
 use super::{ROUNDER, RUN, Work, power_of_two};
 use crate::{HAS_INFINITY, HAS_NAN, Lines, Scheme, Sums};
 
-/// The rows of a tile, which is [`RUN`] columns wide.
-pub(super) const ROWS: usize = 16;
+/// The rows of a tile, which is [`RUN`] columns wide. It takes 8 KiB of the stack.
+pub(super) const ROWS: usize = 4;
 
 type Tile = [[f64; RUN]; ROWS];
 

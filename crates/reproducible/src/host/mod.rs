@@ -8,7 +8,7 @@ mod lines;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crossgemm_api::backend::{Problem, Spec};
-use crossgemm_api::{Error, ErrorKind, Result};
+use crossgemm_api::{Error, ErrorKind, Result, float_mode};
 use dots::{Thin, Total};
 
 use crate::{Lines, Partners, Plan, Slices, Stages, Sums};
@@ -42,8 +42,9 @@ impl Plan<'_> {
         scratch: *mut u8,
         host: &dyn Host,
     ) -> Result<Option<&'static str>> {
+        let mut stages = OnHost { work: Work { plan: self, scratch }, host };
         // SAFETY: the caller's promise.
-        unsafe { self.run(scratch, &mut OnHost { work: Work { plan: self, scratch }, host }) }
+        float_mode::with_default(|| unsafe { self.run(scratch, &mut stages) })
     }
 
     /// About how long the host takes over every stage but the int8 products.
@@ -87,13 +88,14 @@ impl OnHost<'_> {
             return (0..count).for_each(task);
         }
         let (next, step) = (AtomicUsize::new(0), count / threads);
-        self.host.spread(threads, &|| {
+        let work = || {
             while let start = next.fetch_add(step, Ordering::Relaxed)
                 && start < count
             {
                 (start..count.min(start + step)).for_each(task);
             }
-        });
+        };
+        self.host.spread(threads, &|| float_mode::with_default(work));
     }
 
     /// Measures the lines, one or one run at a time. `next` gets the item and first line of each,
@@ -227,7 +229,12 @@ fn vectorised(body: impl FnOnce()) {
             return unsafe { avx2(body) };
         }
     }
-    body();
+    // Inlined, its arrays would take up the stack under the other forms too.
+    #[inline(never)]
+    fn baseline(body: impl FnOnce()) {
+        body();
+    }
+    baseline(body);
 }
 
 /// Adding this to a number below 2⁵¹ rounds it to an integer, which the low bits then hold.
