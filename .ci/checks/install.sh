@@ -51,7 +51,7 @@ END
 cargo run --quiet
 # A library user can leave the command's dependencies out.
 cargo add --quiet --git "file://$work/repo" crossgemm --no-default-features --features cpu
-if cargo tree --prefix none | grep -E '^(clap|indicatif|npyz|safetensors) '; then
+if cargo tree --prefix none | grep -E '^(clap|indicatif|py_literal|safetensors) '; then
     exit 1
 fi
 

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
-use crossgemm_tensor_files::{Stored, Tensor, input_type};
+use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
 use super::flags;
-use crate::{Activation, DType, Layout};
+use crate::{Activation, DType, Layout, Precision};
 
 pub const HELP: &str = "\
 An operand is x.npy or x.safetensors:NAME; the name may be left out if the file holds one tensor.
@@ -71,7 +71,7 @@ pub struct Formula {
 pub struct Job {
     pub a: Tensor,
     pub b: Tensor,
-    /// The operand that beta scales, and its strides when broadcast to the output.
+    /// The operand that beta scales, unless by 0, and its strides when broadcast to the output.
     pub c: Option<(Tensor, Strided)>,
     pub bias: Option<Tensor>,
     pub beta: f64,
@@ -79,10 +79,13 @@ pub struct Job {
     pub out_dtype: DType,
     pub output: Strided,
     pub matmul: Matmul,
+    /// Whether C or the bias has values that the device's epilogue would have to round first. The
+    /// device then gives only alpha·A·B, and [`finish`](super::blocks::finish) does the rest.
+    pub has_host_epilogue: bool,
 }
 
 impl Job {
-    pub fn new(args: &Formula) -> Result<Self> {
+    pub fn new(args: &Formula, precision: Precision) -> Result<Self> {
         let (a, b) = (Tensor::open(&args.a)?, Tensor::open(&args.b)?);
         let c = args.c.as_ref().map(Tensor::open).transpose()?;
         let bias = args.bias.as_ref().map(Tensor::open).transpose()?;
@@ -106,7 +109,42 @@ impl Job {
             anyhow::Ok((axes.with_context(|| format!("--c {c} does not fit the result"))?, c))
         };
         let c = c.map(broadcast).transpose()?.map(|(axes, c)| (c, axes));
-        Ok(Self { a, b, c, bias, beta, dtype, out_dtype, output, matmul })
+        let c = c.filter(|_| beta != 0.0);
+
+        // The bits of a reproducible product are specified with the bias in the accumulator's type.
+        let own_bias = bias.iter().filter(|_| precision != Precision::Reproducible);
+        let addends = c.iter().map(|(c, _)| (c, out_dtype));
+        let mut has_host_epilogue = false;
+        for (addend, held_as) in addends.chain(own_bias.map(|bias| (bias, dtype.accumulator()))) {
+            has_host_epilogue |= dtype.accumulator() == DType::F32 && !addend.fits(held_as)?;
+        }
+        if precision == Precision::Reproducible {
+            ensure!(
+                matches!(args.activation, Activation::None | Activation::Relu),
+                "--precision reproducible takes no {}, whose bits differ between devices",
+                args.activation
+            );
+        }
+        has_host_epilogue &= output.count() != Some(0);
+        Ok(Self { a, b, c, bias, beta, dtype, out_dtype, output, matmul, has_host_epilogue })
+    }
+
+    /// Starts the output file.
+    pub fn draft(&self, args: &Formula) -> Result<Draft> {
+        let c = self.c.as_ref().map(|(c, _)| c);
+        let inputs = Vec::from_iter([&self.a, &self.b].into_iter().chain(c).chain(&self.bias));
+        Ok(Draft::create(&args.output, self.out_dtype, self.output.shape(), &inputs)?)
+    }
+
+    /// The type of the device's result.
+    pub fn device_dtype(&self) -> DType {
+        if self.has_host_epilogue { self.dtype.accumulator() } else { self.out_dtype }
+    }
+
+    /// The memory for one element of a dense block of the output.
+    pub fn element_bytes(&self) -> usize {
+        let sums = self.dtype.accumulator().size() + size_of::<f64>();
+        self.out_dtype.size() + if self.has_host_epilogue { sums } else { 0 }
     }
 
     pub fn output_bytes(&self) -> usize {

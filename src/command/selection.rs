@@ -1,8 +1,5 @@
 //! Choosing conformance cases, and reporting how they went.
 
-use std::path::Path;
-
-use anyhow::{Result, bail};
 use crossgemm_conformance::{KernelOutcome, Outcome, Suite};
 use serde_json::json;
 
@@ -43,17 +40,6 @@ impl Selection {
         suite = self.skip_kernel.iter().fold(suite, |suite, pattern| suite.skip_kernel(pattern));
         self.case.iter().fold(suite, |suite, pattern| suite.case(pattern))
     }
-}
-
-/// Refuses a report that could not be written, before the long run that it would tell of.
-pub fn check_junit_path(path: &Path) -> Result<()> {
-    if let Some(folder) = path.parent()
-        && !folder.as_os_str().is_empty()
-        && !folder.is_dir()
-    {
-        bail!("cannot write the JUnit file: there is no folder {}", folder.display());
-    }
-    Ok(())
 }
 
 pub fn device_json(outcome: &Outcome) -> serde_json::Value {

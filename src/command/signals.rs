@@ -1,12 +1,8 @@
 //! Ending well when a signal arrives.
 
-use std::ffi::{CString, c_char, c_int};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::ffi::c_int;
 
-/// The file to remove if the process is told to stop. It is never freed.
-static PARTIAL: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
+use crossgemm_tensor_files::remove_partial;
 
 /// Turns two failures of files from a sudden death into an error: an output beyond `ulimit -f`,
 /// and a mapped input that is cut short or becomes unreadable.
@@ -27,34 +23,23 @@ pub fn report_file_faults() {
     }
 }
 
-/// Removes the file of [`remove_if_stopped`], if there is one, ahead of a sudden exit.
-pub fn remove_partial() {
-    let path = PARTIAL.load(Ordering::Acquire);
-    if !path.is_null() {
-        // SAFETY: the path ends in a NUL and is never freed. The call is allowed in a handler.
-        unsafe { libc::unlink(path) };
-    }
-}
+/// Removes the draft when the parent dies. MPI ends the ranks of a killed launcher without a signal.
+#[cfg(target_os = "linux")]
+pub fn remove_partial_if_orphaned() {
+    use std::os::unix::process::parent_id;
+    use std::sync::atomic::{AtomicU32, Ordering};
 
-/// Removes `path` if the process is interrupted or terminated.
-pub fn remove_if_stopped(path: &Path) {
-    extern "C" fn stop(signal: c_int) {
-        remove_partial();
-        // SAFETY: both calls are allowed in a handler.
-        unsafe {
-            libc::signal(signal, libc::SIG_DFL);
-            libc::raise(signal);
+    static PARENT: AtomicU32 = AtomicU32::new(0);
+    // The signal also comes when only the thread that started this process ends.
+    extern "C" fn check(_: c_int) {
+        if parent_id() != PARENT.load(Ordering::Relaxed) {
+            remove_partial();
         }
     }
-    let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return };
-    PARTIAL.store(path.into_raw(), Ordering::Release);
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler has the type that `signal` expects.
-        unsafe {
-            // A signal that `nohup` or the shell ignores stays ignored.
-            if libc::signal(signal, stop as *const () as libc::sighandler_t) == libc::SIG_IGN {
-                libc::signal(signal, libc::SIG_IGN);
-            }
-        }
+    PARENT.store(parent_id(), Ordering::Relaxed);
+    // SAFETY: the handler has the type that `signal` expects. Nothing else here uses SIGURG.
+    unsafe {
+        libc::signal(libc::SIGURG, check as *const () as libc::sighandler_t);
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGURG as libc::c_ulong);
     }
 }

@@ -90,7 +90,7 @@ fn headers_that_claim_too_much_or_make_no_sense() {
         (dict("<f4", &[1 << 40, 1 << 40]), "too large for any file"),
         (dict("<f4", &[2, 3]).replace('2', "-2"), "damaged"),
         (dict("<f4", &[2, 3]).replace("shape", "size"), "missing key 'shape'"),
-        ("(".repeat(9000), "damaged"),
+        ("(".repeat(3), "damaged"),
         (dict("<c8", &[1]), "complex numbers"),
         (dict("|O", &[1]), "pickled objects"),
         (dict("<U3", &[1]), "`<U3`"),
@@ -100,7 +100,7 @@ fn headers_that_claim_too_much_or_make_no_sense() {
         folder.refuses("x.npy b.npy", &["x.npy", cause]);
     }
     folder.write("x.npy", b"\x93NUMPY\x02\0\xff\xff\xff\xff{}");
-    folder.refuses("x.npy b.npy", &["4294967295 bytes long"]);
+    folder.refuses("x.npy b.npy", &["limit of 1048576 bytes"]);
 
     let text = br#"{"w":{"dtype":"I8","shape":[1099511627776],"data_offsets":[0,1099511627776]}}"#;
     for (size, cause) in [(text.len(), "claims 1.0 TiB"), (1 << 50, "claims 1.0 PiB")] {

@@ -67,3 +67,40 @@ fn a_node_that_lacks_its_required_accelerator_fails() {
     command.envs([("CUDA_VISIBLE_DEVICES", "-1"), ("ASCEND_RT_VISIBLE_DEVICES", "-1")]);
     folder.refuses_command(command.env("CROSSGEMM_REQUIRE_ACCELERATOR", "1"), &["forbids it"]);
 }
+
+#[test]
+fn no_failure_leaves_an_earlier_report_green() {
+    let folder = Folder::new();
+    folder.ok("conform --backend cpu --quick --case golden/normal --junit n.xml");
+    let green = folder.read("n.xml");
+    assert!(text(&green).contains(r#"failures="0" errors="0""#));
+    folder.write(
+        "crash.c",
+        "void _exit(int); __attribute__((constructor)) void f(void) { _exit(3); }",
+    );
+    let words = ["-shared", "-fPIC", "crash.c", "-o", "crash.so"];
+    succeed(Command::new("cc").args(words).current_dir(folder.path("")));
+    for (flags, cause) in [
+        ("--backend tpu --junit n.xml", "no back end `tpu`"),
+        ("--backend cpu:7 --junit n.xml", "no cpu:7"),
+        ("--plugin-path absent.so --junit n.xml", "absent.so"),
+        ("--plugin-path crash.so --junit n.xml", "did not finish"),
+        ("--nonsense --junit n.xml", "--nonsense"),
+        ("--jobs many --junit=n.xml", "many"),
+    ] {
+        folder.write("n.xml", &green);
+        assert!(!folder.command(&format!("conform {flags}")).output().unwrap().status.success());
+        let report = text(&folder.read("n.xml"));
+        assert!(report.contains(r#"errors="1""#) && report.contains(cause), "{flags}: {report}");
+    }
+}
+
+#[test]
+fn a_report_may_go_to_a_pipe_but_not_over_an_array() {
+    let folder = Folder::with_operands();
+    let words = "conform --backend cpu --quick --case golden/normal --junit";
+    assert_eq!(folder.ok(&format!("{words} /dev/stdout")).matches("<testsuites").count(), 1);
+    let array = folder.read("a.npy");
+    folder.refuses_command(&mut folder.command(&format!("{words} a.npy")), &["would be lost"]);
+    assert_eq!(folder.read("a.npy"), array);
+}

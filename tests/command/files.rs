@@ -51,3 +51,24 @@ fn the_only_tensor_needs_no_name() {
     folder.write("a.safetensors", safetensors(&[("w", "F32", &[2, 3], encode("<f4", &A))], 0));
     assert_eq!(folder.product("a.safetensors b.npy").values, AB);
 }
+
+#[test]
+fn npy_types_as_numpy_spells_them() {
+    let folder = Folder::with_operands();
+    for (stored, spellings) in [
+        ("<f4", "f4 =f4 |f4 float32 single f <f"),
+        (">f8", ">d"),
+        ("<f8", "f8 float double"),
+        ("<f2", "e half float16"),
+        ("<V2", "bfloat16"),
+        ("|i1", "i1 b int8 <i1 >i1"),
+        ("<i8", "int64 q =i8"),
+        ("<u2", "H uint16"),
+    ] {
+        for descr in spellings.split(' ') {
+            let header = npy_header(1, &dict(descr, &[2, 3]));
+            folder.write("a.npy", [header, encode(stored, &A)].concat());
+            assert_eq!(folder.product("a.npy b.npy").values, AB, "{descr}");
+        }
+    }
+}

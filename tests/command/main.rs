@@ -6,9 +6,11 @@
 mod bad_input;
 mod conform;
 mod files;
+mod limits;
 mod memory;
 mod outputs;
 mod plugins;
 mod products;
+mod quantised;
 mod support;
 mod tools;

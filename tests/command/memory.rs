@@ -2,9 +2,8 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::process::Stdio;
 
-use crate::support::{Folder, dict, encode, npy_header};
+use crate::support::{Folder, dict, encode, measure, npy_header};
 
 const ROWS: usize = 9_001;
 const K: usize = 8_000;
@@ -24,18 +23,10 @@ fn large(folder: &Folder, descr: &str, shape: &[usize]) {
 /// The result of `run`, once its peak memory is checked.
 fn bounded(folder: &Folder, operands: &str) -> Vec<f64> {
     let mut command = folder.command(&format!("run {operands} --backend cpu -o out.npy"));
-    #[expect(clippy::zombie_processes, reason = "wait4 reaps it")]
-    let child = command.stdout(Stdio::null()).spawn().unwrap();
-    // SAFETY: the child is this test's, and `rusage` is plain numbers.
-    let (status, usage) = unsafe {
-        let (mut status, mut usage) = (-1, std::mem::zeroed::<libc::rusage>());
-        libc::wait4(child.id() as i32, &mut status, 0, &mut usage);
-        (status, usage)
-    };
-    assert_eq!(status, 0, "{operands}");
+    let (status, errors, peak) = measure(&mut command);
+    assert_eq!(status, 0, "{operands}: {errors}");
     let size = |name: &String| folder.path(name).metadata().unwrap().len();
-    let (peak, files) =
-        (usage.ru_maxrss as u64 * 1024, folder.names().iter().map(size).sum::<u64>());
+    let files: u64 = folder.names().iter().map(size).sum();
     assert!(peak <= files + (128 << 20), "{operands}: {peak} bytes for files of {files}");
     folder.load("out.npy").values
 }

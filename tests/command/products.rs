@@ -1,6 +1,6 @@
 //! Shapes, types and options.
 
-use crate::support::{A, AB, B, Folder, array};
+use crate::support::{A, AB, B, Folder, array, decode};
 
 #[test]
 fn the_shipped_example_multiplies() {
@@ -145,4 +145,46 @@ fn reproducible_bits_depend_on_no_kernel_or_row_position() {
     let square: f64 = values[8 * 301..].iter().map(|x| x * x).sum();
     assert!((row.values[8] - square).abs() < 1e-4, "{row:?}");
     folder.refuses(&format!("x.npy {flags} --activation gelu"), &["gelu"]);
+}
+
+#[test]
+fn what_is_added_is_not_narrowed_first() {
+    let folder = Folder::new();
+    for (inputs, addend, value, flags, wanted) in [
+        ("<f2", "<f4", 1e5, "--out-dtype f16 --beta 0.001 --c", 101.),
+        ("<f2", "<i4", 1e5, "--dtype f16 --beta 0.001 --c", 101.),
+        ("<f2", "<f4", 1e5, "--dtype f16 --precision reproducible --beta 0.001 --c", 101.),
+        ("<f2", "<f4", 2049., "--out-dtype f16 --alpha -2048 --beta 1 --c", 1.),
+        ("<f2", "<f4", 1e-10, "--out-dtype f16 --beta 1e10 --c", 2.),
+        ("<f4", "<f2", 257., "--dtype bf16 --alpha -256 --beta 1 --c", 1.),
+        ("<f4", "<f8", 1e40, "--out-dtype f32 --beta 1e-38 --c", 101.),
+        ("<f4", "<f8", 1e40, "--out-dtype f32 --activation relu --beta -1e-38 --c", 0.),
+        ("<f2", "<f4", 1e5, "--alpha -99999 --bias", 1.),
+        ("<f4", "<i4", 16777217., "--alpha -16777216 --bias", 1.),
+        ("<f4", "<f8", 16777217., "--alpha -16777216 --activation gelu --bias", 0.841_344_746),
+        ("<f4", "<f8", 16777217., "--alpha -16777216 --activation silu --bias", 0.731_058_579),
+    ] {
+        folder.save("one.npy", inputs, &[1, 1], &[1.]);
+        folder.save("x.npy", addend, &[1], &[value]);
+        let got = folder.product(&format!("one.npy one.npy {flags} x.npy")).values[0];
+        assert!((got - wanted).abs() < 1e-7, "{flags} {value}: {got}");
+    }
+    folder.save("int.npy", "<i4", &[1, 1], &[70000.]);
+    folder.save("half.npy", "<f2", &[1, 1], &[0.5]);
+    assert_eq!(folder.product("int.npy half.npy").values, [35000.]);
+}
+
+#[test]
+fn a_wide_c_reaches_every_panel() {
+    let (folder, side) = (Folder::new(), 1600);
+    let ramp = |step: f64| Vec::from_iter((0..side).map(|index| (index % 31) as f64 * step));
+    folder.save("a.npy", "<f2", &[side, 1], &ramp(1.));
+    folder.save("b.npy", "<f2", &[1, side], &ramp(1.));
+    folder.save("c.npy", "<f4", &[side, 1], &ramp(1e5));
+    folder.save("bias.npy", "<f4", &[side], &ramp(3.));
+    folder.ok("run a.npy b.npy --dtype f16 --beta 2e-5 --c c.npy --bias bias.npy -o out.npy");
+    let (bytes, ramp) = (folder.read("out.npy"), ramp(1.));
+    for (row, x) in bytes[128..].chunks(2 * side).zip(&ramp).step_by(7) {
+        assert!(decode("<f2", row).into_iter().eq(ramp.iter().map(|y| x * y + 2. * x + 3. * y)));
+    }
 }

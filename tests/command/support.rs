@@ -1,7 +1,7 @@
 //! A folder to run the command in, and the two file formats by hand.
 
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use crossgemm::{bf16, f16};
 use serde_json::{Value, json};
@@ -128,6 +128,21 @@ pub fn succeed(command: &mut Command) -> Output {
     output
 }
 
+/// The exit status, standard error and peak memory of a command. The peak starts from this
+/// process's, so keep that small.
+pub fn measure(command: &mut Command) -> (i32, String, u64) {
+    #[expect(clippy::zombie_processes, reason = "wait4 reaps it")]
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let errors = std::io::read_to_string(child.stderr.take().unwrap()).unwrap();
+    // SAFETY: the child is this test's, and `rusage` is plain numbers.
+    let (status, usage) = unsafe {
+        let (mut status, mut usage) = (-1, std::mem::zeroed::<libc::rusage>());
+        libc::wait4(child.id() as i32, &mut status, 0, &mut usage);
+        (status, usage)
+    };
+    (status, errors, usage.ru_maxrss as u64 * 1024)
+}
+
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into()
 }
@@ -140,7 +155,7 @@ pub fn dict(descr: &str, shape: &[usize]) -> String {
 pub fn npy_header(version: u8, dict: &str) -> Vec<u8> {
     let field = if version == 1 { 2 } else { 4 };
     let size = (8 + field + dict.len() + 1).next_multiple_of(64) - 8 - field;
-    let text = format!("{dict:0$}\n", size - 1);
+    let text = format!("{dict}{}\n", " ".repeat(size - 1 - dict.len()));
     [b"\x93NUMPY", &[version, 0][..], &size.to_le_bytes()[..field], text.as_bytes()].concat()
 }
 

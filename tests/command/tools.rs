@@ -81,6 +81,9 @@ fn bench_reads_shapes_with_any_separator_title_or_encoding() {
     for content in [
         b"sep=;\nM;N;K;B Layout\n5;3;7;NK\n;;;\n".to_vec(),
         b"Gr\xf6\xdfen\r\rm,n,k,b-layout\r# \"old\r#8,8,8,kn\r  \r5.0,3.0,7.0,nk,\r".to_vec(),
+        b"m,n,k,layout,suite\n5,3,7,nk,CPU\n1,1,1,kn,GPU\n".to_vec(),
+        b"# m,n,k,\"B\nlayout\",class\n5.000e+00,3E0,7,nk,\"two\nlines\"\n".to_vec(),
+        b"#,m,n,k,b_layout\n\"#1\",5,3,7,nk\n".to_vec(),
         utf16.flat_map(u16::to_le_bytes).collect(),
     ] {
         folder.write("s.csv", content);
@@ -89,6 +92,17 @@ fn bench_reads_shapes_with_any_separator_title_or_encoding() {
         assert_eq!(["m", "n", "k"].map(|key| result[key].clone()), [5, 3, 7]);
         assert_eq!(result["b_layout"], "nk");
     }
+}
+
+#[test]
+fn bench_says_what_it_leaves_out_of_a_table() {
+    let folder = Folder::new();
+    folder.write("s.csv", "class,batch_size,m,n,k,trans_b\n#1,1,8,8,8,T\n# old\nx,2,5,3,7,T\n");
+    let output = succeed(&mut folder.command("bench --backend cpu --shapes s.csv --seconds 0"));
+    let (results, warnings) = (text(&output.stdout), text(&output.stderr));
+    assert!(results.contains("2 of 5×3×7"), "{results}");
+    assert!(warnings.contains("`trans_b` is ignored") && warnings.contains("line 2 is a comment"));
+    assert_eq!(warnings.lines().count(), 2, "{warnings}");
 }
 
 #[test]
@@ -106,6 +120,10 @@ fn bench_refuses_bad_shapes() {
         ("8,8,8\n", "no line names the columns m, n, k"),
         ("m,n,k\n", "no shapes"),
         ("m,n,k\n1,1,1\n8,x,8\n", "line 3: `x`"),
+        ("m,n,k,class\n\n1,1,1,\"a\n2,2,2,b\n", "line 3 opens a quote"),
+        ("m,n,k,class\n1,1,1,\"a\n2,2,2,\"b\n", "line 2 opens a quote"),
+        ("m,n,k,class\n1,1,1,\"a", "line 2 opens a quote"),
+        ("m,n,k,batch,Batch size\n1,1,1,2,3\n", "two columns give `batch`"),
         ("m,n,k\n8,8\n", "2 fields"),
         ("m,n,k\n1,024,8,8\n", "4 fields"),
         ("m;n;k\n1.000;8;8\n", "line 2: `1.000`"),

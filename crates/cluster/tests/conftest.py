@@ -1,5 +1,6 @@
 """Starts crossgemm-cluster under Open MPI, on this machine's loopback interface."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -75,6 +76,17 @@ class Cluster:
     def result(self):
         assert not self.partial_files()
         return np.load(self.folder / "c.npy")
+
+    def writers(self):
+        """The processes that have a draft open in the folder, with or without a name."""
+        found = set()
+        for process in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                files = [os.readlink(link) for link in (process / "fd").iterdir()]
+                drafts = (f"{self.folder}/#", f"{self.folder}/.crossgemm-")
+                if any(file.startswith(drafts) for file in files):
+                    found.add(int(process.name))
+        return found
 
     def partial_files(self):
         return list(self.folder.glob(".crossgemm-*"))

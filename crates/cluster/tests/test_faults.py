@@ -1,6 +1,7 @@
 """A job survives a fault, or ends with one message and leaves the output as it was."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import time
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 RUN = ["run", "a.npy", "b.npy", "-o", "c.npy"]
 NAMESPACE = ["unshare", "--map-root-user", "--mount"]
@@ -108,7 +110,7 @@ def test_a_rank_that_is_stuck(cluster, product, faulty, fault, rank, message):
 def test_a_suspended_job_goes_on(cluster, product, faulty):
     words = ["mpirun", "-n", 2, cluster.command, *RUN, *faulty, "--backend", "faulty"]
     with cluster.start([*words, "--timeout", 3], {"FAULT": "frozen"}) as job:
-        while not cluster.partial_files() and job.poll() is None:
+        while not cluster.writers() and job.poll() is None:
             time.sleep(0.05)
         time.sleep(6)
         for _ in range(200):
@@ -122,14 +124,66 @@ def test_a_suspended_job_goes_on(cluster, product, faulty):
     np.testing.assert_array_equal(cluster.result(), product)
 
 
-def test_a_cancelled_job(cluster, product, faulty):
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [("mpirun", signal.SIGTERM), ("mpirun", signal.SIGKILL), ("ranks", signal.SIGKILL)],
+)
+def test_a_cancelled_job(cluster, product, faulty, victim, number):
     words = ["mpirun", "-n", 2, cluster.command, *RUN, *faulty, "--backend", "faulty"]
     with cluster.start(words, {"FAULT": "hung"}) as job:
-        while not cluster.partial_files() and job.poll() is None:
+        while len(ranks := cluster.writers()) < 2 and job.poll() is None:
             time.sleep(0.05)
-        job.terminate()
+        for process in [job.pid] if victim == "mpirun" else ranks:
+            os.kill(process, number)
         job.communicate(timeout=60)
     assert job.returncode != 0 and cluster.result().tolist() == [42]
+
+
+def apart(cluster, *flags):
+    """Two ranks, of which the second, in a user namespace, cannot reach the first's /proc."""
+    run = [cluster.command, *RUN, *flags]
+    return ["mpirun", "-n", 1, *run, ":", "-n", 1, *NAMESPACE, *run]
+
+
+@needs_mounts
+def test_ranks_apart_share_a_named_draft(cluster, product):
+    done = cluster.call(apart(cluster))
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_array_equal(cluster.result(), product)
+
+
+@needs_mounts
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [("mpirun", signal.SIGKILL), ("ranks", signal.SIGXCPU), ("ranks", signal.SIGALRM)],
+)
+def test_a_named_draft_is_removed(cluster, product, faulty, victim, number):
+    words = ["prlimit", "--core=0", *apart(cluster, *faulty, "--backend", "faulty")]
+    with cluster.start(words, {"FAULT": "hung"}) as job:
+        while len(ranks := cluster.writers()) < 2 and job.poll() is None:
+            time.sleep(0.05)
+        named = cluster.partial_files()
+        for process in [job.pid] if victim == "mpirun" else ranks:
+            os.kill(process, number)
+        job.communicate(timeout=60)
+    assert named and cluster.result().tolist() == [42]
+
+
+def test_a_model_is_neither_replaced_nor_misread(cluster, product):
+    b, model = np.load(cluster.folder / "b.npy"), cluster.folder / "m.safetensors"
+    save_file({"w": b, "q": b.astype(np.int8), "q_scale": np.ones(1)}, model)
+    before = model.read_bytes()
+    stops(cluster, cluster.job(2, "run", "a.npy", f"{model}:w", "-o", model), "would be lost")
+    stops(cluster, cluster.job(2, "run", "a.npy", f"{model}:q", "-o", "c.npy"), "quantised")
+    assert model.read_bytes() == before
+
+
+@pytest.mark.parametrize("flags", [["--plugin-path", "absent.so"], ["--nonsense"]], ids=str)
+def test_an_early_failure_replaces_a_green_report(cluster, flags):
+    report = cluster.folder / "fleet.xml"
+    report.write_text('<testsuites><testsuite failures="0" errors="0"/></testsuites>')
+    assert cluster.job(2, "conform", *flags, "--junit", report).returncode != 0
+    assert 'errors="1"' in report.read_text() and flags[-1] in report.read_text()
 
 
 def test_one_rank_cannot_write(cluster, product, faulty):
@@ -149,11 +203,11 @@ def test_a_full_disk(cluster, product):
 
 def test_ranks_of_two_versions(cluster, product):
     other = cluster.folder / "other"
-    other.write_bytes(cluster.command.read_bytes().replace(b"(protocol 1)", b"(protocol 0)"))
+    other.write_bytes(cluster.command.read_bytes().replace(b"(protocol 2)", b"(protocol 0)"))
     other.chmod(0o755)
     done = cluster.each([cluster.command, *RUN], [other, *RUN])
     other.unlink()
-    stops(cluster, done, r"rank 0 runs .*\(protocol 1\), but rank 1 runs .*\(protocol 0\)")
+    stops(cluster, done, r"rank 0 runs .*\(protocol 2\), but rank 1 runs .*\(protocol 0\)")
 
 
 @pytest.mark.parametrize(

@@ -150,3 +150,13 @@ def test_b_may_be_larger_than_the_memory_budget(cluster):
     np.testing.assert_array_equal(cluster.result(), a @ b)
     assert b.nbytes == 192 * MIB
     assert all(rank["peak_memory_bytes"] < (16 + 48) * MIB for rank in report["ranks"]), report
+
+
+def test_a_wide_c_is_not_narrowed_first(cluster):
+    a, b = cluster.operands((3, 40, 8), (8, 30), dtype=np.float16)
+    old, bias = np.arange(40, dtype=np.float32)[:, None] * 1e5, np.arange(30.0)
+    cluster.save(old=old, bias=bias)
+    flags = ["--out-dtype", "f16", "--beta", 1e-5, "--c", "old.npy", "--bias", "bias.npy"]
+    cluster.json(3, *RUN, *MIXED, "--memory", "600", *flags)
+    wanted = a.astype(float) @ b + 1e-5 * old.astype(float) + bias
+    np.testing.assert_array_equal(cluster.result(), wanted.astype(np.float16), strict=True)

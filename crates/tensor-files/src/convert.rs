@@ -37,6 +37,19 @@ pub(crate) fn convert(
     Ok(())
 }
 
+/// Rounds each of `values` once, to the dense elements of `target`.
+pub fn round_into(values: &[f64], target: &mut [u8], dtype: DType) -> Result<()> {
+    encode(values, target, dtype, 1)
+}
+
+/// Whether rounding to `dtype` changes none of `values`.
+pub(crate) fn holds(dtype: DType, values: &[f64]) -> Result<bool> {
+    let (mut narrow, mut back) = (vec![0; values.len() * dtype.size()], values.to_vec());
+    round_into(values, &mut narrow, dtype)?;
+    decode(&narrow, Stored::Native(dtype), &mut back);
+    Ok(values.iter().zip(back).all(|(&value, back)| value == back || value.is_nan()))
+}
+
 fn elements<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
     bytes.chunks_exact(size_of::<T>()).map(pod_read_unaligned)
 }

@@ -2,11 +2,32 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use crossgemm_api::{Error, Result};
 use crossgemm_broadcast::Strided;
 
 use crate::{Bytes, Stored, npy, safetensors};
+
+/// The most axes of an array, as in NumPy.
+const MAX_AXES: usize = 64;
+
+pub(crate) enum Format {
+    Npy,
+    Safetensors,
+}
+
+impl Format {
+    /// Tells a file's format from its content, and its length.
+    pub fn of(file: &File) -> Result<(Self, u64)> {
+        let len = file.metadata().map_err(unreadable)?.len();
+        match read_bytes(file, 0, len.min(64), len)? {
+            first if first.starts_with(npy::MAGIC) => Ok((Self::Npy, len)),
+            first if safetensors::recognises(&first) => Ok((Self::Safetensors, len)),
+            first => Err(Error::invalid(foreign(&first))),
+        }
+    }
+}
 
 /// Where one array is in a file, and in what form.
 #[derive(Debug)]
@@ -19,22 +40,17 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// Finds the array `name`, or the only one. The format is told from the content. Errors are
-    /// worded to follow the file's name.
-    pub fn read(file: &File, name: Option<&str>) -> Result<Self> {
-        let len = file.metadata().map_err(unreadable)?.len();
-        let first = read_bytes(file, 0, len.min(64), len)?;
-        let header = if first.starts_with(npy::MAGIC) {
-            if let Some(name) = name {
+    /// Finds the array `name`, or the only one. Errors are worded to follow the file's name.
+    pub fn read(file: &File, path: &Path, name: Option<&str>) -> Result<Self> {
+        let (format, len) = Format::of(file)?;
+        let header = match (format, name) {
+            (Format::Safetensors, _) => safetensors::read(file, path, len, name)?,
+            (Format::Npy, None) => npy::read(file, len)?,
+            (Format::Npy, Some(name)) => {
                 return Err(Error::invalid(format!(
                     "is a .npy file, whose one array has no name; leave out `:{name}`"
                 )));
             }
-            npy::read(file, len)?
-        } else if safetensors::recognises(&first) {
-            safetensors::read(file, len, name)?
-        } else {
-            return Err(Error::invalid(foreign(&first)));
         };
         let bytes = header.axes.count().and_then(|count| count.checked_mul(header.stored.size()));
         check_length(header.start.saturating_add(bytes.ok_or_else(absurd)? as u64), len)?;
@@ -64,6 +80,18 @@ pub(crate) fn unreadable(error: std::io::Error) -> Error {
 
 pub(crate) fn absurd() -> Error {
     Error::invalid("has a header that claims a shape too large for any file")
+}
+
+/// Refuses a header that has more than `limit` of something.
+pub(crate) fn check_limit(count: usize, limit: usize, what: &str) -> Result<()> {
+    if count <= limit {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("has a header beyond the limit of {limit} {what}")))
+}
+
+pub(crate) fn check_axes(count: usize) -> Result<()> {
+    check_limit(count, MAX_AXES, "axes")
 }
 
 pub(crate) fn check_length(claimed: u64, len: u64) -> Result<()> {

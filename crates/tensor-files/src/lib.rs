@@ -9,7 +9,7 @@
 //! use crossgemm_tensor_files::{Draft, Tensor};
 //!
 //! let folder = tempfile::tempdir()?;
-//! let draft = Draft::create(folder.path().join("x.npy"), DType::I8, &[2, 3])?;
+//! let draft = Draft::create(folder.path().join("x.npy"), DType::I8, &[2, 3], &[])?;
 //! draft.writer().write_at(0, &[1, 2, 3, 4, 5, 6])?;
 //! draft.commit()?;
 //!
@@ -22,17 +22,22 @@
 
 mod buffer;
 mod convert;
+mod destination;
 mod draft;
 mod gather;
 mod header;
 mod npy;
+mod quantised;
 mod safetensors;
 mod stored;
 mod tensor;
+mod unfinished;
 
 pub use buffer::{Buffer, Bytes, available_memory};
-pub use draft::{Draft, Writer};
+pub use convert::round_into;
+pub use draft::{Address, Draft, Writer};
 pub use stored::{Stored, input_type};
 pub use tensor::Tensor;
+pub use unfinished::remove_partial;
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are mapped as little-endian");

@@ -4,15 +4,46 @@ use std::fs::File;
 
 use crossgemm_api::{DType, Error, Result};
 use crossgemm_broadcast::{Strided, Tuple};
-use npyz::{Endianness, NpyHeader, Order, TypeChar};
+use py_literal::Value;
 
 use crate::Stored;
-use crate::header::{Header, absurd, read_bytes};
+use crate::header::{Header, absurd, check_axes, check_limit, read_bytes};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// Far more than a plain array's header needs, even padded to a page.
-const MAX_HEADER: u64 = 1 << 20;
+const MAX_HEADER: usize = 1 << 20;
+
+/// The limits on the header's text without its padding, which parses in a time exponential in its
+/// nesting. A plain array needs some 70 characters, and two brackets.
+const MAX_TEXT: usize = 1024;
+const MAX_BRACKETS: usize = 4;
+
+/// How `numpy.dtype` spells each type: the codes that may follow a byte order, and the names.
+const TYPES: [(Stored, &[&str], &[&str]); 14] = [
+    (Stored::Native(DType::F16), &["f2", "e"], &["float16", "half"]),
+    (Stored::Native(DType::F32), &["f4", "f"], &["float32", "single"]),
+    (Stored::Native(DType::F64), &["f8", "d"], &["float64", "double", "float", "float_"]),
+    (Stored::Native(DType::BF16), &[], &["bfloat16"]),
+    (Stored::Native(DType::I8), &["i1", "b"], &["int8", "byte"]),
+    (Stored::Signed(2), &["i2", "h"], &["int16", "short"]),
+    (Stored::Native(DType::I32), &["i4", "i"], &["int32", "intc"]),
+    (
+        Stored::Signed(8),
+        &["i8", "l", "q", "p", "n"],
+        &["int64", "int", "int_", "intp", "long", "longlong"],
+    ),
+    (Stored::Unsigned(1), &["u1", "B"], &["uint8", "ubyte"]),
+    (Stored::Unsigned(2), &["u2", "H"], &["uint16", "ushort"]),
+    (Stored::Unsigned(4), &["u4", "I"], &["uint32", "uintc"]),
+    (
+        Stored::Unsigned(8),
+        &["u8", "L", "Q", "P", "N"],
+        &["uint64", "uint", "uintp", "ulong", "ulonglong"],
+    ),
+    (Stored::Bool, &["b1", "?"], &["bool", "bool_"]),
+    (Stored::Untyped, &["V2"], &[]),
+];
 
 /// NumPy starts the data at a multiple of this.
 const ALIGNMENT: usize = 64;
@@ -34,70 +65,75 @@ pub(crate) fn read(file: &File, len: u64) -> Result<Header> {
     };
     let size = read_bytes(file, 8, field, len)?;
     let size = size.iter().rev().fold(0, |size, &byte| size << 8 | u64::from(byte));
-    if size > MAX_HEADER {
-        return Err(damaged(format_args!("it claims to be {size} bytes long")));
-    }
-    let text = vetted(&read_bytes(file, 8 + field, size, len)?)?;
-    let whole = [MAGIC, &[2, 0], &(text.len() as u32).to_le_bytes(), text.as_bytes()].concat();
-    let parsed = NpyHeader::from_reader(&whole[..]).map_err(|error| {
-        let cause = error.to_string();
-        damaged(cause.split(": ").next().unwrap_or_default())
-    })?;
+    check_limit(size as usize, MAX_HEADER, "bytes")?;
+    let entries = parse(&read_bytes(file, 8 + field, size, len)?)?;
+    let entry = |key: &str| {
+        let found = entries.iter().rfind(|(own, _)| own.as_string().is_some_and(|own| own == key));
+        found.map(|(_, value)| value).ok_or_else(|| damaged(format_args!("missing key '{key}'")))
+    };
 
-    let npyz::DType::Plain(descr) = parsed.dtype() else { return Err(structured()) };
-    let stored = match (descr.type_char(), descr.size_field()) {
-        (TypeChar::Float, 2) => Stored::Native(DType::F16),
-        (TypeChar::Float, 4) => Stored::Native(DType::F32),
-        (TypeChar::Float, 8) => Stored::Native(DType::F64),
-        (TypeChar::Int, 1) => Stored::Native(DType::I8),
-        (TypeChar::Int, 4) => Stored::Native(DType::I32),
-        (TypeChar::Int, size @ (2 | 8)) => Stored::Signed(size as u8),
-        (TypeChar::Uint, size @ (1 | 2 | 4 | 8)) => Stored::Unsigned(size as u8),
-        (TypeChar::Bool, 1) => Stored::Bool,
-        (TypeChar::RawData, 2) => Stored::Untyped,
-        (kind, _) => {
-            let kind = match kind {
-                TypeChar::Complex => "complex numbers",
-                TypeChar::Object => "pickled objects",
+    let (stored, big_endian) = element(entry("descr")?.as_string().ok_or_else(structured)?)?;
+    let (Value::Tuple(shape) | Value::List(shape)) = entry("shape")? else {
+        return Err(damaged("its shape is not a tuple"));
+    };
+    check_axes(shape.len())?;
+    let length = |len: &Value| match len.as_integer().filter(|&len| *len >= 0.into()) {
+        Some(len) => usize::try_from(len).map_err(|_| absurd()),
+        None => Err(damaged(format_args!("{len} is not the length of an axis"))),
+    };
+    let shape = shape.iter().map(length).collect::<Result<Vec<_>>>()?;
+    // NumPy refuses these even if another axis is 0.
+    let count = shape.iter().try_fold(stored.size(), |count, &len| count.checked_mul(len.max(1)));
+    count.ok_or_else(absurd)?;
+    let axes = match entry("fortran_order")?.as_boolean() {
+        Some(false) => Strided::row_major(&shape),
+        Some(true) => Strided::col_major(&shape),
+        None => return Err(damaged("its fortran_order is neither True nor False")),
+    };
+    Ok(Header { stored, big_endian, axes, start: 8 + field + size })
+}
+
+/// The type that `descr` names, and whether it is big-endian.
+fn element(descr: &str) -> Result<(Stored, bool)> {
+    let code = descr.strip_prefix(['<', '>', '=', '|']).unwrap_or(descr);
+    match TYPES.iter().find(|(_, codes, names)| codes.contains(&code) || names.contains(&descr)) {
+        Some(&(stored, ..)) => Ok((stored, descr.starts_with('>') && stored.size() > 1)),
+        None => {
+            let kind = match code.chars().next() {
+                Some('c' | 'F' | 'D' | 'G') => "complex numbers",
+                Some('O' | 'o') => "pickled objects",
                 _ => "elements",
             };
-            return Err(Error::invalid(format!(
+            let descr = descr.escape_debug();
+            Err(Error::invalid(format!(
                 "holds {kind} of type `{descr}`; save it as f16, bf16, f32, f64 or integers"
-            )));
+            )))
         }
-    };
-    let shape = parsed.shape().iter().map(|&len| usize::try_from(len).map_err(|_| absurd()));
-    let shape = shape.collect::<Result<Vec<_>>>()?;
-    let axes = match parsed.order() {
-        Order::C => Strided::row_major(&shape),
-        Order::Fortran => Strided::col_major(&shape),
-    };
-    let big_endian = descr.endianness() == Endianness::Big && stored.size() > 1;
-    Ok(Header { stored, big_endian, axes, start: 8 + field + size })
+    }
 }
 
 fn structured() -> Error {
     Error::invalid("holds a structured array; save the one field that is the operand")
 }
 
-/// The header as `npyz` can take it. Its parser needs time exponential in the nesting, multiplies
-/// the lengths unchecked, and does not know the `L` that Python 2 wrote after them.
-fn vetted(bytes: &[u8]) -> Result<String> {
-    if bytes.windows(2).any(|pair| pair == b"[(") {
+/// The entries of the header, which is a Python dictionary.
+fn parse(bytes: &[u8]) -> Result<Vec<(Value, Value)>> {
+    let mut text = String::from_utf8_lossy(bytes).split_whitespace().collect::<Vec<_>>().join(" ");
+    if text.contains("[(") {
         return Err(structured());
     }
-    let mut text = String::from_utf8_lossy(bytes).trim().to_owned();
-    if text.matches(['(', '[', '{']).count() > 4 {
-        return Err(damaged("it is nested too deeply"));
-    }
+    check_limit(text.matches(['(', '[', '{']).count(), MAX_BRACKETS, "nested brackets")?;
+    // Up to three commas end the entries.
+    check_axes(text.matches(',').count().saturating_sub(3))?;
+    check_limit(text.len(), MAX_TEXT, "characters besides its padding")?;
+    // Python 2 wrote an L after a length.
     for digit in '0'..='9' {
         text = text.replace(&format!("{digit}L"), &digit.to_string());
     }
-    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter(|word| !word.is_empty());
-    let bytes =
-        numbers.try_fold(1u64, |bytes, word| bytes.checked_mul(word.parse::<u64>().ok()?.max(1)));
-    bytes.ok_or_else(absurd)?;
-    Ok(text)
+    match text.parse() {
+        Ok(Value::Dict(entries)) => Ok(entries),
+        _ => Err(damaged("it is not a Python dictionary")),
+    }
 }
 
 /// The bytes before the elements of an array in C order.

@@ -1,16 +1,28 @@
 //! The header of a safetensors file.
 
+use std::collections::HashMap;
 use std::fs::File;
+use std::path::Path;
 
 use crossgemm_api::{DType, Error, Result};
 use crossgemm_broadcast::{Strided, Tuple};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use serde_json::value::RawValue;
 
-use crate::Stored;
-use crate::header::{Header, check_length, read_bytes};
+use crate::header::{Header, check_axes, check_length, check_limit, read_bytes};
+use crate::{Stored, quantised};
 
 /// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
+const MAX_HEADER: usize = 100_000_000;
+
+/// The largest models have some 300,000, and spread them over many files.
+const MAX_TENSORS: usize = 500_000;
+
+/// The format needs three levels: the table, a tensor and its shape.
+const MAX_NESTING: usize = 8;
+
+/// The entry that is no tensor.
+const METADATA: &str = "__metadata__";
 
 /// The most tensors that an error lists.
 const MAX_LISTED: usize = 400;
@@ -40,20 +52,65 @@ pub(crate) fn recognises(first: &[u8]) -> bool {
 
 /// The table of tensors, and the position of the first one.
 pub(crate) fn table(file: &File, len: u64) -> Result<(Metadata, u64)> {
-    let damaged = |why: String| Error::invalid(format!("has a damaged safetensors header: {why}"));
     let size: u64 = bytemuck::pod_read_unaligned(&read_bytes(file, 0, 8, len)?);
     check_length(size.saturating_add(8), len)?;
-    if size > MAX_HEADER {
-        return Err(damaged(format!("it claims to be {size} bytes long")));
-    }
-    let table = serde_json::from_slice::<Metadata>(&read_bytes(file, 8, size, len)?);
-    let table = table.map_err(|error| damaged(error.to_string()))?;
-    check_length((8 + size).saturating_add(table.data_len() as u64), len)?;
+    check_limit(size as usize, MAX_HEADER, "bytes")?;
+    let text = read_bytes(file, 8, size, len)?;
+    check_limits(&text)?;
+    let table = parse(&text)
+        .map_err(|error| Error::invalid(format!("has a damaged safetensors header: {error}")))?;
     Ok((table, 8 + size))
 }
 
-pub(crate) fn read(file: &File, len: u64, name: Option<&str>) -> Result<Header> {
+/// Counts what parsing would spend memory on, in one pass over the JSON that spends none.
+fn check_limits(text: &[u8]) -> Result<()> {
+    // For each open bracket: which it is, and how many items it has so far.
+    let mut open = Vec::new();
+    let mut bytes = text.iter();
+    while let Some(byte) = bytes.next() {
+        match (byte, &mut open[..]) {
+            (b'"', _) => {
+                while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                    bytes.next();
+                }
+            }
+            (b'{' | b'[', _) => {
+                open.push((*byte, 1));
+                check_limit(open.len(), MAX_NESTING, "levels of nesting")?;
+            }
+            (b'}' | b']', _) => drop(open.pop()),
+            (b',', [.., (b'[', axes)]) => {
+                *axes += 1;
+                check_axes(*axes)?;
+            }
+            (b',', [(_, entries)]) => {
+                // One entry may be the metadata.
+                check_limit(*entries, MAX_TENSORS, "tensors")?;
+                *entries += 1;
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// `Metadata`'s own parser would first copy the whole document into a tree many times its size.
+fn parse(text: &[u8]) -> std::result::Result<Metadata, Box<dyn std::error::Error>> {
+    let mut entries: HashMap<String, &RawValue> = serde_json::from_slice(text)?;
+    entries.remove(METADATA);
+    let mut tensors = Vec::<(_, TensorInfo)>::with_capacity(entries.len());
+    for (name, entry) in entries {
+        let info =
+            serde_json::from_str(entry.get()).map_err(|error| format!("`{name}`: {error}"))?;
+        tensors.push((name, info));
+    }
+    tensors.sort_unstable_by_key(|(_, info)| info.data_offsets);
+    Ok(Metadata::new(None, tensors)?)
+}
+
+pub(crate) fn read(file: &File, path: &Path, len: u64, name: Option<&str>) -> Result<Header> {
     let (table, data) = table(file, len)?;
+    check_length(data.saturating_add(table.data_len() as u64), len)?;
     let names = table.offset_keys();
     let name = match (name, &names[..]) {
         (_, []) => return Err(Error::invalid("holds no tensors")),
@@ -70,6 +127,7 @@ pub(crate) fn read(file: &File, len: u64, name: Option<&str>) -> Result<Header> 
     let info = table.info(name).ok_or_else(|| {
         Error::invalid(format!("has no tensor `{name}`; it holds{}", listing(&table, name)))
     })?;
+    quantised::refuse(path, &table, name, info.dtype)?;
     let (_, stored) = *TYPES.iter().find(|(dtype, _)| *dtype == info.dtype).ok_or_else(|| {
         Error::invalid(format!(
             "holds `{name}` as {}; save it as f16, bf16, f32, f64 or integers",
@@ -102,7 +160,7 @@ fn listing(table: &Metadata, wanted: &str) -> String {
 pub(crate) fn header(name: &str, dtype: DType, shape: &[usize], bytes: usize) -> Result<Vec<u8>> {
     let found = TYPES.iter().find(|(_, stored)| *stored == Stored::Native(dtype));
     let (dtype, _) = *found.ok_or_else(|| Error::unsupported(format!("cannot hold {dtype}")))?;
-    if name == "__metadata__" {
+    if name == METADATA {
         return Err(Error::invalid("cannot hold a tensor of that name, which the format reserves"));
     }
     let info = TensorInfo { dtype, shape: shape.to_vec(), data_offsets: (0, bytes) };

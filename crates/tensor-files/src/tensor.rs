@@ -5,13 +5,16 @@ use std::fmt;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crossgemm_api::{DType, Error, Layout, Result};
 use crossgemm_broadcast::Strided;
 use memmap2::{Mmap, MmapOptions};
 
+use crate::convert::holds;
 use crate::header::{Header, unreadable};
+use crate::unfinished::identity;
 use crate::{Buffer, Stored, gather};
 
 /// An array in an open `.npy` or safetensors file. It prints as the operand that named it.
@@ -53,7 +56,7 @@ impl Tensor {
                 _ => return Err(Error::invalid("is not a regular file; save it to one first")),
             }
             let file = File::open(path).map_err(unreadable)?;
-            let header = Header::read(&file, name)?;
+            let header = Header::read(&file, path, name)?;
             Ok(Self { operand: operand.to_owned(), file, header })
         };
         open().map_err(about(path))
@@ -72,6 +75,26 @@ impl Tensor {
     /// The number of its elements.
     pub fn count(&self) -> usize {
         self.axes().count().expect("the header was checked")
+    }
+
+    pub(crate) fn is_in(&self, path: &Path) -> bool {
+        self.file.metadata().is_ok_and(|own| identity(path).ok() == Some((own.dev(), own.ino())))
+    }
+
+    /// Whether converting it to the float type `dtype` would keep every value. Unless the types
+    /// alone tell, this reads up to the first value that would change.
+    pub fn fits(&self, dtype: DType) -> Result<bool> {
+        const STEP: usize = 1 << 16;
+        if self.stored().promote(Stored::Native(dtype)) == Some(dtype) {
+            return Ok(true);
+        }
+        for first in (0..self.count()).step_by(STEP) {
+            let part = Layout::row_major(1, STEP.min(self.count() - first));
+            if !holds(dtype, bytemuck::cast_slice(&self.read(first, part, DType::F64)?.0))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Refuses [`Stored::Untyped`] elements unless `dtype`, the type asked for, holds bf16 values.

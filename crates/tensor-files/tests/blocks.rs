@@ -9,7 +9,7 @@ use crossgemm_tensor_files::{Draft, Tensor, Writer};
 /// A file in which each element is its own offset.
 fn counting(path: &Path, shape: &[usize]) -> Tensor {
     let values: Vec<i32> = (0..shape.iter().product::<usize>() as i32).collect();
-    let draft = Draft::create(path, DType::I32, shape).unwrap();
+    let draft = Draft::create(path, DType::I32, shape, &[]).unwrap();
     draft.writer().write_at(0, bytemuck::cast_slice(&values)).unwrap();
     draft.commit().unwrap();
     Tensor::open(path).unwrap()
@@ -62,10 +62,13 @@ fn a_part_is_mapped_if_it_needs_no_conversion() {
 #[test]
 fn several_writers_fill_one_file() {
     let folder = tempfile::tempdir().unwrap();
-    for name in ["c.npy", "c.safetensors"] {
+    for (name, is_published) in [("c.npy", false), ("c.safetensors", true)] {
         let path = folder.path().join(name);
-        let draft = Draft::create(&path, DType::I8, &[2, 2]).unwrap();
-        let other = Writer::join(draft.path()).unwrap();
+        let mut draft = Draft::create(&path, DType::I8, &[2, 2], &[]).unwrap();
+        if is_published {
+            draft.publish().unwrap();
+        }
+        let other = Writer::join(&draft.address(), &path).unwrap();
         other.write_at(2, &[3, 4]).unwrap();
         other.sync().unwrap();
         draft.writer().write_at(0, &[1, 2]).unwrap();
@@ -73,7 +76,7 @@ fn several_writers_fill_one_file() {
         assert!(!path.exists());
         draft.commit().unwrap();
 
-        drop(Draft::create(&path, DType::F64, &[9]).unwrap());
+        drop(Draft::create(&path, DType::F64, &[9], &[]).unwrap());
         let read = Tensor::open(&path).unwrap().read(0, Layout::row_major(2, 2), DType::I8);
         assert_eq!(*read.unwrap().0, [1, 2, 3, 4]);
     }
@@ -83,7 +86,7 @@ fn several_writers_fill_one_file() {
 #[test]
 fn a_draft_larger_than_the_disk_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    let error = Draft::create(folder.path().join("c.npy"), DType::I8, &[1 << 60]).unwrap_err();
+    let error = Draft::create(folder.path().join("c.npy"), DType::I8, &[1 << 60], &[]).unwrap_err();
     assert!(error.to_string().contains("c.npy needs 1.0 EiB, but its disk has"), "{error}");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::{Mutex, OnceLock};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use crossgemm::command::junit::JunitFile;
 use crossgemm::command::output::{self, Progress};
-use crossgemm::command::selection::{Selection, check_junit_path, device_json};
+use crossgemm::command::selection::{Selection, device_json};
 use crossgemm::{Device, Gemm, Registry};
-use crossgemm_conformance::{Event, Outcome, Suite, junit};
+use crossgemm_conformance::{Event, Outcome, Suite, junit_suite};
 use serde_json::json;
 
 #[derive(clap::Args)]
@@ -35,10 +36,14 @@ pub struct Args {
 
     /// Also write the results to FILE as JUnit XML
     #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
+    pub junit: Option<PathBuf>,
 }
 
-pub fn run(args: &Args, registry: &'static Registry) -> Result<ExitCode> {
+pub fn run(
+    args: &Args,
+    registry: &'static Registry,
+    junit: Option<&JunitFile>,
+) -> Result<ExitCode> {
     let suite = args.selection.suite(0);
     let devices = devices(&args.backend, registry)?;
     if args.list {
@@ -47,7 +52,6 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<ExitCode> {
         names.filter(|name| seen.insert(name.clone())).try_for_each(output::print)?;
         return Ok(ExitCode::SUCCESS);
     }
-    args.junit.as_deref().map_or(Ok(()), check_junit_path)?;
 
     let mut outcomes = Vec::new();
     for device in devices {
@@ -63,10 +67,8 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<ExitCode> {
         let format = output::JSON_FORMAT;
         output::print_json(&json!({"format": format, "success": success, "devices": devices}))?;
     }
-    if let Some(path) = &args.junit {
-        std::fs::write(path, junit(&outcomes))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    let suites = outcomes.iter().map(|outcome| junit_suite(outcome, outcome.device().name()));
+    junit.map_or(Ok(()), |junit| junit.write(suites))?;
     Ok(if success { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

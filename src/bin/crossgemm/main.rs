@@ -13,6 +13,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use crossgemm::Registry;
+use crossgemm::command::junit::JunitFile;
 use crossgemm::command::output;
 
 /// The CUDA driver's work queues. Each takes 10 MiB of host memory, and one product needs few.
@@ -47,18 +48,27 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli =
+        Cli::try_parse().inspect_err(JunitFile::fail_usage).unwrap_or_else(|error| error.exit());
     if matches!(cli.command, Command::Run(_)) && std::env::var_os(CUDA_QUEUES).is_none() {
         // SAFETY: no other thread has started, and no plugin is loaded.
         unsafe { std::env::set_var(CUDA_QUEUES, "2") };
     }
-    dispatch(cli).unwrap_or_else(|error| {
+    let junit = match &cli.command {
+        Command::Conform(args) => args.junit.as_deref().map(JunitFile::begin).transpose(),
+        _ => Ok(None),
+    };
+    let outcome = junit.and_then(|junit| {
+        let junit = junit.as_ref();
+        dispatch(cli, junit).inspect_err(|error| junit.iter().for_each(|junit| junit.fail(error)))
+    });
+    outcome.unwrap_or_else(|error| {
         output::note(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })
 }
 
-fn dispatch(cli: Cli) -> Result<ExitCode> {
+fn dispatch(cli: Cli, junit: Option<&JunitFile>) -> Result<ExitCode> {
     // SAFETY: whoever runs the command chooses its plugins, as they do its other libraries.
     let registry = unsafe { Registry::with_plugins(&cli.plugin_path) };
     for rejection in registry.rejections() {
@@ -73,7 +83,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Run(args) => run::run(&args, registry)?,
         Command::Devices(args) => devices::run(&args, registry)?,
-        Command::Conform(args) => return conform::run(&args, registry),
+        Command::Conform(args) => return conform::run(&args, registry, junit),
         Command::Bench(args) => bench::run(&args, registry)?,
         Command::Plan(args) => plan::run(&args, registry)?,
         Command::Warm(args) => warm::run(&args, registry)?,

@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use crossgemm::command::junit::JunitFile;
 use crossgemm::command::output::{self, Progress, Seconds};
-use crossgemm::command::selection::{Selection, check_junit_path, device_json};
-use crossgemm_conformance::{junit_document, junit_error, junit_suite};
+use crossgemm::command::selection::{Selection, device_json};
+use crossgemm_conformance::{junit_error, junit_suite};
 use serde_json::{Value, json};
 
 use super::devices::{text, warn_of_idle_devices};
@@ -22,13 +23,12 @@ pub struct Args {
 
     /// Also write the results to FILE as JUnit XML, with a suite for each rank
     #[arg(long, value_name = "FILE")]
-    junit: Option<PathBuf>,
+    pub(super) junit: Option<PathBuf>,
 }
 
 /// Tells whether cases ran on every rank and all passed.
-pub fn run(args: &Args, session: &mut Session) -> Result<bool> {
-    let junit = args.junit.as_deref().filter(|_| session.leads());
-    session.step(|| junit.map_or(Ok(()), check_junit_path))?;
+pub fn run(args: &Args, session: &mut Session, junit: Option<&JunitFile>) -> Result<bool> {
+    let junit = junit.filter(|_| session.leads());
     let wants_junit = session.group.exchange(&junit.is_some())[0];
     let place = session.place(&args.rank.backend);
     warn_of_idle_devices(session, &place);
@@ -59,10 +59,7 @@ pub fn run(args: &Args, session: &mut Session) -> Result<bool> {
     } else if session.leads() {
         print(&ranks, session)?;
     }
-    if let Some(path) = junit {
-        std::fs::write(path, junit_document(suites.into_iter().flatten()))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
+    junit.map_or(Ok(()), |junit| junit.write(suites.into_iter().flatten()))?;
     Ok(success)
 }
 

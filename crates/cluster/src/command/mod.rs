@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use crossgemm::command::junit::JunitFile;
 use crossgemm::command::output;
 use crossgemm::{Error, Registry};
 
@@ -95,10 +96,24 @@ impl Job {
 pub fn main() -> ExitCode {
     let launch = Launch::detect();
     let speaks = launch.as_ref().is_none_or(|launch| launch.rank == 0);
-    match Cli::try_parse() {
-        Ok(Cli { command: Command::Job(job), plugin_path }) => together(Ok(&job), &plugin_path),
+    let cli = Cli::try_parse();
+    let junit = match &cli {
+        _ if !speaks => Ok(None),
+        Ok(Cli { command: Command::Job(Job::Conform(args)), .. }) => {
+            args.junit.as_deref().map(JunitFile::begin).transpose()
+        }
+        Ok(_) => Ok(None),
+        Err(error) => {
+            JunitFile::fail_usage(error);
+            Ok(None)
+        }
+    };
+    match cli {
+        Ok(Cli { command: Command::Job(job), plugin_path }) => {
+            together(Ok(&job), &plugin_path, &junit)
+        }
         // The other ranks' arguments may be good, and they would wait for this one.
-        Err(error) if error.use_stderr() && launch.is_some() => together(Err(error), &[]),
+        Err(error) if error.use_stderr() && launch.is_some() => together(Err(error), &[], &junit),
         _ if !speaks => ExitCode::SUCCESS,
         Err(error) => error.exit(),
         Ok(Cli { command: Command::Plan(args), plugin_path }) => {
@@ -125,7 +140,15 @@ fn registry(paths: &[PathBuf]) -> crossgemm::Result<&'static Registry> {
 }
 
 /// Takes this rank through a job. Every rank meets the same error, and only rank 0 prints it.
-fn together(job: Result<&Job, clap::Error>, plugin_path: &[PathBuf]) -> ExitCode {
+fn together(
+    job: Result<&Job, clap::Error>,
+    plugin_path: &[PathBuf],
+    junit: &Result<Option<JunitFile>>,
+) -> ExitCode {
+    let report = |error: &anyhow::Error| {
+        junit.iter().flatten().for_each(|junit| junit.fail(error));
+        report(error)
+    };
     let (failure, timeout) = match &job {
         Ok(job) => (ExitCode::FAILURE, job.name_and_flags().1.timeout),
         Err(_) => (ExitCode::from(2), seconds(DEFAULT_TIMEOUT).unwrap_or_default()),
@@ -142,12 +165,13 @@ fn together(job: Result<&Job, clap::Error>, plugin_path: &[PathBuf]) -> ExitCode
             Error::invalid(error.to_string().trim_start_matches("error: ").trim_end())
         }))?;
         group.require_same(&[("the subcommand", &job.name_and_flags().0)])?;
+        let junit = group.agree(junit.as_ref().map_err(|it| Error::invalid(format!("{it:#}"))))?;
         let registry = group.agree(registry(plugin_path))?;
         let mut session = Session::new(group, registry, &watchdog);
         match job {
             Job::Run(args) => run::run(args, &mut session).map(|()| true),
             Job::Devices(args) => devices::run(args, &mut session).map(|()| true),
-            Job::Conform(args) => conform::run(args, &mut session),
+            Job::Conform(args) => conform::run(args, &mut session, junit.as_ref()),
         }
     };
     let outcome = take_part();

@@ -1,7 +1,8 @@
 //! One rank's part in a job of the command.
 
-use crossgemm::command::{output, signals};
+use crossgemm::command::output;
 use crossgemm::{Error, Registry};
+use crossgemm_tensor_files::remove_partial;
 use mpi::traits::Communicator;
 
 use super::watchdog::Watchdog;
@@ -55,7 +56,7 @@ impl<'a> Session<'a> {
 
     /// Ends the whole job, where `rank` can no longer agree to.
     pub fn abort(&self, rank: usize, why: &str) -> ! {
-        signals::remove_partial();
+        remove_partial();
         let device = self.devices[rank].as_ref().map_or(String::new(), |it| format!(" ({it})"));
         output::note(format_args!("error: {}{device} {why}", self.group.label(rank)));
         self.group.world.abort(1)

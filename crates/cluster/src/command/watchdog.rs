@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crossgemm::command::{output, signals};
+use crossgemm::command::output;
+use crossgemm_tensor_files::remove_partial;
 
 use crate::launcher::Launch;
 
@@ -49,7 +50,7 @@ impl Watchdog {
                 break clock.wait.1;
             }
         };
-        signals::remove_partial();
+        remove_partial();
         let seconds = limit.as_secs();
         output::note(format_args!(
             "error: rank {rank} waited {seconds} s for {what}; if nothing has died, raise --timeout"

@@ -119,13 +119,18 @@ fn listed(args: &Args, device: Device) -> Result<Vec<Shape>> {
     };
     let library = device.library();
     let usual = if library.name() == "cpu" || library.is_explicit_only() { "cpu" } else { "gpu" };
-    let has = |suite: &str| shapes.iter().any(|shape| shape.suite == suite);
+    let has = |suite: &str| shapes.iter().any(|shape| shape.suite.eq_ignore_ascii_case(suite));
     let suite = args.suite.as_deref().unwrap_or(if has(usual) { usual } else { "all" });
-    ensure!(suite == "all" || has(suite), "there are no shapes in the suite `{suite}`");
+    let takes_all = suite.eq_ignore_ascii_case("all");
+    ensure!(takes_all || has(suite), "there are no shapes in the suite `{suite}`");
     let all = shapes.len();
-    shapes.retain(|shape| suite == "all" || shape.suite == suite);
+    shapes.retain(|shape| takes_all || shape.suite.eq_ignore_ascii_case(suite));
     if args.shapes.is_some() && args.suite.is_none() && shapes.len() < all {
-        output::note(format_args!("timing the suite `{suite}`; --suite all times every row"));
+        let others = all - shapes.len();
+        output::note(format_args!(
+            "warning: timing the suite `{suite}`, which leaves out {others} of {all} rows; --suite \
+             all times every row"
+        ));
     }
     Ok(shapes)
 }

@@ -6,10 +6,18 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use crossgemm::Layout;
 
-use super::table::{self, Table};
+use super::table::Table;
 
 /// The suites `cpu` and `gpu` that the project's figures are for.
 pub const PUBLIC: &[u8] = include_bytes!("shapes.csv");
+
+/// The other columns, each with the other names that it goes by.
+const OPTIONAL: &[&[&str]] = &[
+    &["batch", "batch_size", "batch_count", "batches"],
+    &["b_layout", "layout", "layout_b"],
+    &["class"],
+    &["suite"],
+];
 
 /// `batch` products of m×k by k×n. A and C are row-major.
 #[derive(Clone, Debug, Default)]
@@ -27,13 +35,12 @@ pub struct Shape {
 impl Shape {
     /// The rows of a table that has the columns m, n and k.
     pub fn read_all(file: &[u8]) -> Result<Vec<Self>> {
-        let table = Table::read(file, &["m", "n", "k"])?;
+        let table = Table::read(file, &["m", "n", "k"], OPTIONAL)?;
         let mut shapes = Vec::new();
-        for row in &table.rows {
+        for (line, row) in &table.rows {
             let field = |name| table.field(row, name);
             let sides = ["m", "n", "k"].map(|name| field(name).unwrap_or(""));
             let shape = Self::new(field("batch"), sides, field("b_layout"));
-            let line = table::line(row);
             let [suite, class] = ["suite", "class"].map(|name| field(name).unwrap_or("").into());
             shapes.push(Self { suite, class, ..shape.with_context(|| format!("line {line}"))? });
         }
@@ -44,7 +51,14 @@ impl Shape {
     fn new(batch: Option<&str>, [m, n, k]: [&str; 3], b_layout: Option<&str>) -> Result<Self> {
         let side = |text: &str| {
             let digits = text.strip_suffix(".0").unwrap_or(text);
-            let side = digits.parse().ok().filter(|&side: &usize| side > 0);
+            // `1.000` may be a thousand, but `1.000e+03`, as NumPy writes it, is clear.
+            let scientific = text.parse().ok().filter(|_| text.contains(['e', 'E']));
+            let whole = scientific.filter(|&side: &f64| side as u32 as f64 == side);
+            let side = digits
+                .parse()
+                .ok()
+                .or(whole.map(|side| side as usize))
+                .filter(|&side: &usize| side > 0);
             side.with_context(|| format!("`{text}` is not a positive whole number"))
         };
         let b_transposed = match b_layout.map(str::to_ascii_lowercase).as_deref() {

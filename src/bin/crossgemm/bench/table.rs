@@ -1,41 +1,72 @@
 //! A table of text, as people type it and spreadsheets save it.
 
 use anyhow::{Result, bail, ensure};
+use crossgemm::command::output;
 use csv::StringRecord;
 
 /// What a spreadsheet writes for a formula that failed. Any other `#` starts a comment line.
 const FAILED_FORMULAS: [&str; 6] = ["#DIV/0!", "#N/A", "#NAME?", "#NUM!", "#REF!", "#VALUE!"];
 
+const DELIMITERS: [u8; 3] = *b",;\t";
+
 pub struct Table {
     names: Vec<String>,
-    pub rows: Vec<StringRecord>,
+    /// Each with the number of its line.
+    pub rows: Vec<(u64, StringRecord)>,
 }
 
 impl Table {
     /// Reads the rows below the first one that names all the `needed` columns. Commas, semicolons
-    /// or tabs separate the fields.
-    pub fn read(file: &[u8], needed: &[&str]) -> Result<Self> {
+    /// or tabs separate the fields. It warns of what it leaves out and the writer may have meant.
+    pub fn read(file: &[u8], needed: &[&str], optional: &[&[&str]]) -> Result<Self> {
         let text = decode(file);
-        // Comments are blanked, not dropped, so that the lines keep their numbers.
-        let lines: Vec<_> = text.split_inclusive('\n').map(without_comment).collect();
-        let text = lines.concat();
-        for delimiter in *b",;\t" {
-            let mut reader = csv::ReaderBuilder::new();
-            reader.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
-            let rows = reader.from_reader(text.as_bytes()).into_records();
-            let mut rows = rows.flatten().filter(|row| row.iter().any(|field| !field.is_empty()));
-            let is_header = |names: &Vec<_>| needed.iter().all(|name| names.contains(&key(name)));
-            let header = rows.by_ref().map(|row| row.iter().map(key).collect()).find(is_header);
-            let Some(names) = header else { continue };
-            let rows: Vec<_> = rows.collect();
-            for row in &rows {
-                let (line, fields, columns) = (line(row), row.len(), names.len());
+        let lines: Vec<_> = text.lines().collect();
+        let starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1));
+        let mut starts = Vec::from_iter(starts.zip(&lines).enumerate());
+        // A header may start with `#` too, as NumPy's `savetxt` writes it, but a plain one wins.
+        starts.sort_by_key(|(_, (_, line))| is_comment(line));
+        let mut candidates = starts.into_iter().flat_map(|start| DELIMITERS.map(|it| (start, it)));
+        let header = candidates.find_map(|((number, (start, line)), delimiter)| {
+            line.find(delimiter as char)?;
+            let cells = records(&text[start..], delimiter).next()?;
+            let names_all = needed.iter().all(|name| cells.iter().any(|cell| key(cell) == *name));
+            names_all.then(|| (number + cells.as_slice().matches('\n').count(), delimiter, cells))
+        });
+        let Some((above, delimiter, header)) = header else {
+            bail!("no line names the columns {}", needed.join(", "))
+        };
+        let names = columns(&header, needed, optional)?;
+
+        let is_row = |line: &str| line.matches(delimiter as char).count() + 1 >= names.len();
+        // Other lines are blanked, not dropped, so that the rows keep their numbers.
+        let mut body = "\n".repeat(above + 1);
+        for (number, line) in (1..).zip(&lines).skip(above + 1) {
+            if !is_comment(line) {
+                body += line;
+            } else if is_row(line) {
+                warn(format!("line {number} is a comment; if it is a row, quote its first cell"));
+            }
+            body.push('\n');
+        }
+        // An open quote swallows the rest of the file, and so this last row.
+        body += &(delimiter as char).to_string().repeat(names.len());
+
+        let mut rows = Vec::new();
+        for row in records(&body, delimiter) {
+            // A record's position is that of the empty lines before it.
+            let (line, byte) = row.position().map_or((0, 0), |at| (at.line(), at.byte() as usize));
+            let line = line + body[byte..].bytes().take_while(|&byte| byte == b'\n').count() as u64;
+            let (fields, columns) = (row.len(), names.len());
+            let swallows = row.iter().any(|field| field.lines().skip(1).any(is_row));
+            ensure!(!swallows, "line {line} opens a quote that is not closed");
+            let row = StringRecord::from_iter(row.iter().map(str::trim));
+            if row.iter().any(|field| !field.is_empty()) {
                 let fits = fields >= columns && row.iter().skip(columns).all(str::is_empty);
                 ensure!(fits, "line {line} has {fields} fields, but there are {columns} columns");
+                rows.push((line, row));
             }
-            return Ok(Self { names, rows });
         }
-        bail!("no line names the columns {}", needed.join(", "))
+        Ok(Self { names, rows })
     }
 
     /// The row's entry in a column, unless it is empty or there is no such column.
@@ -45,8 +76,32 @@ impl Table {
     }
 }
 
-pub fn line(row: &StringRecord) -> u64 {
-    row.position().map_or(0, csv::Position::line)
+fn records(text: &str, delimiter: u8) -> impl Iterator<Item = StringRecord> {
+    let mut reader = csv::ReaderBuilder::new();
+    reader.delimiter(delimiter).has_headers(false).flexible(true);
+    reader.from_reader(text.as_bytes()).into_records().flatten()
+}
+
+/// The [`key`] of each column, under the first of its names.
+fn columns(header: &StringRecord, needed: &[&str], optional: &[&[&str]]) -> Result<Vec<String>> {
+    let known = needed.iter().map(std::slice::from_ref).chain(optional.iter().copied());
+    let mut names = Vec::new();
+    for cell in header {
+        let found = known.clone().find(|names| names.iter().any(|name| key(name) == key(cell)));
+        let name = found.map_or(String::new(), |names| key(names[0]));
+        if let Some([first, ..]) = found {
+            ensure!(!names.contains(&name), "two columns give `{first}`");
+        } else if !key(cell).is_empty() {
+            let known = Vec::from_iter(known.clone().map(|names| names[0])).join(", ");
+            warn(format!("the column `{}` is ignored; the known ones are {known}", cell.trim()));
+        }
+        names.push(name);
+    }
+    Ok(names)
+}
+
+fn warn(warning: String) {
+    output::note(format_args!("warning: {warning}"));
 }
 
 /// `B Layout` and `b_layout` are one name.
@@ -54,9 +109,8 @@ fn key(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
-fn without_comment(line: &str) -> &str {
-    let failed = FAILED_FORMULAS.iter().any(|failure| line.starts_with(failure));
-    if line.starts_with('#') && !failed { "\n" } else { line }
+fn is_comment(line: &str) -> bool {
+    line.starts_with('#') && !FAILED_FORMULAS.iter().any(|failure| line.starts_with(failure))
 }
 
 /// UTF-16 by its byte-order mark, or else UTF-8, with every line ending in `\n`.

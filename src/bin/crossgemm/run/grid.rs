@@ -56,6 +56,14 @@ impl Grid {
         }
     }
 
+    /// Shrinks the panels until their part of C has at most `limit` elements.
+    pub fn fit_output(&mut self, limit: usize) {
+        let [batch, m, n, _] = &mut self.panel;
+        *n = evenly(*n, limit.isqrt().max(limit / (*m).max(1)));
+        *m = evenly(*m, limit / (*n).max(1));
+        *batch = evenly(*batch, limit / (*m * *n).max(1));
+    }
+
     /// Halves slow panels for as long as their estimates say that almost nothing is lost by it.
     pub fn fit_time(&mut self, estimate: &dyn Fn([Layout; 3]) -> Option<f64>) {
         let layouts = self.layouts;

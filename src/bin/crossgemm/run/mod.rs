@@ -13,7 +13,7 @@ use crossgemm::command::flags::Method;
 use crossgemm::command::job::{self, Formula, Job};
 use crossgemm::command::output::Progress;
 use crossgemm::command::signals;
-use crossgemm_tensor_files::{Buffer, Draft};
+use crossgemm_tensor_files::Buffer;
 
 #[derive(clap::Args)]
 #[command(after_help = job::HELP)]
@@ -43,20 +43,18 @@ pub struct Args {
 
 pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     signals::report_file_faults();
-    let job = Job::new(&args.formula)?;
+    let job = Job::new(&args.formula, args.method.precision)?;
     let gemm = args.method.gemm(args.backend.as_deref(), registry)?;
     let mut result = Buffer::zeroed(job.output_bytes()).with_context(|| job.describe_output())?;
     // A bad name or a full disk shows now. The real draft comes last, so that a process that is
-    // killed while it computes leaves nothing behind.
-    let draft = || Draft::create(&args.formula.output, job.out_dtype, job.output.shape());
-    drop(draft()?);
+    // killed while it computes leaves nothing behind, on any file system.
+    drop(job.draft(&args.formula)?);
 
     let start = Instant::now();
     let report = panels::multiply(&job, args, &gemm, &mut result)?;
     let seconds = start.elapsed().as_secs_f64();
 
-    let draft = draft()?;
-    signals::remove_if_stopped(draft.path());
+    let draft = job.draft(&args.formula)?;
     let progress = Progress::new(format!("writing {}", args.formula.output.display()), None);
     draft.writer().write_at(0, &result)?;
     draft.commit()?;

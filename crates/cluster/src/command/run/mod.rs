@@ -6,9 +6,6 @@ mod schedule;
 mod summary;
 mod worker;
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
@@ -58,11 +55,15 @@ pub struct Args {
 
 pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     signals::report_file_faults();
+    #[cfg(target_os = "linux")]
+    if session.group.size() > 1 {
+        signals::remove_partial_if_orphaned();
+    }
     let share = || Some(available_memory()? / 2 / session.group.neighbours().count() as u64);
     let budget = args.memory.map(|size| size.0).or_else(share).unwrap_or(1 << 30) as usize;
     let (job, panels, terms) = session.step(|| {
-        let job = Job::new(&args.formula)?;
-        let panels = Panels::fit(job.matmul.layouts(), job.dtype, job.out_dtype, budget)?;
+        let job = Job::new(&args.formula, args.method.precision)?;
+        let panels = Panels::fit(job.matmul.layouts(), job.dtype, job.element_bytes(), budget)?;
         let terms = terms(args, &job)?;
         Ok((job, panels, terms))
     })?;
@@ -146,26 +147,25 @@ fn describe(tensor: &Tensor) -> Result<[String; 2]> {
     Ok([form, format!("the sample hash {:016x}", values.iter().fold(1, mix))])
 }
 
-/// Rank 0 starts the output under a temporary name, and every rank opens it.
+/// Rank 0 starts the output, and every rank opens it. It stays without a name, so that no kill can
+/// leave it behind, if all of them reach it that way.
 fn open_output(args: &Args, job: &Job, session: &Session) -> Result<(Option<Draft>, Writer)> {
-    let (name, leads) = (&args.formula.output, session.leads());
-    let draft = session.step(|| {
-        if !leads {
-            return Ok(None);
-        }
-        let draft = Draft::create(name, job.out_dtype, job.output.shape())?;
-        signals::remove_if_stopped(draft.path());
-        draft.writer().sync()?;
-        Ok(Some(draft))
-    })?;
-    let own = draft.as_ref().map(|draft| draft.path().as_os_str().as_bytes().to_vec());
-    let path = session.group.exchange(&own).swap_remove(0).unwrap_or_default();
-    let path = PathBuf::from(OsString::from_vec(path));
-    // If rank 0 is killed, the launcher stops the others, and any of them can clear up.
-    signals::remove_if_stopped(&path);
-    let writer = session.step(|| {
+    let leads = session.leads();
+    let mut draft = session.step(|| leads.then(|| job.draft(&args.formula)).transpose())?;
+    let join = |draft: &Option<Draft>| {
+        let address = session.group.exchange(&draft.as_ref().map(Draft::address)).swap_remove(0);
+        let address = address.expect("rank 0 has the draft");
         let remedy = "the output's folder must be on storage that all ranks share, under one path";
-        Writer::join(&path).map_err(|error| anyhow!("{error}; {remedy}"))
-    })?;
-    Ok((draft, writer.named(name)))
+        session.step(|| {
+            Writer::join(&address, &args.formula.output)
+                .map_err(|error| anyhow!("{error}; {remedy}"))
+        })
+    };
+    let is_one_node = session.group.neighbours().count() == session.group.size();
+    if is_one_node && let Ok(writer) = join(&draft) {
+        return Ok((draft, writer));
+    }
+    session.step(|| Ok(draft.as_mut().map_or(Ok(()), Draft::publish)?))?;
+    let writer = join(&draft)?;
+    Ok((draft, writer))
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use crossgemm::command::blocks::Block;
 use crossgemm::{DType, Layout};
 use crossgemm_broadcast::Matmul;
 use crossgemm_tensor_files::Bytes;
@@ -20,9 +21,6 @@ pub struct Panels {
     pub may_pack: bool,
 }
 
-/// Matrices in a file: the offset of the first element, and their layout.
-pub type Block = (usize, Layout);
-
 /// Some rows of A, with the B and C that go with them.
 #[derive(Clone, Copy, Debug)]
 pub struct Strip {
@@ -32,11 +30,11 @@ pub struct Strip {
 }
 
 impl Panels {
-    pub fn fit([a, b, c]: [Layout; 3], dtype: DType, out: DType, budget: usize) -> Result<Self> {
+    pub fn fit([a, b, c]: [Layout; 3], dtype: DType, out: usize, budget: usize) -> Result<Self> {
         let (m, n) = (c.rows().max(1), c.cols().max(1));
         // A row of A and a column of B are equally long.
         let line = a.cols().saturating_mul(dtype.size());
-        let row = |cols: usize| line.saturating_add(cols.saturating_mul(out.size()));
+        let row = |cols: usize| line.saturating_add(cols.saturating_mul(out));
         let whole = line.saturating_mul(n);
         if whole <= budget / 4 * 3 && row(n) <= budget - whole {
             let room = (budget - whole).min(ENOUGH);
@@ -142,7 +140,7 @@ mod tests {
             let count = c.count().unwrap();
             let rows = count / matmul.layouts()[2].cols();
             for budget in [48, 100, 333, 700, 1500, 1 << 20] {
-                let panels = Panels::fit(matmul.layouts(), DType::F32, DType::F32, budget).unwrap();
+                let panels = Panels::fit(matmul.layouts(), DType::F32, 4, budget).unwrap();
                 let mut written = Vec::new();
                 for piece in [0..1, 1..rows / 2, rows / 2..rows] {
                     for strip in panels.strips(&matmul, piece) {

@@ -4,15 +4,18 @@ use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
+use crossgemm::command::blocks::{self, Block};
 use crossgemm::command::job::{Job, USE_FLOATS};
-use crossgemm::{DType, Device, Error, ErrorKind, Layout, MatMut, MatRef, Product, Weights};
+use crossgemm::{
+    Activation, DType, Device, Error, ErrorKind, Layout, MatMut, MatRef, Product, Weights,
+};
 
 use crossgemm_tensor_files::{Buffer, Tensor, Writer};
 use serde::{Deserialize, Serialize};
 
 use super::Args;
 use super::files::{self, Elements};
-use super::panels::{Block, Panels};
+use super::panels::Panels;
 use super::schedule::{Order, Report};
 use crate::command::watch::{Line, pulse};
 use crate::placement::own_status;
@@ -119,7 +122,7 @@ impl<'a> Worker<'a> {
                     c,
                     first_col,
                 )?;
-                files::write(self.writer, c, &result, job.out_dtype)?;
+                blocks::write(c, &result, job.out_dtype, |at, run| self.writer.write_at(at, run))?;
                 pulse();
             }
             self.writer.start_sync();
@@ -172,16 +175,17 @@ impl<'a> Worker<'a> {
     fn multiply(&mut self, a: MatRef, c: Block, first_col: usize) -> Result<Buffer, Fault> {
         let (job, args) = (self.job, self.args);
         let dense = Layout::row_major(c.1.rows(), c.1.cols()).stacked(c.1.batch());
-        let mut result =
-            Buffer::zeroed(c.1.batch() * c.1.rows() * c.1.cols() * job.out_dtype.size())?;
-        if let Some((tensor, axes)) = job.c.as_ref().filter(|_| job.beta != 0.0) {
-            files::read_addend(tensor, axes, c, job.out_dtype, &mut result)?;
-            self.work.read_bytes +=
-                (result.len() / job.out_dtype.size() * tensor.stored().size()) as u64;
+        let (count, out) = (c.1.batch() * c.1.rows() * c.1.cols(), job.device_dtype());
+        let (mut result, is_fused) = (Buffer::zeroed(count * out.size())?, !job.has_host_epilogue);
+        if let Some((tensor, axes)) = &job.c {
+            if is_fused {
+                blocks::read_addend(tensor, axes, c, out, &mut result)?;
+            }
+            self.work.read_bytes += (count * tensor.stored().size()) as u64;
         }
         let (row, wide) = (Layout::row_major(1, c.1.cols()), job.dtype.accumulator());
-        let bias =
-            job.bias.as_ref().map(|bias| self.read(bias, (first_col, row), wide)).transpose()?;
+        let bias = job.bias.as_ref().filter(|_| is_fused);
+        let bias = bias.map(|bias| self.read(bias, (first_col, row), wide)).transpose()?;
         let bias =
             bias.as_ref().map(|(bias, _)| MatRef::from_bytes(bias, wide, 0, row)).transpose()?;
         let b = match &self.right.as_ref().expect("B was loaded").1 {
@@ -190,10 +194,10 @@ impl<'a> Worker<'a> {
             }
             Right::Resident(weights) => weights.into(),
         };
-        let product = Product::new(a, b, MatMut::from_bytes(&mut result, job.out_dtype, 0, dense)?)
+        let product = Product::new(a, b, MatMut::from_bytes(&mut result, out, 0, dense)?)
             .alpha(args.formula.alpha)
-            .beta(job.beta)
-            .activation(args.formula.activation)
+            .beta(if is_fused { job.beta } else { 0.0 })
+            .activation(if is_fused { args.formula.activation } else { Activation::None })
             .precision(args.method.precision)
             .threads(self.threads)
             .kernel(args.kernel.as_deref().unwrap_or(""));
@@ -206,6 +210,9 @@ impl<'a> Worker<'a> {
             _ => Fault::Device(error),
         })?;
         self.work.kernel = Some(report.kernel().to_owned());
-        Ok(result)
+        if is_fused {
+            return Ok(result);
+        }
+        Ok(blocks::finish(job, args.formula.activation, c, first_col, &result)?)
     }
 }
