@@ -18,6 +18,8 @@ mod matrix;
 mod ndarray;
 mod options;
 mod product;
+#[doc(hidden)]
+pub mod strided;
 mod validate;
 mod view;
 
