@@ -1,11 +1,20 @@
 #!/usr/bin/env bash
-# Compiles every CUDA kernel for each architecture. Running them needs a GPU; see docs/cuda.md.
+# Compiles the CUDA kernels with three releases of NVRTC, and fails on any warning or spill.
+# Running them needs a GPU; see docs/cuda.md.
 source .ci/lib.sh
 
-pip_install nvidia-cuda-nvrtc==13.0.88
-work="$(mktemp -d)"
-trap 'rm -rf "$work"' EXIT
+# Takes a pip requirement, then the kernels as crates/backend-cuda/src/compiler/tests.rs reads them.
+check() {
+    local nvrtc=$tools/$1
+    [ -d "$nvrtc" ] || pip_install --no-deps --target "$nvrtc" "$1"
+    CROSSGEMM_NVRTC=$(find "$nvrtc" -name 'libnvrtc.so.1[0-9]') \
+        CHECK_KERNELS=${CHECK_KERNELS:-${*:2}} CHECK_LOGS=$tools/nvrtc-logs RUST_BACKTRACE=0 \
+        cargo test --locked --quiet -p crossgemm-cuda --lib -- --ignored without_warnings || failed=1
+}
 
-for arch in sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120; do
-    CROSSGEMM_CACHE_DIR="$work/$arch" cargo run --locked --quiet -- warm --backend cuda --arch "$arch"
-done
+# Every kernel for every architecture would take too long, and a tile's layouts differ little.
+failed=0
+check nvidia-cuda-nvrtc==13.0.88 sm_90:all sm_75:sample sm_80:sample sm_120:sample sm_{86,89,100}:f16-mk-nk
+check nvidia-cuda-nvrtc-cu12==12.8.93 sm_90:sample
+check nvidia-cuda-nvrtc-cu12==12.1.105 sm_90:sample
+exit $failed

@@ -1,6 +1,7 @@
 //! The Rust API as a program uses it, on the built-in back ends and on plugins.
 #![cfg(feature = "cpu")]
 
+mod busy_gpu;
 mod discovery;
 mod limits;
 mod misaligned;

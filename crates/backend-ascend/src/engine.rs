@@ -2,9 +2,11 @@
 
 use std::sync::OnceLock;
 
+use crossgemm_accelerator::Output;
 use crossgemm_api::backend::{Buffer, Engine, Estimate, Problem, Queue, Spec};
 use crossgemm_api::{Error, Facts, Result};
 
+use crate::acl::{enter, guarded};
 use crate::cann::VISIBLE_DEVICES;
 use crate::chip::Chip;
 use crate::kernel::BLOCKS;
@@ -70,10 +72,13 @@ impl AscendEngine {
 
 impl Engine for AscendEngine {
     fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        if crossgemm_reproducible::applies(problem) {
-            return reproducible::multiply(self.npu()?, problem);
-        }
-        self.npu()?.gemm(problem)
+        guarded(|| {
+            let npu = self.npu().map_err(Error::with_output_untouched)?;
+            match crossgemm_reproducible::applies(problem) {
+                true => Output::watch(|output| reproducible::multiply(npu, problem, output)),
+                false => npu.gemm(problem),
+            }
+        })
     }
 
     fn describe(&self) -> Facts {
@@ -96,7 +101,7 @@ impl Engine for AscendEngine {
                 if let Some(version) = npu.context.runtime().version() {
                     facts.set("acl_version", version);
                 }
-                facts.set("compiler", npu.toolchain.version());
+                facts.set("compiler", guarded(|| Ok(npu.toolchain.version())).unwrap_or("none"));
                 facts.set("cube_relu", npu.target.cube_relu);
             }
         }
@@ -114,7 +119,7 @@ impl Engine for AscendEngine {
         if crossgemm_reproducible::applies(spec) {
             return reproducible::estimate(self, spec);
         }
-        let (npu, target) = self.so_far();
+        let (_inside, (npu, target)) = (enter()?, self.so_far());
         let plan = Plan::new(spec, target)?;
         npu.map_or(Ok(()), |npu| npu.context.check_health())?;
         let mut kernels: Vec<_> = plan.steps.iter().map(|step| step.call.kernel()).collect();
@@ -139,13 +144,13 @@ impl Engine for AscendEngine {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
-        let mut buffer = self.npu()?.context.buffer(bytes)?;
+        let mut buffer = guarded(|| self.npu()?.context.buffer(bytes))?;
         buffer.clear()?;
         Ok(Box::new(buffer))
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(self.npu()?.context.stream()?))
+        Ok(Box::new(guarded(|| self.npu()?.context.stream())?))
     }
 }
 

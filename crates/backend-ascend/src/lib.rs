@@ -29,6 +29,7 @@ use std::sync::LazyLock;
 use crossgemm_api::backend::{Backend, Spec};
 use crossgemm_api::{Facts, Result};
 
+use acl::guarded;
 use cann::Cann;
 use chip::Chip;
 pub use engine::AscendEngine;
@@ -48,7 +49,7 @@ impl Backend for Ascend {
     type Engine = AscendEngine;
 
     fn device_count() -> Result<u32> {
-        CANN.device_count()
+        guarded(|| CANN.device_count())
     }
 
     fn open(_: u32) -> Result<AscendEngine> {
@@ -56,7 +57,7 @@ impl Backend for Ascend {
     }
 
     unsafe fn open_for_table(ordinal: u32) -> Result<AscendEngine> {
-        CANN.open(ordinal).map(AscendEngine::started)
+        guarded(|| CANN.open(ordinal)).map(AscendEngine::started)
     }
 
     fn plan(arch: Option<&str>, spec: &Spec) -> Result<Facts> {
@@ -70,7 +71,7 @@ impl Backend for Ascend {
     fn warm(arch: Option<&str>, out: Option<&Path>, progress: &mut dyn FnMut(&str)) -> Result<()> {
         // Every known chip runs the same code.
         arch.map(Chip::named).transpose()?;
-        CANN.toolchain().warm(&Kernel::units(), out, progress)
+        guarded(|| CANN.toolchain().warm(&Kernel::units(), out, progress))
     }
 }
 
@@ -86,7 +87,7 @@ impl Backend for AscendSim {
     type Engine = AscendEngine;
 
     fn device_count() -> Result<u32> {
-        sim::device_count()
+        guarded(sim::device_count)
     }
 
     fn open(ordinal: u32) -> Result<AscendEngine> {
@@ -94,7 +95,7 @@ impl Backend for AscendSim {
     }
 
     unsafe fn open_for_table(ordinal: u32) -> Result<AscendEngine> {
-        sim::open(ordinal)
+        guarded(|| sim::open(ordinal))
     }
 
     fn plan(arch: Option<&str>, spec: &Spec) -> Result<Facts> {
@@ -103,6 +104,6 @@ impl Backend for AscendSim {
 
     fn warm(arch: Option<&str>, out: Option<&Path>, progress: &mut dyn FnMut(&str)) -> Result<()> {
         arch.map(Chip::named).transpose()?;
-        sim::warm(out, progress)
+        guarded(|| sim::warm(out, progress))
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crossgemm_accelerator::lock;
+use crossgemm_accelerator::{Output, lock};
 use crossgemm_api::backend::{Buffer as _, Problem};
 use crossgemm_api::{Error, ErrorKind, Result};
 
@@ -93,19 +93,25 @@ impl Npu {
 
     /// Computes the problem as planned for `target`, with the kernels that `entries` gives.
     pub fn run(&self, problem: &Problem, target: Target, entries: Entries) -> Result<&'static str> {
-        let plan = Plan::new(problem, target)?;
-        self.context.check_health()?;
-        let entries: Result<Vec<_>> = plan.steps.iter().map(|s| entries(s.call.kernel())).collect();
-        let stream = self.stream_of(problem);
-        let run = Run { plan: &plan, entries: entries?, problem, stream };
-        if plan.staging.iter().any(Option::is_some) {
-            run.through_host(&self.context)?;
-        } else if plan.scratch.is_empty() {
-            run.queue(&Default::default(), &[])?;
-        } else {
-            run.in_workspace(&self.context, &mut lock(&self.workspace))?;
-        }
-        Ok(plan.name())
+        Output::watch(|output| {
+            let plan = Plan::new(problem, target)?;
+            self.context.check_health()?;
+            let entries: Result<Vec<_>> =
+                plan.steps.iter().map(|s| entries(s.call.kernel())).collect();
+            let stream = self.stream_of(problem);
+            let run = Run { plan: &plan, entries: entries?, problem, stream };
+            if plan.staging[3].is_none() {
+                output.touch();
+            }
+            if plan.staging.iter().any(Option::is_some) {
+                run.through_host(&self.context, output)?;
+            } else if plan.scratch.is_empty() {
+                run.queue(&Default::default(), &[])?;
+            } else {
+                run.in_workspace(&self.context, &mut lock(&self.workspace))?;
+            }
+            Ok(plan.name())
+        })
     }
 }
 
@@ -119,7 +125,7 @@ struct Run<'a> {
 
 impl Run<'_> {
     /// Uploads the host operands, computes, and waits for the result.
-    fn through_host(&self, context: &Context) -> Result<()> {
+    fn through_host(&self, context: &Context, output: &Output) -> Result<()> {
         if self.problem.stream() != 0 {
             // The caller's own work on the stream may still be writing a host operand.
             self.stream.synchronize()?;
@@ -138,6 +144,7 @@ impl Run<'_> {
         self.queue(&staged, &scratch)?;
         self.stream.synchronize()?;
         if let (Some(buffer), Some(staging)) = (&staged[3], self.plan.staging[3]) {
+            output.touch();
             // SAFETY: a problem has its output to itself.
             unsafe { staging.download(buffer, self.problem.c().ptr()) }?;
         }

@@ -1,6 +1,7 @@
 //! Reproducible products. The cube multiplies int8 slices, which the host cuts and combines, so
 //! resident operands are copied to the host and a call always waits for its result.
 
+use crossgemm_accelerator::Output;
 use crossgemm_api::backend::{Engine, Estimate, Memory, Operand, Problem, Spec};
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 use crossgemm_reproducible::{Host, Plan};
@@ -60,25 +61,27 @@ impl Block {
 struct Lender<'a> {
     npu: &'a Npu,
     threads: usize,
+    output: &'a Output,
 }
 
 impl Host for Lender<'_> {
     fn multiply(&self, problem: &Problem) -> Result<&'static str> {
-        self.npu.gemm(problem)
+        // The host combines the sums into C next.
+        self.npu.gemm(problem).inspect(|_| self.output.touch())
     }
 
     fn spread(&self, threads: usize, work: &(dyn Fn() + Sync)) {
         std::thread::scope(|scope| {
             for _ in 1..threads.min(self.threads) {
                 // The others take over the share of a thread that the system refuses.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, work);
+                let _ = std::thread::Builder::new().stack_size(2 << 20).spawn_scoped(scope, work);
             }
             work();
         });
     }
 }
 
-pub fn multiply(npu: &Npu, problem: &Problem) -> Result<&'static str> {
+pub fn multiply(npu: &Npu, problem: &Problem, output: &Output) -> Result<&'static str> {
     // What would be declined is declined before anything is copied.
     plan::Plan::new(&plan(problem)?.int8_work()?.0, npu.target)?;
     npu.context.check_health()?;
@@ -108,10 +111,11 @@ pub fn multiply(npu: &Npu, problem: &Problem) -> Result<&'static str> {
     let plan = plan(&bias.map_or(Ok(spec), |bias| spec.with_bias(bias))?)?;
 
     let mut scratch = Block::new(plan.scratch_bytes())?;
-    let lender = Lender { npu, threads: threads(problem) };
+    let lender = Lender { npu, threads: threads(problem), output };
     // SAFETY: each operand that is used is the problem's own on the host, or a copy.
     let kernel = unsafe { plan.run_on_host(scratch.first(), &lender) }?;
 
+    output.touch();
     if let Some((operand, staging)) = resident[3] {
         for (dense, offset, bytes) in staging.runs() {
             let to = operand.ptr().wrapping_offset(offset).addr();

@@ -21,6 +21,8 @@ pub use places::{installed_folders, is_world_writable, own_file};
 use sha2::{Digest, Sha256};
 
 const HEADER: &[u8; 12] = b"CGKERNEL\x01\0\0\0";
+/// How the name of an entry starts while it is being written.
+const DRAFT: &str = ".crossgemm-draft-";
 /// A hundred times the largest kernel.
 const LARGEST_ENTRY: u64 = 128 << 20;
 
@@ -116,7 +118,8 @@ impl Cache {
             if is_world_writable(folder) {
                 return Err(io::Error::other("anyone can write it, so kernels there are ignored"));
             }
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            remove_abandoned_drafts(folder);
+            let mut file = tempfile::NamedTempFile::with_prefix_in(DRAFT, folder)?;
             file.write_all(&[HEADER, &Sha256::digest(code)[..], code].concat())?;
             #[cfg(unix)]
             file.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
@@ -124,6 +127,18 @@ impl Cache {
             Ok(())
         };
         publish().map_err(|e| io::Error::new(e.kind(), format!("{}: {e}", folder.display())))
+    }
+}
+
+/// Writing an entry takes milliseconds, so an old draft is that of a process that was killed.
+fn remove_abandoned_drafts(folder: &Path) {
+    for file in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if file.file_name().to_string_lossy().starts_with(DRAFT)
+            && age().is_some_and(|age| age.as_secs() > 600)
+        {
+            let _ = std::fs::remove_file(file.path());
+        }
     }
 }
 
@@ -211,6 +226,19 @@ mod tests {
             );
             assert_eq!(compiled(&cache, &key(), "13.0", b"code"), b"code");
         }
+    }
+
+    #[test]
+    fn a_killed_writers_draft_is_removed_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = [(DRAFT, 3600), (DRAFT, 1), ("notes", 3600)].map(|(prefix, seconds)| {
+            let path = folder.path().join(format!("{prefix}{seconds}"));
+            let then = std::time::SystemTime::now() - std::time::Duration::from_secs(seconds);
+            std::fs::File::create(&path).unwrap().set_modified(then).unwrap();
+            path
+        });
+        compiled(&Cache::at(folder.path()), &key(), "13.0", b"code");
+        assert_eq!(files.map(|path| path.exists()), [false, true, true]);
     }
 
     #[test]

@@ -105,7 +105,7 @@ impl Drop for Buffer {
             // The context keeps a failure for the next caller.
             let _ = self.context.synchronize();
         }
-        let _current = self.context.bind();
+        let Ok(_current) = self.context.bind() else { return };
         let first = std::ptr::without_provenance_mut(self.address);
         // SAFETY: no queued work uses the allocation, and this is its last use.
         let _ = unsafe { acl!(self.context.runtime(), aclrtFree(first)) };

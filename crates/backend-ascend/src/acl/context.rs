@@ -4,10 +4,10 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crossgemm_accelerator::lock;
+use crossgemm_accelerator::{Inside, lock, with_large_stack};
 use crossgemm_api::{Error, Result};
 
-use super::{Runtime, acl, sys, text};
+use super::{Runtime, acl, enter, sys, text};
 
 /// One counted reference to a device.
 pub struct Device {
@@ -20,7 +20,7 @@ pub struct Device {
 impl Runtime {
     /// Opens the device with this id among those that are visible.
     pub fn device(&'static self, id: u32) -> Result<Device> {
-        let _restore = Current::save(self);
+        let _restore = Current::save(self)?;
         // SAFETY: ACL checks the id.
         unsafe { acl!(self, aclrtSetDevice(id as i32)) }?;
         let mut device = Device { runtime: self, id, context: 0 };
@@ -44,6 +44,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
+        let Ok(_inside) = enter() else { return };
         // SAFETY: this pairs with `aclrtSetDevice`, and everything made in the context is gone.
         let _ = unsafe { acl!(self.runtime, aclrtResetDevice(self.id as i32)) };
     }
@@ -64,14 +65,15 @@ pub struct Current {
     runtime: &'static Runtime,
     earlier: sys::aclrtContext,
     thread: PhantomData<*const ()>,
+    _inside: Inside<'static>,
 }
 
 impl Current {
-    fn save(runtime: &'static Runtime) -> Self {
-        let mut earlier = null_mut();
+    fn save(runtime: &'static Runtime) -> Result<Self> {
+        let (_inside, mut earlier) = (enter()?, null_mut());
         // SAFETY: the pointer is to a local. The call fails on a thread that has no context.
         let _ = unsafe { acl!(runtime, aclrtGetCurrentContext(&mut earlier)) };
-        Self { runtime, earlier, thread: PhantomData }
+        Ok(Self { runtime, earlier, thread: PhantomData, _inside })
     }
 }
 
@@ -91,7 +93,7 @@ impl Context {
 
     /// Makes this the calling thread's context until the result is dropped.
     pub(super) fn bind(&self) -> Result<Current> {
-        let mut current = Current::save(self.runtime());
+        let mut current = Current::save(self.runtime())?;
         let ours: sys::aclrtContext = std::ptr::with_exposed_provenance_mut(self.0.device.context);
         if current.earlier == ours {
             current.earlier = null_mut();
@@ -121,7 +123,7 @@ impl Context {
         let _current = self.bind()?;
         // Without the lock, a second waiter could succeed before the first has kept its failure.
         let _waiting = lock(&self.0.waiting);
-        if let Err(error) = call() {
+        if let Err(error) = with_large_stack(call) {
             self.0.failure.get_or_init(|| error);
         }
         self.check_health()

@@ -14,6 +14,7 @@ use std::ffi::{CStr, c_char};
 
 pub use buffer::Buffer;
 pub use context::Context;
+use crossgemm_accelerator::{ForkGuard, Inside, with_large_stack};
 use crossgemm_api::{Error, ErrorKind, Result};
 pub use stream::{Event, Stream, StreamRef};
 
@@ -27,6 +28,19 @@ macro_rules! acl {
     };
 }
 pub(crate) use acl;
+
+/// Enters the code that takes locks: this crate's, the runtime's and the simulator's.
+pub fn enter() -> Result<Inside<'static>> {
+    static GUARD: ForkGuard = ForkGuard::new();
+    let message = "another thread was using an NPU when this process was forked; spawn it instead";
+    GUARD.enter().ok_or_else(|| Error::new(ErrorKind::Unavailable, message).with_output_untouched())
+}
+
+/// Runs a call from outside the back end, whatever its thread's stack and its process's past.
+pub fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _inside = enter()?;
+    with_large_stack(call)
+}
 
 /// The ACL library, initialised. Other code in the process may use ACL too, so it is never
 /// finalised or unloaded.

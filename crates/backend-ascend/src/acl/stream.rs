@@ -74,7 +74,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // The context keeps a failure for the next caller.
         let _ = self.synchronize();
-        let _current = self.context.bind();
+        let Ok(_current) = self.context.bind() else { return };
         // SAFETY: the stream is idle, and this is its last use.
         let _ = unsafe { acl!(self.context.runtime(), aclrtDestroyStream(self.borrow().handle)) };
     }
@@ -134,7 +134,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        let _current = self.context.bind();
+        let Ok(_current) = self.context.bind() else { return };
         // SAFETY: this is its last use, and ACL keeps it until the queued work is done with it.
         let _ = unsafe { acl!(self.context.runtime(), aclrtDestroyEvent(self.raw())) };
     }

@@ -1,7 +1,7 @@
 //! Injected failures come back as errors, leak nothing and leave no wrong result unnoticed.
 
-use crossgemm_api::backend::{Buffer as _, Engine, Memory, Operand, Queue, Spec};
-use crossgemm_api::{Activation, DType, ErrorKind, Layout};
+use crossgemm_api::backend::{Buffer as _, Engine, Memory, Operand, Problem, Queue, Spec};
+use crossgemm_api::{Activation, DType, ErrorKind, Layout, Precision};
 
 use super::rules::Launch;
 use super::{Rig, assert_says, run};
@@ -68,6 +68,36 @@ fn a_fault_or_timeout_in_any_kernel_fails_the_call_and_every_later_one() {
             assert_says(run(&npu, &probe), "the device has failed");
             drop(npu);
             rig.assert_clean();
+        }
+    }
+}
+
+#[test]
+fn a_failed_host_call_says_whether_c_is_untouched() {
+    for (precision, batch) in [(Precision::Native, 1), (Precision::Reproducible, 2)] {
+        for fault in [Fault::OutOfMemory, Fault::LaunchRefused, Fault::Exception] {
+            let rig = Rig::new();
+            let engine = AscendEngine::started(rig.open());
+            let call = || {
+                let (mut a, mut c) = (vec![1f32; 1600 * batch], vec![7f32; 1600 * batch]);
+                let [a_view, c_view] = [&mut a, &mut c].map(|data| {
+                    let layout = Layout::row_major(40, 40).stacked(batch);
+                    Operand::new(DType::F32, layout).at(data.as_mut_ptr().cast(), Memory::Host)
+                });
+                let spec = Spec::from_operands(a_view, a_view, c_view).unwrap();
+                let spec = spec.with_scalars(1.0, 1.0).with_precision(precision);
+                // SAFETY: the operands are the vectors.
+                (engine.gemm(&unsafe { Problem::new(spec) }), c)
+            };
+            assert!(call().1.iter().all(|&x| x == 47.0));
+            for successes in 0.. {
+                rig.inject(fault, successes);
+                let (Err(error), c) = call() else { break };
+                assert_eq!(error.output_untouched(), c.iter().all(|&x| x == 7.0), "{error}");
+                if fault == Fault::Exception {
+                    break;
+                }
+            }
         }
     }
 }

@@ -6,10 +6,10 @@ use std::env;
 use super::*;
 use crate::chip::Chip;
 
-/// A kernel that fails to compile if NVRTC says anything: a spill, or that ptxas has serialised it.
-struct Strict(Kernel);
+/// Compiles a kernel into its log, which tells of spills and of `wgmma` that ptxas has serialised.
+struct Log(Kernel);
 
-impl Job for Strict {
+impl Job for Log {
     fn name(&self) -> &str {
         self.0.name()
     }
@@ -23,18 +23,13 @@ impl Job for Strict {
     }
 
     fn compile(&self) -> Result<Vec<u8>> {
-        let Output { code, log } = self.0.compile_with(&["--ptxas-options=--warn-on-spills"])?;
-        if log.is_empty() {
-            return Ok(code);
-        }
-        let (name, arch, nvrtc) = (self.name(), self.0.arch, self.compiler()?);
-        Err(Error::invalid(format!("{name} for {arch} with {nvrtc}:\n{log}")))
+        Ok(self.0.compile_with(&["--ptxas-options=--warn-on-spills"])?.log.into_bytes())
     }
 }
 
 /// `CHECK_KERNELS` lists `ARCH:all`, `ARCH:sample` (each tile and type in one layout) or `ARCH:TEXT`
-/// (the kernels with TEXT in their names). Those that pass are kept in the folder `CHECK_PASSED`,
-/// and are not compiled again.
+/// (the kernels with TEXT in their names). The logs are kept in the folder `CHECK_LOGS`, so that
+/// only what has changed is compiled again.
 #[test]
 #[ignore = "needs NVRTC; .ci/checks/cuda.sh runs it"]
 fn kernels_compile_without_warnings_or_spills() {
@@ -52,13 +47,19 @@ fn kernels_compile_without_warnings_or_spills() {
                 || (which == "sample" && seen.insert(kind))
                 || source.label.contains(which)
             {
-                kernels.push(Strict(Kernel { source, arch: chip.arch, driver: None }));
+                kernels.push(Log(Kernel { source, arch: chip.arch, driver: None }));
             }
         }
     }
     assert!(!kernels.is_empty(), "no kernel matches {wanted}");
     let temporary = tempfile::tempdir().unwrap();
-    let passed = Cache::at(env::var_os("CHECK_PASSED").unwrap_or(temporary.path().into()));
-    let outcome = compile::warm(&passed, &kernels, None, &mut |_| {});
-    outcome.unwrap_or_else(|error| panic!("{error}"));
+    let logs = Cache::at(env::var_os("CHECK_LOGS").unwrap_or(temporary.path().into()));
+    compile::warm(&logs, &kernels, None, &mut |_| {}).unwrap();
+    let mut warnings = Vec::new();
+    for kernel in &kernels {
+        let (name, arch, nvrtc) = (kernel.name(), kernel.0.arch, kernel.compiler().unwrap());
+        let log = String::from_utf8(logs.cached(&kernel.key(), nvrtc).unwrap()).unwrap();
+        warnings.extend((!log.is_empty()).then(|| format!("{name}, {arch}, {nvrtc}: {log}")));
+    }
+    assert!(warnings.is_empty(), "{}", warnings.join("\n"));
 }

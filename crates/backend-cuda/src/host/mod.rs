@@ -5,9 +5,8 @@ mod copier;
 mod image;
 mod panels;
 
-use std::cell::Cell;
-
 pub(crate) use copier::{Copier, Resident};
+use crossgemm_accelerator::Output;
 use crossgemm_api::backend::{Memory, Operand, Problem, Spec};
 use crossgemm_api::{Error, ErrorKind, Result};
 use image::Image;
@@ -29,22 +28,16 @@ pub(crate) unsafe fn multiply(
     copier: &Copier,
     problem: &Problem,
 ) -> Result<&'static str> {
-    let touched = Cell::new(false);
     // SAFETY: a problem's memory is valid, and a lent stream is alive.
-    let outcome = await_earlier_work(launcher, problem).and_then(|()| unsafe {
+    Output::watch(|output| unsafe {
+        await_earlier_work(launcher, problem)?;
         if problem.stream() != 0 {
-            return in_panels(launcher, copier, problem, &touched);
+            return in_panels(launcher, copier, problem, output);
         }
         copier.with_stream(|own| {
             let launcher = Launcher::new(launcher.live, launcher.current, own);
-            in_panels(&launcher, copier, problem, &touched)
+            in_panels(&launcher, copier, problem, output)
         })
-    });
-    outcome.map_err(|error| match (touched.get(), error.kind()) {
-        (false, _) => error.with_output_untouched(),
-        // "Unsupported" promises an untouched C too.
-        (true, ErrorKind::Unsupported) => Error::new(ErrorKind::Device, error.to_string()),
-        (true, _) => error,
     })
 }
 
@@ -62,12 +55,12 @@ fn await_earlier_work(launcher: &Launcher, spec: &Spec) -> Result<()> {
     launcher.finish()
 }
 
-/// The spec's memory is valid. `touched` is set before C can change.
+/// The spec's memory is valid.
 unsafe fn in_panels(
     launcher: &Launcher,
     copier: &Copier,
     spec: &Spec,
-    touched: &Cell<bool>,
+    output: &Output,
 ) -> Result<&'static str> {
     let mut budget = launcher.live.context.device.memory_bytes()? / MEMORY_SHARE;
     loop {
@@ -76,7 +69,7 @@ unsafe fn in_panels(
         match Slots::new(launcher, spec, &cut) {
             Ok(slots) => {
                 // SAFETY: the caller's promise.
-                let kernel = unsafe { stream(launcher, copier, spec, &cut, &slots, touched) }?;
+                let kernel = unsafe { stream(launcher, copier, spec, &cut, &slots, output) }?;
                 // The pool takes the slots back once it has seen the stream pass their release.
                 drop(slots);
                 return launcher.finish().map(|()| kernel);
@@ -127,7 +120,7 @@ unsafe fn stream(
     spec: &Spec,
     cut: &Cut,
     slots: &Slots,
-    touched: &Cell<bool>,
+    output: &Output,
 ) -> Result<&'static str> {
     let slots = slots.addresses();
     let (mut sides, mut last) = ([1; 4], None::<Panel>);
@@ -165,13 +158,13 @@ unsafe fn stream(
             let name = launcher.multiply(&step.panel.staged(spec, step.addresses)?);
             let declined = name.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported);
             if spec.c().memory() == Memory::Device && !declined {
-                touched.set(true);
+                output.touch();
             }
             kernel = name?;
             let ahead: Vec<_> = next.iter().flat_map(|step| images(step, &read)).collect();
             copier.upload_during(&ahead, spec.threads(), || {
                 launcher.finish()?;
-                touched.set(true);
+                output.touch();
                 copier.download(&images(&step, &|role| role == Role::C), spec.threads())
             })?;
         }
