@@ -18,9 +18,6 @@
 //! [`MatMut`] and [`Matrix`].
 
 mod choice;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod command;
 mod discovery;
 mod gemm;
 mod registry;

@@ -1,13 +1,8 @@
-//! What the benchmarks share: the shapes, the data, interleaved timing and the JSON report that
-//! `chart.py` draws.
+//! What the benchmarks share beyond the harness of `crossgemm bench`: random shapes, and the JSON
+//! report that `chart.py` draws.
 
-mod data;
 pub mod random;
 mod report;
-mod shapes;
-mod timing;
 
-pub use data::{Number, check, normal};
+pub use crossgemm_harness::*;
 pub use report::{Report, Row};
-pub use shapes::{BLayout, Shape};
-pub use timing::{Contender, Timing, interleave};

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Result, bail};
-use crossgemm::command::junit::JunitFile;
-use crossgemm::command::output::{self, Progress};
-use crossgemm::command::selection::{Selection, device_json};
 use crossgemm::{Device, Gemm, Registry};
+use crossgemm_command::junit::JunitFile;
+use crossgemm_command::output::{self, Progress};
+use crossgemm_command::selection::{Selection, device_json};
 use crossgemm_conformance::{Event, Outcome, Suite, junit_suite};
 use serde_json::json;
 

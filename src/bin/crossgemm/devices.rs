@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use crossgemm::command::inventory::{self, Found, Rejected, settings, survey};
-use crossgemm::command::output;
 use crossgemm::{Facts, Gemm, Registry, Value};
+use crossgemm_command::inventory::{Found, Rejected, settings, survey};
+use crossgemm_command::output;
 use crossgemm_tensor_files::Bytes;
 
 #[derive(clap::Args)]
@@ -16,16 +16,18 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
+    let plugins = registry.rejections().iter().map(|it| (it.path(), it.error()));
+    let (inventory, preferred) =
+        (survey(registry.libraries(), plugins), Gemm::auto_in(registry).device());
     if args.json {
-        return output::print_json(&inventory::document(registry));
+        return output::print_json(&inventory.document(preferred.ok()));
     }
-    let (found, rejected) = survey(registry);
-    found.iter().try_for_each(print_device)?;
-    for Rejected { kind, error, .. } in &rejected {
+    inventory.found.iter().try_for_each(print_device)?;
+    for Rejected { kind, error, .. } in &inventory.rejected {
         output::print(format_args!("rejected {kind}: {error}"))?;
     }
     settings().try_for_each(|(name, value)| output::print(format_args!("set: {name}={value}")))?;
-    match Gemm::auto_in(registry).device() {
+    match preferred {
         Ok(device) => output::print(format_args!("preferred for large products: {device}")),
         Err(error) => output::print(format_args!("preferred for large products: none; {error}")),
     }

@@ -5,6 +5,7 @@ mod conform;
 mod devices;
 mod plan;
 mod run;
+mod target;
 mod warm;
 
 use std::path::PathBuf;
@@ -13,8 +14,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use crossgemm::Registry;
-use crossgemm::command::junit::JunitFile;
-use crossgemm::command::output;
+use crossgemm_command::junit::JunitFile;
+use crossgemm_command::output;
 
 /// The CUDA driver's work queues. Each takes 10 MiB of host memory, and one product needs few.
 const CUDA_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";

@@ -2,11 +2,13 @@
 
 use anyhow::{Result, bail};
 use crossgemm::backend::{Operand, Spec};
-use crossgemm::command::flags::{self, Method, Targets};
-use crossgemm::command::output;
 use crossgemm::{Activation, DType, Layout, Registry};
 use crossgemm_broadcast::Strided;
+use crossgemm_command::flags::{self, Method};
+use crossgemm_command::output;
 use serde_json::json;
+
+use crate::target::{Targets, usual_dtype};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,7 +72,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     let arch = args.arch.as_deref().or(targets.arch.as_deref());
     let (mut plans, mut declined) = (Vec::new(), Vec::new());
     for &library in &targets.libraries {
-        let spec = spec(args, args.dtype.unwrap_or(flags::usual_dtype(library)))?;
+        let spec = spec(args, args.dtype.unwrap_or(usual_dtype(library)))?;
         match library.plan(arch, &spec) {
             Ok(facts) => plans.push((library.name(), spec.a().dtype(), spec.c().dtype(), facts)),
             Err(error) if targets.is_named => return Err(error.into()),

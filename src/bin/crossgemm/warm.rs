@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use crossgemm::command::flags::Targets;
-use crossgemm::command::output::{self, Progress};
 use crossgemm::{Library, Registry};
+use crossgemm_command::output::{self, Progress};
+
+use crate::target::Targets;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use crossgemm::command::junit::JunitFile;
-use crossgemm::command::output::{self, Progress, Seconds};
-use crossgemm::command::selection::{Selection, device_json};
+use crossgemm_command::junit::JunitFile;
+use crossgemm_command::output::{self, Progress, Seconds};
+use crossgemm_command::selection::{Selection, device_json};
 use crossgemm_conformance::{junit_error, junit_suite};
 use serde_json::{Value, json};
 

@@ -1,7 +1,9 @@
 //! `crossgemm-cluster devices`.
 
 use anyhow::Result;
-use crossgemm::command::{inventory, output};
+use crossgemm::Gemm;
+use crossgemm_command::inventory::survey;
+use crossgemm_command::output;
 use crossgemm_tensor_files::Bytes;
 use serde_json::{Value, json};
 
@@ -19,6 +21,10 @@ pub struct Args {
 pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     let place = session.place(&args.rank.backend);
     let (registry, seat, rank) = (session.registry, session.group.seat(), session.group.rank);
+    let inventory = || {
+        let plugins = registry.rejections().iter().map(|it| (it.path(), it.error()));
+        survey(registry.libraries(), plugins).document(Gemm::auto_in(registry).device().ok())
+    };
     let own = session.watch(|| {
         let facts = place.device.clone().and_then(|device| device.describe());
         json!({
@@ -30,7 +36,7 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
             "threads": (place.threads > 0).then_some(place.threads),
             "facts": facts.as_ref().ok().map(output::facts_json),
             "error": facts.err().map(|error| error.to_string()),
-            "inventory": (seat.local_rank == 0).then(|| inventory::document(registry)),
+            "inventory": (seat.local_rank == 0).then(inventory),
         })
     });
     let ranks = session.group.exchange(&own);

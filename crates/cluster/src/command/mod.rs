@@ -15,9 +15,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use crossgemm::command::junit::JunitFile;
-use crossgemm::command::output;
 use crossgemm::{Error, Registry};
+use crossgemm_command::junit::JunitFile;
+use crossgemm_command::output;
 
 use crate::group::Group;
 use crate::launcher::{self, Launch};

@@ -1,7 +1,7 @@
 //! One rank's part in a job of the command.
 
-use crossgemm::command::output;
 use crossgemm::{Error, Registry};
+use crossgemm_command::output;
 use crossgemm_tensor_files::remove_partial;
 use mpi::traits::Communicator;
 

@@ -1,7 +1,7 @@
 //! Text in aligned columns.
 
 use anyhow::Result;
-use crossgemm::command::output;
+use crossgemm_command::output;
 
 /// Prints `rows` under `titles`. A title that starts with `>` aligns its column to the right.
 pub fn print<const N: usize>(

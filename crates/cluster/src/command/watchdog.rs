@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crossgemm::command::output;
+use crossgemm_command::output;
 use crossgemm_tensor_files::remove_partial;
 
 use crate::launcher::Launch;

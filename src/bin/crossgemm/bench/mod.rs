@@ -1,19 +1,19 @@
 //! `crossgemm bench`.
 
-mod data;
 mod shapes;
 mod table;
 mod timing;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use crossgemm::command::flags::{self, Method};
-use crossgemm::command::output::{self, Progress, Seconds};
-use crossgemm::{DType, Device, ErrorKind, Registry};
+use anyhow::{Result, ensure};
+use crossgemm::{DType, ErrorKind, Registry};
+use crossgemm_command::flags::{self, Method};
+use crossgemm_command::output::{self, Progress, Seconds};
+use crossgemm_harness::Shape;
 use serde_json::json;
 
-use shapes::Shape;
+use crate::target;
 use timing::Timing;
 
 #[derive(clap::Args)]
@@ -64,9 +64,10 @@ pub struct Args {
 pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     ensure!((0.0..f64::INFINITY).contains(&args.seconds), "--seconds must be a finite duration");
     ensure!(args.dtype != Some(DType::I32), "i32 is an output type; use --dtype i8");
-    let device = args.method.gemm(args.backend.as_deref(), registry)?.device()?;
-    let dtype = args.dtype.unwrap_or(flags::usual_dtype(device.library()));
-    let shapes = if args.shape.is_empty() { listed(args, device)? } else { args.shape.clone() };
+    let device = target::gemm(&args.method, args.backend.as_deref(), registry)?.device()?;
+    let dtype = args.dtype.unwrap_or(target::usual_dtype(device.library()));
+    let shapes =
+        if args.shape.is_empty() { shapes::listed(args, device)? } else { args.shape.clone() };
     let kernels = if args.kernel.is_empty() { &[String::new()][..] } else { &args.kernel };
 
     let facts = device.describe()?;
@@ -109,32 +110,6 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     Ok(())
 }
 
-/// The shapes of the file that are meant for `device`.
-fn listed(args: &Args, device: Device) -> Result<Vec<Shape>> {
-    let mut shapes = match &args.shapes {
-        Some(path) => (std::fs::read(path).map_err(Into::into))
-            .and_then(|text| Shape::read_all(&text))
-            .with_context(|| format!("cannot read the shapes in {}", path.display()))?,
-        None => Shape::read_all(shapes::PUBLIC)?,
-    };
-    let library = device.library();
-    let usual = if library.name() == "cpu" || library.is_explicit_only() { "cpu" } else { "gpu" };
-    let has = |suite: &str| shapes.iter().any(|shape| shape.suite.eq_ignore_ascii_case(suite));
-    let suite = args.suite.as_deref().unwrap_or(if has(usual) { usual } else { "all" });
-    let takes_all = suite.eq_ignore_ascii_case("all");
-    ensure!(takes_all || has(suite), "there are no shapes in the suite `{suite}`");
-    let all = shapes.len();
-    shapes.retain(|shape| takes_all || shape.suite.eq_ignore_ascii_case(suite));
-    if args.shapes.is_some() && args.suite.is_none() && shapes.len() < all {
-        let others = all - shapes.len();
-        output::note(format_args!(
-            "warning: timing the suite `{suite}`, which leaves out {others} of {all} rows; --suite \
-             all times every row"
-        ));
-    }
-    Ok(shapes)
-}
-
 fn status(outcome: &Result<Timing>) -> &'static str {
     match outcome.as_ref().map_err(|error| error.downcast_ref::<crossgemm::Error>()) {
         Ok(_) => "timed",
@@ -151,9 +126,9 @@ fn result_line(shape: &Shape, outcome: &Result<Timing>) -> String {
     let (class, name) = (&shape.class, &shape.to_string());
     match outcome {
         Ok(timing) => {
-            let median = Seconds(timing.median()).to_string();
-            let spread = format!("{:.0}%", timing.spread() * 100.0);
-            let rate = format!("{:.1}", shape.flops() / timing.median() / 1e9);
+            let median = Seconds(timing.median).to_string();
+            let spread = format!("{:.0}%", timing.spread * 100.0);
+            let rate = format!("{:.1}", shape.flops() / timing.median / 1e9);
             line([class, name, &median, &spread, &rate, timing.kernel])
         }
         Err(error) => line([class, name, status(outcome), "", "", &format!("{error:#}")]),
@@ -168,13 +143,13 @@ fn result_json(shape: &Shape, forced: &str, outcome: &Result<Timing>) -> serde_j
         "m": shape.m,
         "n": shape.n,
         "k": shape.k,
-        "b_layout": shape.b_layout(),
+        "b_layout": shape.b_layout.name(),
         "status": status(outcome),
         "kernel": timing.map(|timing| timing.kernel).or(Some(forced).filter(|k| !k.is_empty())),
-        "seconds": timing.map(Timing::median),
-        "spread": timing.map(Timing::spread),
-        "samples": timing.map(|timing| timing.samples.len()),
-        "gflops": timing.map(|timing| shape.flops() / timing.median() / 1e9),
+        "seconds": timing.map(|timing| timing.median),
+        "spread": timing.map(|timing| timing.spread),
+        "samples": timing.map(|timing| timing.samples),
+        "gflops": timing.map(|timing| shape.flops() / timing.median / 1e9),
         "error": outcome.as_ref().err().map(|error| format!("{error:#}")),
     })
 }

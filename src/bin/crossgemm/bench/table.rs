@@ -1,7 +1,7 @@
 //! A table of text, as people type it and spreadsheets save it.
 
 use anyhow::{Result, bail, ensure};
-use crossgemm::command::output;
+use crossgemm_command::output;
 use csv::StringRecord;
 
 /// What a spreadsheet writes for a formula that failed. Any other `#` starts a comment line.

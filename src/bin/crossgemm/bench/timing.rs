@@ -3,32 +3,22 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use crossgemm::{DType, Device, MatRef, Matrix, Product, Report, bf16, f16};
-use crossgemm_broadcast::Strided;
-use crossgemm_tensor_files::{Bytes, available_memory};
+use crossgemm::{DType, Device, MatRef, Matrix, Precision, Product, Report, bf16, f16};
+use crossgemm_harness::{Number, Shape, check, fill_normal, quartiles};
+use crossgemm_tensor_files::{Buffer, Bytes, available_memory};
 
-use super::data::{self, Number};
-use super::{Args, Shape};
+use super::Args;
 
 /// A sample repeats the call for this long, so that waiting for the device does not count.
 const SAMPLE_SECONDS: f64 = 2e-3;
 
 pub struct Timing {
     pub kernel: &'static str,
-    /// The time of one call in each sample, in ascending order.
-    pub samples: Vec<f64>,
-}
-
-impl Timing {
-    pub fn median(&self) -> f64 {
-        self.samples[self.samples.len() / 2]
-    }
-
+    pub samples: usize,
+    /// The median time of one call.
+    pub median: f64,
     /// The interquartile range, as a share of the median.
-    pub fn spread(&self) -> f64 {
-        let quartile = |which: usize| self.samples[self.samples.len() * which / 4];
-        (quartile(3) - quartile(1)) / self.median()
-    }
+    pub spread: f64,
 }
 
 /// Times `shape` on `device` and checks the result. An empty `kernel` leaves the choice open.
@@ -44,19 +34,19 @@ pub fn measure(
         DType::BF16 => measure_as::<bf16>,
         DType::F32 => measure_as::<f32>,
         DType::F64 => measure_as::<f64>,
-        _ => measure_as::<i8>,
+        DType::I8 => measure_as::<i8>,
+        other => bail!("{other} is not an input type"),
     };
     measure(device, shape, kernel, args)
 }
 
-fn measure_as<T: Number<Output: Into<f64>>>(
+fn measure_as<T: Number<Output: Number>>(
     device: Device,
     shape: &Shape,
     kernel: &str,
     args: &Args,
 ) -> Result<Timing> {
-    let layouts = shape.layouts();
-    let counts = layouts.map(|layout| Strided::from(layout).count().unwrap_or(usize::MAX));
+    let (layouts, counts) = (shape.layouts(), shape.lengths());
     // A device without memory of its own keeps a second copy of each operand on the host.
     let sizes = [size_of::<T>(), size_of::<T>(), size_of::<T::Output>()];
     let bytes = counts.iter().zip(sizes).map(|(count, size)| count.saturating_mul(2 * size) as u64);
@@ -64,7 +54,12 @@ fn measure_as<T: Number<Output: Into<f64>>>(
     if bytes > available_memory().unwrap_or(isize::MAX as u64) {
         bail!("too large for memory: it needs {}", Bytes(bytes));
     }
-    let buffers = [data::normal::<T>(counts[0], 1)?, data::normal::<T>(counts[1], 2)?];
+    let normal = |input: usize| {
+        let mut buffer = Buffer::zeroed(counts[input] * size_of::<T>())?;
+        fill_normal::<T>(bytemuck::cast_slice_mut(&mut buffer), input as u64 + 1);
+        anyhow::Ok(buffer)
+    };
+    let buffers = [normal(0)?, normal(1)?];
     let inputs: [&[T]; 2] = buffers.each_ref().map(|buffer| bytemuck::cast_slice(buffer));
     let (a, b) = (MatRef::new(inputs[0], layouts[0])?, MatRef::new(inputs[1], layouts[1])?);
 
@@ -81,7 +76,15 @@ fn measure_as<T: Number<Output: Into<f64>>>(
         let timing = sample(device, args.seconds, &mut || execute(Product::new(&a, &b, &mut c)))?;
         (timing, c.download()?)
     };
-    data::check(inputs, c.as_slice(), layouts, args.method.precision)?;
+    // `conform` is the thorough test; this one keeps a broken kernel from posting a time.
+    let summing = T::ROUNDING.min(f32::ROUNDING);
+    let rounding_inputs = match (args.method.precision, T::DTYPE) {
+        (Precision::Tf32, DType::F32) => 4.0 * f16::ROUNDING,
+        (Precision::Reproducible, _) => 2.0 * T::ROUNDING,
+        _ => 0.0,
+    };
+    let tolerance = 8.0 * (4.0 + (shape.k as f64).sqrt()) * summing + rounding_inputs;
+    check(shape, inputs[0], inputs[1], c.as_slice(), tolerance)?;
     Ok(timing)
 }
 
@@ -106,6 +109,7 @@ fn sample(
             spent += elapsed;
         }
     }
-    samples.sort_by(f64::total_cmp);
-    Ok(Timing { kernel, samples })
+    let count = samples.len();
+    let [low, median, high] = quartiles(samples);
+    Ok(Timing { kernel, samples: count, median, spread: (high - low) / median })
 }

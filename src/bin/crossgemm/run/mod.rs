@@ -9,10 +9,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use crossgemm::Registry;
-use crossgemm::command::flags::Method;
-use crossgemm::command::job::{self, Formula, Job};
-use crossgemm::command::output::Progress;
-use crossgemm::command::signals;
+use crossgemm_command::flags::Method;
+use crossgemm_command::job::{self, Formula, Job};
+use crossgemm_command::output::Progress;
+use crossgemm_command::signals;
 use crossgemm_tensor_files::Buffer;
 
 #[derive(clap::Args)]
@@ -44,7 +44,7 @@ pub struct Args {
 pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     signals::report_file_faults();
     let job = Job::new(&args.formula, args.method.precision)?;
-    let gemm = args.method.gemm(args.backend.as_deref(), registry)?;
+    let gemm = crate::target::gemm(&args.method, args.backend.as_deref(), registry)?;
     let mut result = Buffer::zeroed(job.output_bytes()).with_context(|| job.describe_output())?;
     // A bad name or a full disk shows now. The real draft comes last, so that a process that is
     // killed while it computes leaves nothing behind, on any file system.

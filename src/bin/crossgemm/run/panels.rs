@@ -2,11 +2,11 @@
 
 use anyhow::{Result, anyhow};
 use crossgemm::backend::{Memory, Operand, Spec};
-use crossgemm::command::blocks;
-use crossgemm::command::job::{Job, USE_FLOATS};
-use crossgemm::command::output::{self, Progress};
 use crossgemm::{Activation, DType, Device, ErrorKind, Gemm, Layout, MatMut};
 use crossgemm::{Precision, Product, Report};
+use crossgemm_command::blocks;
+use crossgemm_command::job::{Job, USE_FLOATS};
+use crossgemm_command::output::{self, Progress};
 use crossgemm_tensor_files::Buffer;
 
 use super::Args;

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use bytemuck::pod_read_unaligned as read;
-use crossgemm::command::output::{self, Seconds};
 use crossgemm::{DType, Report, bf16, f16};
 use crossgemm_broadcast::Tuple;
+use crossgemm_command::output::{self, Seconds};
 use serde_json::json;
 
 use super::{Args, Job};

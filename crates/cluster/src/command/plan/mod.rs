@@ -6,9 +6,9 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 use crossgemm::backend::{Operand, Spec};
-use crossgemm::command::flags::{self, Method};
-use crossgemm::command::output::{self, Seconds};
 use crossgemm::{DType, Layout, Registry, Value};
+use crossgemm_command::flags::{self, Method};
+use crossgemm_command::output::{self, Seconds};
 use serde_json::json;
 
 use super::table;

@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 
-use crossgemm::command::blocks::Block;
 use crossgemm::{DType, Error, Layout};
+use crossgemm_command::blocks::Block;
 use crossgemm_tensor_files::Tensor;
 
 pub type Elements = Box<dyn Deref<Target = [u8]>>;

@@ -10,12 +10,12 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::ByteSize;
-use crossgemm::command::flags::Method;
-use crossgemm::command::job::{self, Formula, Job};
-use crossgemm::command::output::Progress;
-use crossgemm::command::signals;
 use crossgemm::{DType, Error, Layout};
 use crossgemm_broadcast::{Strided, Tuple};
+use crossgemm_command::flags::Method;
+use crossgemm_command::job::{self, Formula, Job};
+use crossgemm_command::output::Progress;
+use crossgemm_command::signals;
 use crossgemm_tensor_files::{Draft, Tensor, Writer, available_memory};
 
 use super::RankArgs;

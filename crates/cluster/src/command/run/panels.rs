@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use crossgemm::command::blocks::Block;
 use crossgemm::{DType, Layout};
 use crossgemm_broadcast::Matmul;
+use crossgemm_command::blocks::Block;
 use crossgemm_tensor_files::Bytes;
 
 /// Beside a B that stays in memory, larger panels of A and C would gain nothing.

@@ -1,9 +1,9 @@
 //! What `run` prints when it is done.
 
 use anyhow::Result;
-use crossgemm::command::job::Job;
-use crossgemm::command::output::{self, Seconds};
 use crossgemm_broadcast::Tuple;
+use crossgemm_command::job::Job;
+use crossgemm_command::output::{self, Seconds};
 use crossgemm_tensor_files::Bytes;
 use serde_json::json;
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use crossgemm::command::blocks::{self, Block};
-use crossgemm::command::job::{Job, USE_FLOATS};
 use crossgemm::{
     Activation, DType, Device, Error, ErrorKind, Layout, MatMut, MatRef, Product, Weights,
 };
+use crossgemm_command::blocks::{self, Block};
+use crossgemm_command::job::{Job, USE_FLOATS};
 
 use crossgemm_tensor_files::{Buffer, Tensor, Writer};
 use serde::{Deserialize, Serialize};

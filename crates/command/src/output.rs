@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use crate::{Facts, Value};
+use crossgemm_api::{Facts, Value};
 
 /// The `format` field of every JSON document. Fields are only ever added within one format.
 pub const JSON_FORMAT: u32 = 1;

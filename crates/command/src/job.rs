@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
-use super::flags;
-use crate::{Activation, DType, Layout, Precision};
+use crate::flags;
+use crossgemm_api::{Activation, DType, Layout, Precision};
 
 pub const HELP: &str = "\
 An operand is x.npy or x.safetensors:NAME; the name may be left out if the file holds one tensor.
@@ -80,7 +80,7 @@ pub struct Job {
     pub output: Strided,
     pub matmul: Matmul,
     /// Whether C or the bias has values that the device's epilogue would have to round first. The
-    /// device then gives only alpha·A·B, and [`finish`](super::blocks::finish) does the rest.
+    /// device then gives only alpha·A·B, and [`finish`](crate::blocks::finish) does the rest.
     pub has_host_epilogue: bool,
 }
 

@@ -3,8 +3,8 @@
 use crossgemm_broadcast::Strided;
 use crossgemm_tensor_files::{Buffer, Tensor, round_into};
 
-use super::job::Job;
-use crate::{Activation, DType, Error, Layout};
+use crate::job::Job;
+use crossgemm_api::{Activation, DType, Error, Layout};
 
 /// Matrices in a file: the offset of the first element, and their layout.
 pub type Block = (usize, Layout);

@@ -60,7 +60,8 @@ pub fn interleave(contenders: &mut [Contender], rounds: usize) -> Result<Vec<Tim
     Ok(contenders.iter().zip(&samples).map(timing).collect())
 }
 
-fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+/// The first quartile, the median and the third quartile.
+pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
     [0.25, 0.5, 0.75].map(|share| {
         let place = share * (values.len() - 1) as f64;

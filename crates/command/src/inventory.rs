@@ -5,8 +5,8 @@ use std::path::Path;
 use crossgemm_tensor_files::available_memory;
 use serde_json::json;
 
-use super::output;
-use crate::{Device, Error, Facts, Gemm, Library, Registry};
+use crate::output;
+use crossgemm_api::{Device, Error, Facts, Library};
 
 pub struct Found {
     pub device: Device,
@@ -32,29 +32,39 @@ impl Rejected {
     }
 }
 
-/// The document of `crossgemm devices --json`.
-pub fn document(registry: &'static Registry) -> serde_json::Value {
-    let (found, rejected) = survey(registry);
-    let auto = Gemm::auto_in(registry).device();
-    json!({
-        "format": output::JSON_FORMAT,
-        "version": env!("CARGO_PKG_VERSION"),
-        "host": {
-            "os": std::env::consts::OS,
-            "arch": std::env::consts::ARCH,
-            "available_memory_bytes": available_memory(),
-        },
-        "settings": settings().collect::<serde_json::Value>(),
-        "preferred": auto.as_ref().ok().map(|device| device.name()),
-        "backends": registry.libraries().iter().map(backend_json).collect::<Vec<_>>(),
-        "devices": found.iter().map(device_json).collect::<Vec<_>>(),
-        "rejections": rejected.iter().map(rejection_json).collect::<Vec<_>>(),
-    })
+pub struct Inventory<'a> {
+    libraries: &'a [Library],
+    pub found: Vec<Found>,
+    pub rejected: Vec<Rejected>,
 }
 
-pub fn survey(registry: &Registry) -> (Vec<Found>, Vec<Rejected>) {
+impl Inventory<'_> {
+    /// The document of `crossgemm devices --json`.
+    pub fn document(&self, preferred: Option<Device>) -> serde_json::Value {
+        json!({
+            "format": output::JSON_FORMAT,
+            "version": env!("CARGO_PKG_VERSION"),
+            "host": {
+                "os": std::env::consts::OS,
+                "arch": std::env::consts::ARCH,
+                "available_memory_bytes": available_memory(),
+            },
+            "settings": settings().collect::<serde_json::Value>(),
+            "preferred": preferred.map(|device| device.name()),
+            "backends": self.libraries.iter().map(backend_json).collect::<Vec<_>>(),
+            "devices": self.found.iter().map(device_json).collect::<Vec<_>>(),
+            "rejections": self.rejected.iter().map(rejection_json).collect::<Vec<_>>(),
+        })
+    }
+}
+
+/// Opens every device of a registry that has these libraries, and had to reject these plugins.
+pub fn survey<'a>(
+    libraries: &'a [Library],
+    plugins: impl Iterator<Item = (&'a Path, &'a Error)>,
+) -> Inventory<'a> {
     let (mut found, mut rejected) = (Vec::new(), Vec::new());
-    for library in registry.libraries() {
+    for library in libraries {
         let count = library.device_count().unwrap_or_else(|error| {
             rejected.push(Rejected { kind: "backend", name: library.name().into(), error });
             0
@@ -72,12 +82,12 @@ pub fn survey(registry: &Registry) -> (Vec<Found>, Vec<Rejected>) {
             }
         }
     }
-    rejected.extend(registry.rejections().iter().map(|rejection| Rejected {
+    rejected.extend(plugins.map(|(path, error)| Rejected {
         kind: "plugin",
-        name: rejection.path().display().to_string(),
-        error: rejection.error().clone(),
+        name: path.display().to_string(),
+        error: error.clone(),
     }));
-    (found, rejected)
+    Inventory { libraries, found, rejected }
 }
 
 /// The environment variables that bear on what is found and chosen.

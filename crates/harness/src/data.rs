@@ -1,7 +1,7 @@
 //! Random inputs, and a check of the outputs.
 
 use anyhow::{Result, ensure};
-use crossgemm::{Element, Layout, bf16, f16};
+use crossgemm_api::{Element, Layout, bf16, f16};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -39,15 +39,23 @@ numbers! {
     i32: 0.0, |x| x as i32;
 }
 
-/// `length` standard normal values. They repeat after a prime number of them, to be quick to make.
+/// `length` standard normal values. A GPU's clock depends on its data, so zeros would flatter it.
 pub fn normal<T: Number>(length: usize, seed: u64) -> Vec<T> {
+    let mut values = vec![T::zeroed(); length];
+    fill_normal(&mut values, seed);
+    values
+}
+
+/// As [`normal`], in place. The values repeat after a prime number of them, to be quick to make.
+pub fn fill_normal<T: Number>(values: &mut [T], seed: u64) {
+    const PERIOD: usize = 262_139;
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
     let mut draw = || {
         let (radius, turn): (f64, f64) = (1.0 - random.random::<f64>(), random.random());
         T::from_normal((-2.0 * radius.ln()).sqrt() * (std::f64::consts::TAU * turn).cos())
     };
-    let period: Vec<T> = (0..length.min(262_139)).map(|_| draw()).collect();
-    period.into_iter().cycle().take(length).collect()
+    let period: Vec<T> = (0..values.len().min(PERIOD)).map(|_| draw()).collect();
+    values.chunks_mut(PERIOD).for_each(|part| part.copy_from_slice(&period[..part.len()]));
 }
 
 /// Checks the first and last elements of C = A·B, and 62 between, against sums in f64. Each may be
@@ -75,7 +83,10 @@ pub fn check<T: Number, C: Number>(
         let (sum, size) =
             terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
         let (got, bound) = (c[index].value(), tolerance * size + C::ROUNDING * sum.abs().max(1e-4));
-        ensure!((got - sum).abs() <= bound, "{shape}: element {index} is {got}, not {sum}");
+        ensure!(
+            (got - sum).abs() <= bound,
+            "wrong result: element {index} of {shape} is {got}, not {sum}"
+        );
     }
     Ok(())
 }

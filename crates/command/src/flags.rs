@@ -1,0 +1,37 @@
+//! The flags that several subcommands share.
+
+use std::str::FromStr;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crossgemm_api::{Activation, DType, Precision};
+
+/// How a product is computed.
+#[derive(clap::Args)]
+pub struct Method {
+    /// tf32 lets f32 inputs be cut to 10 fraction bits; reproducible gives the same bits on every
+    /// device
+    #[arg(long, value_name = "MODE", default_value = "native", ignore_case = true)]
+    #[arg(value_parser = one_of::<Precision>(Precision::ALL.iter().map(|mode| mode.name())))]
+    pub precision: Precision,
+
+    /// The most host threads [default: CROSSGEMM_THREADS, or one per core]
+    #[arg(long, value_name = "N", default_value = "0", hide_default_value = true)]
+    pub threads: usize,
+}
+
+/// Reads a type by crossgemm's name or NumPy's.
+pub fn dtype(text: &str) -> crossgemm_api::Result<DType> {
+    text.to_ascii_lowercase().replace("float", "f").replace("int", "i").parse().or(text.parse())
+}
+
+/// Reads an activation, and lists them in the help.
+pub fn activation() -> impl TypedValueParser<Value = Activation> {
+    one_of(Activation::ALL.iter().map(|activation| activation.name()))
+}
+
+fn one_of<T: FromStr<Err = crossgemm_api::Error> + Clone + Send + Sync + 'static>(
+    names: impl Iterator<Item = &'static str>,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).try_map(|name| name.parse())
+}

@@ -1,0 +1,10 @@
+//! The shapes, data and timing that `crossgemm bench` and the benchmarks beside the peers share. It
+//! is an internal part of crossgemm.
+
+mod data;
+mod shapes;
+mod timing;
+
+pub use data::{Number, check, fill_normal, normal};
+pub use shapes::{BLayout, SUITES, Shape};
+pub use timing::{Contender, Timing, interleave, quartiles};
