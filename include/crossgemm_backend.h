@@ -3,9 +3,9 @@
  * A plugin is a shared library that exports crossgemm_backend_v1. It is never unloaded.
  *
  * Growth: crossgemm_backend and crossgemm_problem start with their size and only ever gain fields
- * at the end. Zero or NULL in a new field means the old behaviour. The front end declines, on the
- * plugin's behalf, a call that sets a field beyond the plugin's problem_size. Existing fields can
- * gain codes, so answer CROSSGEMM_UNSUPPORTED to any code that you do not implement.
+ * at the end. Zero or NULL in a new field means the old behaviour. A plugin gets a new field, code
+ * or combination of types only if it declares the feature that covers it, so old source can be
+ * compiled against a new header. Answer CROSSGEMM_UNSUPPORTED to whatever you do not implement.
  *
  * Threads: any thread may call any function, and several at once.
  * Ownership: whoever allocates frees. Arguments are valid for the call only.
@@ -109,6 +109,9 @@ typedef struct crossgemm_problem {
     /* The shortest descriptor ends here. */
     crossgemm_operand bias; /* n elements, col_stride apart; none if dtype is 0 */
     uint64_t activation;
+    /* CROSSGEMM_FEATURE_OUTER_BATCH: this many batches, so many elements apart; 0 stands for one. */
+    uint64_t outer_batch;
+    int64_t a_outer_stride, b_outer_stride, c_outer_stride;
 } crossgemm_problem;
 
 typedef struct crossgemm_estimate {
@@ -132,8 +135,21 @@ typedef struct crossgemm_sink {
 
 /* The back end runs only when asked for by name, as a simulator must. */
 #define CROSSGEMM_FLAG_EXPLICIT_ONLY 1u
-/* It reads A, B and the bias in host memory at any address. Others are given aligned copies. */
-#define CROSSGEMM_FLAG_READS_UNALIGNED 2u
+
+/* What a back end declares. Conformance fails one that declines what it declares. */
+enum {
+    /* These calls are as old as the ABI: they come whether declared or not, and may be declined. */
+    CROSSGEMM_FEATURE_F16 = 1 << 0, /* A and B of this type, with each of its outputs */
+    CROSSGEMM_FEATURE_BF16 = 1 << 1,
+    CROSSGEMM_FEATURE_F32 = 1 << 2,
+    CROSSGEMM_FEATURE_F64 = 1 << 3,
+    CROSSGEMM_FEATURE_I8 = 1 << 4,
+    CROSSGEMM_FEATURE_EPILOGUE = 1 << 5, /* a bias, ReLU, GELU and SiLU */
+    CROSSGEMM_FEATURE_REPRODUCIBLE = 1 << 6,
+    /* These come only if declared. */
+    CROSSGEMM_FEATURE_UNALIGNED = 1 << 7,  /* host inputs at any address; else they are copied */
+    CROSSGEMM_FEATURE_OUTER_BATCH = 1 << 8 /* else the front end loops */
+};
 
 typedef struct crossgemm_backend {
     uint64_t size;         /* sizeof(crossgemm_backend) */
@@ -197,6 +213,8 @@ typedef struct crossgemm_backend {
     crossgemm_status (*packed_create)(void *device, const crossgemm_problem *problem, void **packed,
                                       char *message);
     void (*packed_destroy)(void *packed);
+
+    uint64_t features; /* CROSSGEMM_FEATURE_*, or-ed together */
 } crossgemm_backend;
 
 /* The entry point. The table is static and never changes. */

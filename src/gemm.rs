@@ -4,8 +4,7 @@ use crossgemm_api::float_mode;
 
 use crate::backend::Spec;
 use crate::{
-    Device, Element, ErrorKind, MatMut, MatRef, Matrix, Precision, Product, Registry, Report,
-    Result, Verdict,
+    Device, Element, MatMut, MatRef, Matrix, Precision, Product, Registry, Report, Result, Verdict,
 };
 
 /// Multiplies matrices, on one device or on the one that suits each call.
@@ -58,7 +57,7 @@ impl Gemm {
         Self { threads, ..self }
     }
 
-    /// A·B as a new host matrix.
+    /// A·B as a new host matrix. Two batch axes come back as one.
     pub fn run<'a, T: Element>(
         &self,
         a: impl Into<MatRef<'a, T>>,
@@ -75,8 +74,9 @@ impl Gemm {
     ) -> Result<Matrix<C>> {
         let (a, b) = (a.into(), b.into());
         let out = a.layout().product(b.layout())?;
-        let mut c = Matrix::batch_zeros(out.batch(), out.rows(), out.cols())?;
-        self.execute(Product::new(a, b, &mut c))?;
+        let matrices = out.outer_batch().saturating_mul(out.batch());
+        let mut c = Matrix::batch_zeros(matrices, out.rows(), out.cols())?;
+        self.execute(Product::new(a, b, MatMut::new(c.as_mut_slice(), out)?))?;
         Ok(c)
     }
 
@@ -108,55 +108,30 @@ impl Gemm {
     #[inline]
     pub fn execute(&self, mut product: Product) -> Result<Report> {
         product.set_defaults(self.precision, self.threads);
-        self.dispatch(&mut product)
+        float_mode::with_default(|| self.dispatch(&mut product))
     }
 
     #[inline(never)]
     fn dispatch(&self, product: &mut Product) -> Result<Report> {
         #[cfg(feature = "cpu")]
-        if let Some(report) =
-            self.device_for_tiny().and_then(|device| crate::shortcut::run(device, product))
-        {
-            return Ok(report);
+        if let Some(outcome) = self.device_for_tiny().and_then(|it| crate::tiny::run(it, product)) {
+            return outcome;
         }
-        // The shortcut is spared this, which would add a tenth to its time.
-        float_mode::with_default(|| self.dispatch_tiny(product))
+        let spec = product.spec()?;
+        match self.target {
+            // SAFETY: the spec is this product's own.
+            Target::Device(device) => unsafe { device.launch(product, &spec) },
+            // SAFETY: as above.
+            Target::Auto(registry) => unsafe { registry.launch(product, &spec) },
+        }
     }
 
-    #[inline(never)]
-    fn dispatch_tiny(&self, product: &mut Product) -> Result<Report> {
-        // A tiny product takes less time than the general checks, so it has short ones of its own.
-        if let Some(spec) = product.tiny_spec()
-            && let Some(device) = self.device_for_tiny()
-        {
-            // SAFETY: the spec is this product's own, and a tiny product has no resident part.
-            match unsafe { device.launch_admitted(&spec) } {
-                Err(error)
-                    if error.kind() == ErrorKind::Unsupported
-                        && matches!(self.target, Target::Auto(_)) => {}
-                outcome => return outcome,
-            }
-        }
-        self.dispatch_any(product)
-    }
-
+    #[cfg(feature = "cpu")]
     #[inline(always)]
     fn device_for_tiny(&self) -> Option<Device> {
         match self.target {
             Target::Device(device) => Some(device),
             Target::Auto(registry) => registry.device_for_tiny(),
-        }
-    }
-
-    #[inline(never)]
-    fn dispatch_any(&self, product: &mut Product) -> Result<Report> {
-        match self.target {
-            Target::Device(device) => {
-                let spec = product.spec()?;
-                // SAFETY: the spec is this product's own.
-                unsafe { device.launch(product, &spec) }
-            }
-            Target::Auto(registry) => registry.execute(product),
         }
     }
 

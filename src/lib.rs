@@ -22,7 +22,7 @@ mod discovery;
 mod gemm;
 mod registry;
 #[cfg(feature = "cpu")]
-mod shortcut;
+mod tiny;
 
 pub use choice::Verdict;
 pub use crossgemm_api::{

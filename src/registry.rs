@@ -22,6 +22,7 @@ pub struct Registry {
     pin: Option<(String, OnceBox<Result<Device>>)>,
     chooser: Chooser,
     /// The first device to be offered a tiny product.
+    #[cfg_attr(not(feature = "cpu"), expect(dead_code))]
     tiny: OnceBox<Option<Device>>,
 }
 
@@ -135,20 +136,24 @@ impl Registry {
         if resident.is_some() { Ok(resident) } else { self.pinned() }
     }
 
+    #[cfg(feature = "cpu")]
     #[inline]
     pub(crate) fn device_for_tiny(&self) -> Option<Device> {
         let find = || self.pinned().ok()?.or_else(|| self.chooser.host());
         *self.tiny.get_or_init(|| Box::new(find()))
     }
 
-    pub(crate) fn execute(&self, product: &mut Product) -> Result<Report> {
-        let spec = product.spec()?;
+    /// # Safety
+    ///
+    /// As for [`Device::launch`].
+    #[inline(never)]
+    pub(crate) unsafe fn launch(&self, product: &mut Product, spec: &Spec) -> Result<Report> {
         let required = self.required(product.device())?;
-        // SAFETY: the spec is this product's own.
-        let mut launch = |device: Device| unsafe { device.launch(product, &spec) };
+        // SAFETY: the caller's promise.
+        let mut launch = |device: Device| unsafe { device.launch(product, spec) };
         match required {
             Some(device) => launch(device),
-            None => self.chooser.run(&spec, launch),
+            None => self.chooser.run(spec, launch),
         }
     }
 

@@ -136,6 +136,8 @@ const crossgemm_backend *crossgemm_backend_v1(void) {
         .describe = describe,
         .kernels = kernels,
         .estimate = estimate,
+        /* Not F32, which would promise 16-bit outputs too. */
+        .features = CROSSGEMM_FEATURE_F64,
     };
     return &table;
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use super::Verdict;
+use super::{Verdict, items};
 use crate::backend::{Estimate, Spec};
 use crate::{DType, Device, Error, ErrorKind, Precision};
 
@@ -83,7 +83,7 @@ impl Correction {
 }
 
 fn class(spec: &Spec, device: Device) -> Class {
-    let sizes = [spec.batch(), spec.m(), spec.n(), spec.k()].map(usize::leading_zeros);
+    let sizes = [items(spec), spec.m(), spec.n(), spec.k()].map(usize::leading_zeros);
     (device.name(), spec.a().dtype(), spec.precision(), spec.threads(), sizes)
 }
 

@@ -55,7 +55,7 @@ impl Chooser {
     fn host_for_small(&self, spec: &Spec) -> Option<Device> {
         // A thin product costs about as much as one 8 wide: it is bound by memory.
         let sides = [spec.m(), spec.n(), spec.k()].map(|side| side.max(8));
-        let small = sides.into_iter().fold(spec.batch(), usize::saturating_mul) <= SMALL;
+        let small = sides.into_iter().fold(items(spec), usize::saturating_mul) <= SMALL;
         self.host().filter(|&host| small || self.is_brief(host, spec))
     }
 
@@ -219,4 +219,9 @@ impl Chooser {
 /// Whether another device can redo a failed call: its C is as it was, or is not read.
 fn can_move(spec: &Spec, error: &Error) -> bool {
     error.output_untouched() || spec.beta() == 0.0
+}
+
+/// The products along both batch axes.
+fn items(spec: &Spec) -> usize {
+    spec.outer_batch().saturating_mul(spec.batch())
 }

@@ -9,6 +9,7 @@ mod process;
 mod products;
 mod reproducible;
 mod tiny;
+mod wrappers;
 
 use std::process::Command;
 

@@ -105,5 +105,5 @@ fn every_back_end_gives_the_product_of_aligned_inputs() {
 fn an_engine_is_not_handed_one_directly() {
     let (skewed, mut c) = (Skewed::new(1), Matrix::<f32>::zeros(2, 2).unwrap());
     let a = skewed.view(Layout::row_major(2, 2));
-    assert_fails(Product::new(a, a, &mut c).into_problem(), ErrorKind::InvalidInput, "misaligned");
+    assert_fails(Product::new(a, a, &mut c).into_problem(), ErrorKind::InvalidInput, "`unaligned`");
 }

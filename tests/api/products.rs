@@ -153,3 +153,32 @@ fn a_failing_main_prints_the_message() {
     let words = "cannot multiply 1×2 by 1×1: A has 2 columns but B has 1 rows (InvalidInput)";
     assert_eq!(format!("{error:?}"), words);
 }
+
+#[test]
+fn two_batch_axes_broadcast_each_by_itself() {
+    let one = Layout::row_major(1, 1);
+    let a = MatRef::new(&[1f32, 2.], one.outer_batched(2, 1)).unwrap();
+    let b = MatRef::new(&[3f32, 5., 7.], one.stacked(3)).unwrap();
+    let c = cpu().run(a, b).unwrap();
+    assert_eq!((c.batch(), c.as_slice()), (6, &[3., 5., 7., 6., 10., 14.][..]));
+
+    let device = cpu().device().unwrap();
+    let crossed = MatRef::new(c.as_slice(), one.batched(2, 3).outer_batched(3, 1)).unwrap();
+    let resident = device.upload(crossed).unwrap();
+    assert_eq!(resident.download().unwrap().as_slice(), [3., 6., 5., 10., 7., 14.]);
+    assert_eq!(cpu().run(b, &device.pack(a).unwrap()).unwrap(), c);
+    assert_fails(cpu().run(a, crossed), InvalidInput, "2×1×1×1 by 3×2×1×1: the batches differ");
+}
+
+/// Conformance holds a back end to what it declares, and this holds the declarations.
+#[test]
+fn the_built_in_back_ends_declare_what_the_manual_promises() {
+    use crossgemm::backend::Features;
+    let floats = Features::F16 | Features::BF16 | Features::F32;
+    let everywhere = floats | Features::I8 | Features::EPILOGUE | Features::REPRODUCIBLE;
+    for library in Registry::global().libraries().iter().filter(|it| it.path().is_none()) {
+        let mut promised = everywhere;
+        promised.set(Features::F64, !library.name().starts_with("ascend"));
+        assert!(library.features().contains(promised), "{library:?}");
+    }
+}

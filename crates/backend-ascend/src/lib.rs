@@ -26,7 +26,7 @@ mod transfer;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crossgemm_api::backend::{Backend, Spec};
+use crossgemm_api::backend::{Backend, Features, Spec};
 use crossgemm_api::{Facts, Result};
 
 use acl::guarded;
@@ -45,6 +45,12 @@ impl Backend for Ascend {
     const NAME: &'static str = "ascend";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
     const PROBE_SECONDS: f64 = 2.0;
+    const FEATURES: Features = Features::F16
+        .union(Features::BF16)
+        .union(Features::F32)
+        .union(Features::I8)
+        .union(Features::EPILOGUE)
+        .union(Features::REPRODUCIBLE);
 
     type Engine = AscendEngine;
 
@@ -83,6 +89,7 @@ impl Backend for AscendSim {
     const NAME: &'static str = "ascend-sim";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
     const EXPLICIT_ONLY: bool = true;
+    const FEATURES: Features = Ascend::FEATURES;
 
     type Engine = AscendEngine;
 

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use crossgemm_api::backend::{Backend, Engine, Estimate, Memory, Operand, Problem, Spec};
+use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Operand, Problem, Spec};
 use crossgemm_api::{DType, Error, Facts, Precision, Result};
 
 use crate::caches::Caches;
@@ -37,7 +37,14 @@ impl std::fmt::Debug for CpuEngine {
 impl Backend for Cpu {
     const NAME: &'static str = "cpu";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
-    const READS_UNALIGNED: bool = true;
+    const FEATURES: Features = Features::F16
+        .union(Features::BF16)
+        .union(Features::F32)
+        .union(Features::F64)
+        .union(Features::I8)
+        .union(Features::EPILOGUE)
+        .union(Features::REPRODUCIBLE)
+        .union(Features::UNALIGNED);
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -131,16 +138,6 @@ impl CpuEngine {
             caches: Caches { l1: l1.clamp(2 << 10, 128 << 10), l2: l2.clamp(32 << 10, 2 << 20) },
             ..self
         }
-    }
-
-    /// Computes the problem and names its kernel, if it is too small and simple to need a plan.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn multiply_in_place(&self, problem: &Problem) -> Option<&'static str> {
-        let (isa, kit) = (*self.fastest.get(problem.a().dtype() as usize)?)?;
-        let usual = problem.precision() == Precision::Native && problem.kernel().is_none();
-        // SAFETY: the kit is of a supported instruction set, and for the problem's type.
-        (usual && unsafe { nest::tiny::try_in_place(kit, problem) }).then_some(isa.name)
     }
 
     /// The most threads for a call that asks for `asked`.

@@ -16,7 +16,7 @@ mod plan;
 
 use std::path::Path;
 
-use crossgemm_api::backend::{Backend, Spec};
+use crossgemm_api::backend::{Backend, Features, Spec};
 use crossgemm_api::{Error, Facts, Result};
 
 use crate::chip::Chip;
@@ -33,6 +33,13 @@ impl Backend for Cuda {
     const NAME: &'static str = "cuda";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
     const PROBE_SECONDS: f64 = 0.3;
+    const FEATURES: Features = Features::F16
+        .union(Features::BF16)
+        .union(Features::F32)
+        .union(Features::F64)
+        .union(Features::I8)
+        .union(Features::EPILOGUE)
+        .union(Features::REPRODUCIBLE);
 
     type Engine = Gpu;
 

@@ -9,6 +9,8 @@ use crate::case::Spacing;
 /// Guards are whole multiples of this many bytes, so that they leave alignment as it is.
 const ALIGNMENT: usize = 256;
 
+const _: () = assert!(DType::ALL.len() == 6, "give the new type an arm in the matches below");
+
 /// The bits of `value`, rounded as an accumulator is rounded to `dtype`.
 pub(crate) fn encode(dtype: DType, value: f64) -> u64 {
     match dtype {
@@ -17,7 +19,8 @@ pub(crate) fn encode(dtype: DType, value: f64) -> u64 {
         DType::F32 => (value as f32).to_bits().into(),
         DType::I8 => (value as i8 as u8).into(),
         DType::I32 => (value as i32 as u32).into(),
-        _ => value.to_bits(),
+        DType::F64 => value.to_bits(),
+        _ => unreachable!(),
     }
 }
 
@@ -28,7 +31,8 @@ pub(crate) fn decode(dtype: DType, bits: u64) -> f64 {
         DType::F32 => f32::from_bits(bits as u32).into(),
         DType::I8 => (bits as i8).into(),
         DType::I32 => (bits as i32).into(),
-        _ => f64::from_bits(bits),
+        DType::F64 => f64::from_bits(bits),
+        _ => unreachable!(),
     }
 }
 
@@ -43,7 +47,8 @@ pub(crate) fn guard(dtype: DType) -> u64 {
         DType::BF16 => 0x7fa5,
         DType::F32 | DType::I32 => 0x7fa5_5aa5,
         DType::I8 => 0x65,
-        _ => 0x7ff5_5aa5_5aa5_5aa5,
+        DType::F64 => 0x7ff5_5aa5_5aa5_5aa5,
+        _ => unreachable!(),
     }
 }
 
@@ -162,7 +167,8 @@ pub(crate) fn share(len: usize, part: usize, parts: usize) -> Range<usize> {
     len * part / parts..len * (part + 1) / parts
 }
 
-/// Calls `each` with the position and index of every element, the nearest in memory first.
+/// Calls `each` with the position and index of every element, the nearest in memory first. Items
+/// are counted through both batch axes.
 #[inline]
 pub(crate) fn visit(layout: Layout, offset: usize, each: impl FnMut([usize; 3], usize)) {
     visit_part(layout, offset, [0, 1], each);
@@ -178,9 +184,11 @@ pub(crate) fn visit_part(
 ) {
     let by_columns = layout.row_stride().abs() < layout.col_stride().abs();
     let lines = if by_columns { layout.t() } else { layout };
-    for number in share(lines.batch() * lines.rows(), part, parts) {
+    for number in share(lines.outer_batch() * lines.batch() * lines.rows(), part, parts) {
         let (item, line) = (number / lines.rows(), number % lines.rows());
-        let first = item as isize * lines.batch_stride() + line as isize * lines.row_stride();
+        let first = (item / lines.batch()) as isize * lines.outer_stride()
+            + (item % lines.batch()) as isize * lines.batch_stride()
+            + line as isize * lines.row_stride();
         for at in 0..lines.cols() {
             let index = offset.wrapping_add_signed(first + at as isize * lines.col_stride());
             each(if by_columns { [item, at, line] } else { [item, line, at] }, index);

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use crossgemm_api::{Activation, DType, Layout, Precision};
+use crossgemm_api::backend::{Features, Memory, Operand, Spec};
+use crossgemm_api::{Activation, DType, Layout, Precision, Result};
 
 use crate::seeded::{Draw, Seeded};
 
-/// The numbers of a case. Every input is exactly representable in its operand's type.
+/// The numbers of a case. Every input is exactly representable in its operand's type. Each
+/// operand counts its own items, through both batch axes.
 pub(crate) trait Values: Send + Sync {
     fn a(&self, item: usize, row: usize, inner: usize) -> f64;
     fn b(&self, item: usize, inner: usize, col: usize) -> f64;
@@ -111,6 +113,8 @@ pub(crate) enum Spacing {
     Pitch(usize),
     /// Dense, with this stride on each axis of length 1.
     Free(isize),
+    /// The items of a batch lie side by side within each line, as attention's heads do.
+    Heads,
 }
 
 impl Spacing {
@@ -122,7 +126,7 @@ impl Spacing {
         }
     }
 
-    fn layout(self, dtype: DType, [batch, lines, len]: [usize; 3]) -> Layout {
+    fn layout(self, dtype: DType, [outer, batch, lines, len]: [usize; 4]) -> Layout {
         let unit = 16 / dtype.size();
         let (pitch, step) = match self {
             Self::Dense | Self::Bare | Self::Free(_) => (len, 1),
@@ -130,17 +134,21 @@ impl Spacing {
             Self::Odd | Self::Reversed => ((len + 1) | 1, 1),
             Self::Spread => (2 * len + 3, 2),
             Self::Pitch(pitch) => (pitch, 1),
+            Self::Heads => (batch * len, 1),
         };
-        let gap = usize::from(pitch != len && batch > 1);
-        let [item, pitch, step] = [(lines + gap) * pitch, pitch, step].map(|s| s as isize);
-        let [item, pitch, step] = match self {
-            Self::Flipped => [-item, -pitch, step],
-            Self::Reversed => [-item, -pitch, -step],
-            Self::Free(free) => [(batch, item), (lines, pitch), (len, step)]
+        let gap = usize::from(pitch != len && outer * batch > 1);
+        let item = (lines + gap) * pitch;
+        let whole = batch * item + gap * pitch;
+        let [whole, item, pitch, step] = [whole, item, pitch, step].map(|s| s as isize);
+        let [whole, item, pitch, step] = match self {
+            Self::Flipped => [-whole, -item, -pitch, step],
+            Self::Reversed => [-whole, -item, -pitch, -step],
+            Self::Free(free) => [(outer, whole), (batch, item), (lines, pitch), (len, step)]
                 .map(|(len, stride)| if len == 1 { free } else { stride }),
-            _ => [item, pitch, step],
+            Self::Heads => [lines as isize * pitch, len as isize, pitch, step],
+            _ => [whole, item, pitch, step],
         };
-        Layout::strided(lines, len, pitch, step).batched(batch, item)
+        Layout::strided(lines, len, pitch, step).batched(batch, item).outer_batched(outer, whole)
     }
 }
 
@@ -190,6 +198,7 @@ pub(crate) struct Case {
     pub types: Types,
     /// The batches of A and of B.
     pub batches: [usize; 2],
+    pub outer_batches: [usize; 2],
     pub m: usize,
     pub n: usize,
     pub k: usize,
@@ -223,6 +232,7 @@ impl Case {
             tier: Tier::Standard,
             types,
             batches: [1, 1],
+            outer_batches: [1, 1],
             m,
             n,
             k,
@@ -239,7 +249,7 @@ impl Case {
     }
 
     setters!(tier: Tier, batches: [usize; 2], spacing: [Spacing; 3], route: Route);
-    setters!(activation: Activation, threads: usize, data: Data);
+    setters!(outer_batches: [usize; 2], activation: Activation, threads: usize, data: Data);
 
     pub fn order(self, order: &[u8; 3]) -> Self {
         Self { order: *order, ..self }
@@ -271,31 +281,72 @@ impl Case {
         if self.types.is_integer() { self } else { self.data(Data::Seeded(Draw::Reals)) }
     }
 
-    pub fn batch(&self) -> usize {
-        if self.batches[0] == 1 { self.batches[1] } else { self.batches[0] }
+    /// The outer batch and the batch of C.
+    fn batch_axes(&self) -> [usize; 2] {
+        [self.outer_batches, self.batches].map(|[a, b]| if a == 1 { b } else { a })
+    }
+
+    /// The matrices of C.
+    pub fn items(&self) -> usize {
+        self.batch_axes().iter().product()
+    }
+
+    /// The matrices of A (side 0) or B (1).
+    pub fn items_of(&self, side: usize) -> usize {
+        self.outer_batches[side] * self.batches[side]
+    }
+
+    /// The items of A and B that make `item` of C.
+    #[inline]
+    pub fn inputs_of(&self, item: usize) -> [usize; 2] {
+        if item == 0 {
+            return [0, 0];
+        }
+        let batch = self.batch_axes()[1];
+        [0, 1].map(|side| {
+            let (outers, inners) = (self.outer_batches[side], self.batches[side]);
+            item / batch % outers * inners + item % inners
+        })
     }
 
     /// Multiply-adds.
     pub fn work(&self) -> usize {
-        self.batch() * self.m * self.n * self.k
+        self.items() * self.m * self.n * self.k
     }
 
     /// The layouts of A, B and C.
     pub fn layouts(&self) -> [Layout; 3] {
-        let Self { m, n, k, batches: [a, b], types, .. } = *self;
-        let shapes = [[a, m, k], [b, k, n], [self.batch(), m, n]];
+        let Self { m, n, k, batches, outer_batches, types, .. } = *self;
+        let [outer, batch] = self.batch_axes();
+        let input = |side: usize, rows, cols| [outer_batches[side], batches[side], rows, cols];
+        let shapes = [input(0, m, k), input(1, k, n), [outer, batch, m, n]];
         std::array::from_fn(|operand| {
-            let [batch, rows, cols] = shapes[operand];
+            let [outer, batch, rows, cols] = shapes[operand];
             let dtype = if operand == 2 { types.output } else { types.input };
             match self.order[operand] {
-                b't' => self.spacing[operand].layout(dtype, [batch, cols, rows]).t(),
-                _ => self.spacing[operand].layout(dtype, [batch, rows, cols]),
+                b't' => self.spacing[operand].layout(dtype, [outer, batch, cols, rows]).t(),
+                _ => self.spacing[operand].layout(dtype, shapes[operand]),
             }
         })
     }
 
     pub fn bias_layout(&self) -> Option<Layout> {
-        self.bias.map(|(dtype, spacing)| spacing.layout(dtype, [1, 1, self.n]))
+        self.bias.map(|(dtype, spacing)| spacing.layout(dtype, [1, 1, 1, self.n]))
+    }
+
+    /// The product of A and B, without an epilogue, with every operand in `memory`.
+    pub fn spec(&self, memory: Memory) -> Result<Spec<'static>> {
+        let ([a, b, c], Types { input, output, precision }) = (self.layouts(), self.types);
+        let operand = |dtype, layout| Operand::new(dtype, layout).at(std::ptr::null_mut(), memory);
+        let spec = Spec::from_operands(operand(input, a), operand(input, b), operand(output, c))?;
+        Ok(spec.with_precision(precision))
+    }
+
+    /// The features that oblige a back end to run it. The front end supplies any others.
+    pub fn features(&self) -> Features {
+        let mut needs = self.spec(Memory::Host).map_or(Features::all(), |spec| spec.features());
+        needs.set(Features::EPILOGUE, self.bias.is_some() || self.activation != Activation::None);
+        needs - Features::OUTER_BATCH
     }
 
     pub fn values(&self) -> Arc<dyn Values> {
@@ -313,6 +364,9 @@ impl Case {
     pub fn name(&self) -> String {
         let Self { label, m, n, k, .. } = self;
         let mut parts = vec![label.clone(), self.types.name(), format!("{m}x{n}x{k}")];
+        if self.outer_batches != [1, 1] {
+            parts.push(format!("outer{}by{}", self.outer_batches[0], self.outer_batches[1]));
+        }
         if self.batches != [1, 1] {
             parts.push(format!("batch{}by{}", self.batches[0], self.batches[1]));
         }

@@ -18,9 +18,9 @@ fn bound_factor(case: &Case) -> f64 {
         factor += 1.0 / 512.0;
     }
     match case.activation {
-        // Neither is steeper than 1.13.
-        Activation::Gelu | Activation::Silu => 1.13 * factor + 16.0 * epsilon,
-        _ => factor,
+        Activation::None | Activation::Relu => factor,
+        // None of the others is steeper than 1.13.
+        _ => 1.13 * factor + 16.0 * epsilon,
     }
 }
 
@@ -45,7 +45,7 @@ fn is_right(bits: u64, expected: Expected, dtype: DType, factor: f64) -> bool {
 }
 
 fn element(case: &Case, [item, row, col]: [usize; 3]) -> String {
-    match case.batch() {
+    match case.items() {
         1 => format!("C[{row}, {col}]"),
         _ => format!("C[{item}, {row}, {col}]"),
     }
@@ -127,7 +127,7 @@ pub(crate) fn output(
         faults.push(format!(
             "{} is {got}, expected {wanted}; {wrong} of {} elements are wrong, within {} to {}",
             element(case, position),
-            case.batch() * case.m * case.n,
+            case.items() * case.m * case.n,
             element(case, least),
             element(case, most),
         ));

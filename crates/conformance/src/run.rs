@@ -97,6 +97,16 @@ impl<'a> Runner<'a> {
                 Ok(trial) => self.attempt(case, &name, trial, kernel),
                 Err(error) => Err(error.clone().context("cannot set the case up").into()),
             };
+            // A device may have limits of size, which only the huge cases reach.
+            let declared = self.device.library().features();
+            let promised = || case.tier != Tier::Huge && declared.contains(case.features());
+            let result = match result {
+                Err(Miss::Declined(error)) if kernel == UNFORCED && promised() => {
+                    Err(format!("declined a case of the features that it declares ({error})")
+                        .into())
+                }
+                other => other,
+            };
             self.record(index, case.group(), &name, result);
         }
     }

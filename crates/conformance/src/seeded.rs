@@ -65,19 +65,22 @@ fn dot(a: &[f64], b: &[f64], compensate: bool) -> (f64, f64) {
     (sum + lost, magnitude)
 }
 
+const _: () = assert!(Activation::ALL.len() == 4, "give the new activation an arm below");
+
 fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Relu => x.max(0.0),
         Activation::Gelu => 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2),
         Activation::Silu => x / (1.0 + (-x).exp()),
-        _ => x,
+        Activation::None => x,
+        _ => unreachable!(),
     }
 }
 
 impl Seeded {
     pub fn new(case: &Case, draw: Draw) -> Self {
         let (k, input) = (case.k, case.types.input);
-        let counts = [case.batches[0] * case.m, case.batches[1] * case.n];
+        let counts = [case.items_of(0) * case.m, case.items_of(1) * case.n];
         let distinct = [counts[0].min(DISTINCT_ROWS), counts[1].min(DISTINCT_COLS)];
         let seed = (case.m * 31 + case.n) * 31 + k;
         let lines = [0, 1].map(|side| {
@@ -103,7 +106,6 @@ impl Seeded {
     }
 
     fn pick(&self, side: usize, item: usize, line: usize) -> usize {
-        let item = if self.case.batches[side] == 1 { 0 } else { item };
         usize::from(self.picks[side][item * [self.case.m, self.case.n][side] + line])
     }
 }
@@ -128,8 +130,9 @@ impl Values for Seeded {
 
     fn expected(&self, item: usize, row: usize, col: usize) -> Expected {
         let Case { alpha, beta, activation, .. } = self.case;
+        let [a, b] = self.case.inputs_of(item);
         let (sum, magnitude) =
-            self.sums[self.pick(0, item, row) * DISTINCT_COLS + self.pick(1, item, col)];
+            self.sums[self.pick(0, a, row) * DISTINCT_COLS + self.pick(1, b, col)];
         let old = if beta == 0.0 { 0.0 } else { beta * self.c(item, row, col) };
         let bias = self.bias(col);
         let value = activate(activation, alpha * sum + old + bias);

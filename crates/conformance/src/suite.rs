@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use crossgemm_api::Device;
-use crossgemm_api::backend::{Memory, Operand, Spec};
+use crossgemm_api::backend::Memory;
 
 use crate::case::{Case, Tier};
 use crate::outcome::{Failure, Outcome, UNFORCED};
@@ -170,12 +170,8 @@ fn is_affordable(case: &Case, device: Device) -> bool {
         return case.tier == Tier::Quick || case.work() <= SIMULATOR_WORK;
     }
     let is_fast_in = |memory| {
-        let [a, b, c] = case.layouts();
-        let operand = |dtype, layout| Operand::new(dtype, layout).at(std::ptr::null_mut(), memory);
-        let (input, output) = (case.types.input, case.types.output);
-        Spec::from_operands(operand(input, a), operand(input, b), operand(output, c))
-            .and_then(|spec| device.estimate(&spec.with_precision(case.types.precision)))
-            .is_ok_and(|estimate| estimate.seconds() <= LARGE_SECONDS)
+        let estimate = case.spec(memory).and_then(|spec| device.estimate(&spec));
+        estimate.is_ok_and(|estimate| estimate.seconds() <= LARGE_SECONDS)
     };
     case.work() <= COMMON_WORK || is_fast_in(Memory::Device) || is_fast_in(Memory::Host)
 }

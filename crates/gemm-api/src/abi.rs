@@ -15,7 +15,6 @@ pub const MESSAGE_CAPACITY: usize = 2048;
 pub const UNTOUCHED: &str = "untouched";
 
 pub const FLAG_EXPLICIT_ONLY: u64 = 1;
-pub const FLAG_READS_UNALIGNED: u64 = 2;
 
 pub const VALUE_TEXT: u32 = 0;
 pub const VALUE_INTEGER: u32 = 1;
@@ -103,6 +102,10 @@ pub struct Problem {
     pub precision: u32,
     pub bias: Operand,
     pub activation: u64,
+    pub outer_batch: u64,
+    pub a_outer_stride: i64,
+    pub b_outer_stride: i64,
+    pub c_outer_stride: i64,
 }
 
 #[repr(C)]
@@ -150,6 +153,7 @@ pub struct Table {
     pub stream_destroy: Option<unsafe extern "C" fn(Handle)>,
     pub packed_create: Option<unsafe extern "C" fn(Handle, *const Problem, *mut Handle, Message) -> Status>,
     pub packed_destroy: Option<unsafe extern "C" fn(Handle)>,
+    pub features: u64,
 }
 
 // SAFETY: a table is immutable, and its pointers lead to static text and thread-safe functions.

@@ -1,6 +1,8 @@
-//! Element types, at run time and at compile time.
+//! Element types, at run time and at compile time, and the products that they make.
 
 use half::{bf16, f16};
+
+use crate::backend::Features;
 
 crate::options::named_enum! {
     /// The type of a matrix's elements.
@@ -21,33 +23,61 @@ crate::options::named_enum! {
 }
 
 impl DType {
+    /// The size, the usual output and the accumulator. No arm stands for types to come.
+    #[inline]
+    const fn traits(self) -> (usize, Self, Self) {
+        match self {
+            Self::F16 => (2, Self::F16, Self::F32),
+            Self::BF16 => (2, Self::BF16, Self::F32),
+            Self::F32 => (4, Self::F32, Self::F32),
+            Self::F64 => (8, Self::F64, Self::F64),
+            Self::I8 => (1, Self::I32, Self::I32),
+            Self::I32 => (4, Self::I32, Self::I32),
+        }
+    }
+
     /// Bytes per element.
     #[inline]
     pub const fn size(self) -> usize {
-        match self {
-            Self::I8 => 1,
-            Self::F16 | Self::BF16 => 2,
-            Self::F32 | Self::I32 => 4,
-            Self::F64 => 8,
-        }
+        self.traits().0
     }
 
     /// The output type that inputs of this type give unless another is asked for.
     pub const fn output(self) -> Self {
-        match self {
-            Self::I8 => Self::I32,
-            other => other,
-        }
+        self.traits().1
     }
 
     /// The type in which products of this type are summed.
     #[inline]
     pub const fn accumulator(self) -> Self {
-        match self {
-            Self::F16 | Self::BF16 | Self::F32 => Self::F32,
-            Self::F64 => Self::F64,
-            Self::I8 | Self::I32 => Self::I32,
-        }
+        self.traits().2
+    }
+}
+
+/// Types of A and B that can be multiplied.
+pub(crate) struct Signature {
+    pub inputs: [DType; 2],
+    /// The types of C, and of what is added to it.
+    pub outputs: &'static [DType],
+    /// A new row gets a new feature, which keeps it from the back ends that do not know it.
+    pub feature: Features,
+}
+
+const FLOATS: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+
+/// Every product that there is.
+pub(crate) const SIGNATURES: [Signature; 5] = [
+    Signature { inputs: [DType::F32; 2], outputs: FLOATS, feature: Features::F32 },
+    Signature { inputs: [DType::F64; 2], outputs: &[DType::F64], feature: Features::F64 },
+    Signature { inputs: [DType::F16; 2], outputs: FLOATS, feature: Features::F16 },
+    Signature { inputs: [DType::BF16; 2], outputs: FLOATS, feature: Features::BF16 },
+    Signature { inputs: [DType::I8; 2], outputs: &[DType::I32], feature: Features::I8 },
+];
+
+impl Signature {
+    #[inline(always)]
+    pub fn find(a: DType, b: DType, c: DType) -> Option<&'static Self> {
+        SIGNATURES.iter().find(|row| row.inputs == [a, b] && row.outputs.contains(&c))
     }
 }
 

@@ -78,6 +78,12 @@ impl Error {
         self.0.output_untouched
     }
 
+    /// The error of a call that had written part of C when one of its steps failed in this way.
+    pub(crate) fn after_writing(self) -> Self {
+        let declined = self.kind() == ErrorKind::Unsupported;
+        Self::new(if declined { ErrorKind::Device } else { self.kind() }, self.0.message)
+    }
+
     /// The same error, with `context` and a colon in front of its message.
     pub fn context(mut self, context: impl std::fmt::Display) -> Self {
         self.0.message = format!("{context}: {self}");

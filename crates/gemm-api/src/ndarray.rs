@@ -1,23 +1,23 @@
 //! Conversions to and from the `ndarray` crate. None of them copies an element.
 //!
-//! One axis is a column, two are a matrix, and three are a batch.
+//! One axis is a column, two are a matrix, three are a batch, and four a batch of batches.
 
 use ndarray::{Array, ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Axis, Data, DataMut};
-use ndarray::{Dimension, Ix1, Ix2, Ix3, RawData, ShapeBuilder, StrideShape};
+use ndarray::{Dimension, Ix1, Ix2, Ix3, Ix4, RawData, ShapeBuilder, StrideShape};
 
 use crate::view::{Place, View};
 use crate::{Element, Error, Layout, MatMut, MatRef, Matrix, Result};
 
 /// Which of a layout's axes an array with `ndim` of them has.
 fn kept_axes(ndim: usize) -> std::ops::Range<usize> {
-    if ndim == 1 { 1..2 } else { 3 - ndim..3 }
+    if ndim == 1 { 2..3 } else { 4 - ndim..4 }
 }
 
 /// ndarray sees to it that the pointer is aligned, that offsets in bytes fit `isize`, and that the
 /// elements of a mutable array are distinct.
 #[inline]
 fn view<'a, T: Element>(first: *const T, shape: &[usize], strides: &[isize]) -> View<'a> {
-    let mut layout = Layout { shape: [1; 3], strides: [0; 3] };
+    let mut layout = Layout { shape: [1; 4], strides: [0; 4] };
     layout.shape[kept_axes(shape.len())].copy_from_slice(shape);
     layout.strides[kept_axes(shape.len())].copy_from_slice(strides);
     let fits = layout.len().is_some_and(|len| len <= isize::MAX as usize / size_of::<T>());
@@ -29,8 +29,8 @@ fn view<'a, T: Element>(first: *const T, shape: &[usize], strides: &[isize]) -> 
 fn shape<D: Dimension>(layout: Layout) -> Result<D> {
     let mut shape = D::default();
     let kept = kept_axes(shape.ndim());
-    if (0..3).any(|axis| !kept.contains(&axis) && layout.shape[axis] != 1) {
-        let what = if shape.ndim() == 1 { "one column" } else { "one matrix" };
+    if (0..4).any(|axis| !kept.contains(&axis) && layout.shape[axis] != 1) {
+        let what = ["one column", "one matrix", "one batch"][shape.ndim() - 1];
         return Err(Error::invalid(format!("{layout} is not {what}; use an array with more axes")));
     }
     shape.slice_mut().copy_from_slice(&layout.shape[kept]);
@@ -138,4 +138,4 @@ macro_rules! conversions {
         }
     )+};
 }
-conversions!(Ix1, Ix2, Ix3);
+conversions!(Ix1, Ix2, Ix3, Ix4);

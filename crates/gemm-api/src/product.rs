@@ -1,12 +1,13 @@
 //! The description of one call.
 
-use crate::backend::{Problem, Spec};
+use crate::backend::{Features, Problem, Role, Spec};
 use crate::view::View;
 use crate::{Activation, Device, Error, MatMut, MatRef, Precision, Result, Stream, validate};
 
 /// C = activation(alpha·A·B + beta·C + bias), and how to compute it.
 ///
-/// A is m×k, B is k×n and C is m×n. An input with a batch of 1 is used for every matrix of C.
+/// A is m×k, B is k×n and C is m×n. An input with a batch of 1 is used for every matrix of C, and
+/// likewise along an outer batch.
 #[derive(Debug)]
 #[must_use = "a product does nothing until it is executed"]
 pub struct Product<'a> {
@@ -62,7 +63,7 @@ impl<'a> Product<'a> {
 
     /// Adds a vector of n elements, 1×n or n×1, to every row.
     pub fn bias<T: 'a>(mut self, bias: impl Into<MatRef<'a, T>>) -> Self {
-        let (bias, column) = (bias.into(), [1, self.c.layout.cols(), 1]);
+        let (bias, column) = (bias.into(), [1, 1, self.c.layout.cols(), 1]);
         self.bias = Some(if bias.layout().shape == column { bias.t().0 } else { bias.0 });
         self
     }
@@ -113,20 +114,11 @@ impl<'a> Product<'a> {
     /// The device that the operands or the stream tie this product to, if any.
     #[inline(always)]
     pub fn device(&self) -> Option<Device> {
-        let operands = self.a.device().or(self.b.device()).or(self.c.device());
-        operands.or(self.bias.as_ref().and_then(View::device)).or(self.stream.map(Stream::device))
-    }
-
-    /// What [`Product::spec`] returns, for a fraction of its cost, if this is one tiny product of
-    /// host matrices with no bias or forced kernel. Any other, valid or not, gives `None`.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn tiny_spec(&self) -> Option<Spec<'a>> {
-        validate::tiny(self)
+        let resident = self.views().find_map(|(_, view)| view.device());
+        resident.or(self.stream.map(Stream::device))
     }
 
     /// Checks the product and describes it for planners and estimates.
-    #[inline(always)]
     pub fn spec(&self) -> Result<Spec<'a>> {
         validate::product(self)
     }
@@ -138,15 +130,18 @@ impl<'a> Product<'a> {
             return Err(Error::invalid(format!("this product can run only through {device}")));
         }
         let spec = self.spec()?;
-        if crate::front::aligned::has_misaligned_input(&spec) {
-            return Err(Error::invalid("misaligned inputs can run only through a device"));
+        if !Features::ALWAYS_OFFERED.contains(spec.features()) {
+            let lacking = (spec.features() - Features::ALWAYS_OFFERED).names();
+            return Err(Error::invalid(format!("{lacking} can be used only through a device")));
         }
         // SAFETY: the spec is validated, and its operands are host views that stay borrowed for 'a.
         Ok((!spec.is_empty()).then(|| unsafe { Problem::new(spec) }))
     }
 
-    #[inline]
-    pub(crate) fn views(&self) -> impl Iterator<Item = &View<'a>> {
-        [&self.a, &self.b, &self.c].into_iter().chain(&self.bias)
+    /// Every view of the product. Code that goes by this list cannot drop one.
+    #[inline(always)]
+    pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> {
+        let required = [(Role::A, &self.a), (Role::B, &self.b), (Role::C, &self.c)];
+        required.into_iter().chain(self.bias.iter().map(|bias| (Role::Bias, bias)))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::backend::{Memory, Operand, Spec};
+use crate::backend::{Memory, Operand, Role, Spec};
+use crate::dtype::{SIGNATURES, Signature};
 use crate::view::{Place, View, oversized};
 use crate::{Activation, DType, Error, ErrorKind, Layout, Product, Result};
 
@@ -18,41 +19,56 @@ pub(crate) fn product<'a>(product: &Product<'a>) -> Result<Spec<'a>> {
         .with_stream(product.stream.map_or(0, |stream| stream.raw()));
     if let Some(bias) = &product.bias {
         spec = spec.with_bias(operand(bias)?)?;
-        apart("the bias", bias, c)?;
     }
-    if a.dtype == DType::I8 {
+    if c.dtype == DType::I32 {
         integer_options(spec.k(), [product.alpha, product.beta], product.activation)?;
     }
-    if spec.k() > 0 {
-        apart("A", a, c)?;
-        apart("B", b, c)?;
+    // Only a raw view can share memory with another.
+    for (role, input) in product.views().filter(|(_, input)| input.raw || c.raw) {
+        if role != Role::C && spec.reads(role) && collide(input, c) {
+            return Err(overlap_error(role.row().name));
+        }
     }
     Ok(spec)
 }
 
-/// The spec of a product that these few comparisons prove valid: no more work than a cube of 64,
-/// one floating-point type, and host views that do not overlap.
+/// The spec of a product that these few comparisons prove valid, and that every back end may be
+/// given: no more work than a cube of 64, one floating-point type, and aligned host views that do
+/// not overlap.
 #[inline(always)]
 pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
-    let Product { a, b, c, .. } = product;
-    let ([_, m, k], [_, _, n]) = (a.layout.shape, b.layout.shape);
+    // Every field is named, so a new one stops the build until it is ruled out or passed on here.
+    let Product {
+        a,
+        b,
+        c,
+        bias: None,
+        alpha,
+        beta: _,
+        activation: Activation::None | Activation::Relu | Activation::Gelu | Activation::Silu,
+        precision: _,
+        threads: _,
+        kernel: "",
+        stream: None,
+    } = product
+    else {
+        return None;
+    };
+    let (m, n, k) = (a.layout.rows(), b.layout.cols(), a.layout.cols());
     let fits = |view: &View, rows: usize, cols: usize| {
-        let [batch, its_rows, its_cols] = view.layout.shape;
-        let on_host = matches!(view.place, Place::Host);
-        batch == 1 && its_rows == rows && its_cols == cols && view.dtype == a.dtype && on_host
+        let [outer, batch, its_rows, its_cols] = view.layout.shape;
+        let differs = (outer ^ 1) | (batch ^ 1) | (its_rows ^ rows) | (its_cols ^ cols);
+        differs == 0 && view.dtype == a.dtype && matches!(view.place, Place::Host)
     };
     let sides = m.wrapping_sub(1) | n.wrapping_sub(1) | k.wrapping_sub(1);
     let work = || [m, n, k].map(|side| side.max(8) as u64).iter().product::<u64>();
     let small = sides < 64 || (sides < 4096 && work() <= 1 << 18);
     let float = matches!(a.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-    let plain = product.bias.is_none()
-        && product.stream.is_none()
-        && product.kernel.is_empty()
-        && product.alpha != 0.0;
-    if !(small && float && plain && fits(a, m, k) && fits(b, k, n) && fits(c, m, n)) {
+    if !(small && float && *alpha != 0.0 && fits(a, m, k) && fits(b, k, n) && fits(c, m, n)) {
         return None;
     }
-    if (a.raw || b.raw || c.raw) && (collide(a, c) || collide(b, c)) {
+    let misaligned = || (a.first.addr() | b.first.addr()) & (a.dtype.size() - 1) != 0;
+    if (a.raw || b.raw || c.raw) && (misaligned() || collide(a, c) || collide(b, c)) {
         return None;
     }
     let operand = |view: &View, rows, cols| {
@@ -87,9 +103,8 @@ fn operand(view: &View) -> Result<Operand> {
 #[inline(always)]
 pub(crate) fn operands(a: &Operand, b: &Operand, c: &Operand) -> Result<()> {
     shapes(a.layout(), b.layout(), c.layout())?;
-    let (ta, tb, tc) = (a.dtype(), b.dtype(), c.dtype());
-    if ta != tb || ta == DType::I32 || tc == DType::I8 || ta.accumulator() != tc.accumulator() {
-        return Err(type_error(ta, tb, tc));
+    if Signature::find(a.dtype, b.dtype, c.dtype).is_none() {
+        return Err(type_error(a.dtype, b.dtype, c.dtype));
     }
     if a.memory() == Memory::Packed || c.memory() == Memory::Packed {
         return Err(Error::invalid("weights can only be the right operand, B"));
@@ -99,17 +114,24 @@ pub(crate) fn operands(a: &Operand, b: &Operand, c: &Operand) -> Result<()> {
 
 #[inline]
 pub(crate) fn shapes(a: Layout, b: Layout, c: Layout) -> Result<()> {
-    let broadcasts = |input: Layout| input.batch() == 1 || input.batch() == c.batch();
     let fits = a.cols() == b.rows() && (a.rows(), b.cols()) == (c.rows(), c.cols());
-    if fits && broadcasts(a) && broadcasts(b) { Ok(()) } else { Err(shape_error(a, b, c)) }
+    if fits && broadcasts(a, c) && broadcasts(b, c) { Ok(()) } else { Err(shape_error(a, b, c)) }
+}
+
+/// Whether each batch axis of `input` is that of `output`, or has a length of 1.
+#[inline]
+fn broadcasts(input: Layout, output: Layout) -> bool {
+    [0, 1].into_iter().all(|axis| input.shape[axis] == 1 || input.shape[axis] == output.shape[axis])
 }
 
 #[cold]
 fn shape_error(a: Layout, b: Layout, c: Layout) -> Error {
     let (k, other_k) = (a.cols(), b.rows());
+    let differ =
+        |axis: usize| a.shape[axis] != b.shape[axis] && a.shape[axis] != 1 && b.shape[axis] != 1;
     Error::invalid(if k != other_k {
         format!("cannot multiply {a} by {b}: A has {k} columns but B has {other_k} rows")
-    } else if a.batch() != b.batch() && a.batch() != 1 && b.batch() != 1 {
+    } else if differ(0) || differ(1) {
         format!("cannot multiply {a} by {b}: the batches differ and neither is 1")
     } else {
         format!("the product of {a} and {b} does not fit an output of {c}")
@@ -118,18 +140,22 @@ fn shape_error(a: Layout, b: Layout, c: Layout) -> Error {
 
 #[cold]
 fn type_error(a: DType, b: DType, c: DType) -> Error {
-    Error::invalid(match a {
-        _ if a != b => format!("A holds {a} but B holds {b}; convert one of them"),
-        DType::I32 => "i32 is an output type; integer inputs must be i8".to_owned(),
-        DType::I8 | DType::F64 => format!("{a} inputs give {} output, not {c}", a.output()),
-        _ => format!("{a} inputs give f16, bf16 or f32 output, not {c}"),
+    let rows = SIGNATURES.iter().filter(|row| row.inputs == [a, b]);
+    let outputs: Vec<_> = rows.flat_map(|row| row.outputs).map(|output| output.name()).collect();
+    Error::invalid(match &outputs[..] {
+        [] if a != b => format!("A holds {a} but B holds {b}; convert one of them"),
+        [] => format!("{a} is an output type; integer inputs must be i8"),
+        [only] => format!("{a} inputs give {only} output, not {c}"),
+        [most @ .., last] => {
+            format!("{a} inputs give {} or {last} output, not {c}", most.join(", "))
+        }
     })
 }
 
 /// Checks a bias against the output that it is added to.
-pub(crate) fn bias(bias: Operand, c: Operand) -> Result<()> {
-    let (layout, n) = (bias.layout(), c.layout().cols());
-    if layout.shape != [1, 1, n] {
+pub(crate) fn bias(bias: Operand, spec: &Spec) -> Result<()> {
+    let (layout, n, c) = (bias.layout(), spec.n(), spec.c());
+    if layout.shape != [1, 1, 1, n] {
         return Err(Error::invalid(format!(
             "the bias is {layout}, but the output has {n} columns; it must be a vector of {n}"
         )));
@@ -137,7 +163,8 @@ pub(crate) fn bias(bias: Operand, c: Operand) -> Result<()> {
     if c.dtype() == DType::I32 {
         return Err(Error::invalid("an i8 product takes no bias"));
     }
-    if bias.dtype().accumulator() != c.dtype().accumulator() {
+    let signature = Signature::find(spec.a().dtype, spec.b().dtype, c.dtype);
+    if !signature.is_some_and(|signature| signature.outputs.contains(&bias.dtype)) {
         let (bias, c) = (bias.dtype(), c.dtype());
         return Err(Error::invalid(format!("cannot add a bias of {bias} to an output of {c}")));
     }
@@ -158,15 +185,6 @@ fn integer_options(k: usize, scalars: [f64; 2], activation: Activation) -> Resul
     }
     if activation != Activation::None {
         return Err(Error::invalid("an i8 product takes no activation"));
-    }
-    Ok(())
-}
-
-/// Refuses an input that may share memory with the output. Only raw views can.
-#[inline(always)]
-fn apart(name: &str, input: &View, output: &View) -> Result<()> {
-    if (input.raw || output.raw) && collide(input, output) {
-        return Err(overlap_error(name));
     }
     Ok(())
 }

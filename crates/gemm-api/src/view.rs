@@ -90,7 +90,7 @@ impl<'a> View<'a> {
 
     fn slice(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > self.layout.shape[axis] {
-            let (name, layout) = (["items", "rows", "columns"][axis], self.layout);
+            let (name, layout) = (["batches", "items", "rows", "columns"][axis], self.layout);
             return Err(Error::invalid(format!("a {layout} matrix has no {name} {range:?}")));
         }
         let elements = (range.start as isize).wrapping_mul(self.layout.strides[axis]);
@@ -123,7 +123,7 @@ impl<'a> View<'a> {
         if self.layout.is_unique() {
             return Ok(self);
         }
-        let (layout, strides) = (self.layout, self.layout.strides);
+        let (layout, strides) = (self.layout, self.layout.shown_strides());
         let message = format!("a {layout} output with strides {strides:?} may overlap itself");
         Err(Error::new(ErrorKind::Overlap, message))
     }
@@ -139,7 +139,7 @@ fn out_of_bounds(layout: Layout, offset: usize, len: usize) -> Error {
     Error::invalid(format!(
         "a {layout} view with (batch, row, column) strides {:?} at offset {offset} \
          reaches outside its {len} elements",
-        layout.strides
+        layout.shown_strides()
     ))
 }
 
@@ -266,19 +266,19 @@ macro_rules! view_methods {
                 Self::wrap(View { layout: self.0.layout.t(), ..self.0 })
             }
 
-            /// Some matrices of the batch.
+            /// Some matrices of each batch.
             pub fn slice_batch(self, items: Range<usize>) -> Result<Self> {
-                self.0.slice(0, items).map(Self::wrap)
+                self.0.slice(1, items).map(Self::wrap)
             }
 
             /// Some rows of each matrix.
             pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
-                self.0.slice(1, rows).map(Self::wrap)
+                self.0.slice(2, rows).map(Self::wrap)
             }
 
             /// Some columns of each matrix.
             pub fn slice_cols(self, cols: Range<usize>) -> Result<Self> {
-                self.0.slice(2, cols).map(Self::wrap)
+                self.0.slice(3, cols).map(Self::wrap)
             }
 
             /// The same view with its element type known only at run time.

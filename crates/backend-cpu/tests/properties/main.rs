@@ -20,7 +20,7 @@ struct Cramped;
 impl Backend for Cramped {
     const NAME: &'static str = "cramped";
     const VERSION: &'static str = "0";
-    const READS_UNALIGNED: bool = Cpu::READS_UNALIGNED;
+    const FEATURES: crossgemm_api::backend::Features = Cpu::FEATURES;
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {

@@ -81,6 +81,8 @@ pub(super) fn add(cases: &mut Vec<Case>) {
                         cases.push(batch.order(if batches[0] == 1 { turned } else { order }));
                     }
                 }
+                let two_axes = enlarged(&golden, [33, 21, 140], [3, 3]).outer_batches([2, 2]);
+                cases.extend([Route::Resident, Route::Host].map(|at| two_axes.clone().route(at)));
                 // A back end may treat a few rows or columns apart.
                 for batches in [[3, 3], [3, 1], [1, 3]] {
                     for (shape, order) in [([2, 45, 300], b"nnn"), ([50, 5, 600], b"ntn")] {

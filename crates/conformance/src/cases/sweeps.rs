@@ -25,6 +25,8 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         skinny(cases, types);
         depth(cases, types);
         batches(cases, types);
+        folds(cases, types);
+        outer_batches(cases, types);
         blocks(cases, types);
     }
     for types in RARE {
@@ -226,6 +228,53 @@ fn batches(cases: &mut Vec<Case>, types: Types) {
         cases.push(case([136, 264, 72], [2, 2]).reals());
         cases.push(case([4, 4, 4], [300, 300]).spaced(Spacing::Dense));
         cases.push(case([64, 64, 32], [290, 290]).spaced(Spacing::Dense));
+    }
+}
+
+/// Batches that the front end makes part of m or n, and near misses that it must not.
+fn folds(cases: &mut Vec<Case>, types: Types) {
+    for (turn, order) in [b"nnn", b"ntn", b"ntt", b"ttt"].into_iter().enumerate() {
+        let case = |shape, batches| {
+            Case::new("folded", types, shape).order(order).batches(batches).spaced(Spacing::Dense)
+        };
+        let route = [Route::Resident, Route::Host, Route::Stream, Route::Packed][turn];
+        let shapes = [([70, 1, 40], [1, 19]), ([1, 70, 40], [19, 1]), ([40, 8, 24], [1, 5])];
+        for (shape, batches) in shapes.into_iter().chain([([8, 40, 24], [5, 1])]) {
+            cases.push(case(shape, batches).quick_if(turn == 2));
+            cases.push(case(shape, batches).spaced(Spacing::Reversed).route(route).accumulating());
+            if !types.is_integer() {
+                cases.push(case(shape, batches).bias(types.input, Spacing::Dense).route(route));
+            }
+        }
+    }
+}
+
+fn outer_batches(cases: &mut Vec<Case>, types: Types) {
+    use Spacing::{Aligned, Dense, Flipped, Heads, Odd};
+    let case = |shape, [outer_a, a, outer_b, b]: [usize; 4]| {
+        Case::new("outer-batch", types, shape).outer_batches([outer_a, outer_b]).batches([a, b])
+    };
+    let broadcasts =
+        [[2, 3, 2, 3], [3, 2, 1, 2], [2, 3, 2, 1], [1, 3, 2, 3], [3, 1, 1, 2], [1, 3, 2, 1]];
+    for (turn, axes) in broadcasts.into_iter().enumerate() {
+        let order = TRANSPOSES[turn % 4];
+        cases.push(case([33, 72, 40], axes).order(order).quick_if(turn == 0));
+        cases.push(case([48, 64, 32], axes).order(b"ntn").spaced(Heads).quick_if(turn == 2));
+        cases.push(case([9, 7, 11], axes).order(b"nnt").spaced(Odd).accumulating());
+        cases.push(case([20, 24, 40], axes).order(order).spaced(Flipped).route(Route::Host));
+        cases.push(case([1, 24, 40], axes).spaced(Dense));
+        cases.push(case([24, 1, 40], axes).spaced(Dense).route(Route::Host));
+    }
+    for route in Route::ALL {
+        cases.push(case([20, 24, 40], [3, 2, 1, 2]).spacing([Heads, Aligned, Heads]).route(route));
+        cases.push(case([20, 24, 40], [2, 3, 2, 3]).route(route).accumulating());
+    }
+    cases.push(case([16, 16, 2100], [2, 2, 2, 2]).order(b"ntn").reals());
+    cases.push(case([136, 264, 72], [2, 3, 2, 3]).spaced(Heads).route(Route::Stream));
+    cases.push(case([19, 21, 0], [2, 3, 2, 3]).accumulating());
+    if !types.is_integer() {
+        let biased = case([33, 72, 40], [2, 3, 2, 3]).bias(types.input, Dense);
+        cases.push(biased.activation(Activation::Relu));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use crossgemm_api::backend::{Backend, Buffer, Engine, Operand, Problem};
+use crossgemm_api::backend::{Backend, Buffer, Engine, Features, Operand, Problem};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result, bf16, f16};
 
 pub const KERNELS: &[&str] = &[
@@ -38,6 +38,8 @@ pub const IGNORES_NAMES: usize = 1;
 pub const SPARE: usize = 2;
 /// The ordinal of a device that declines every call.
 pub const IDLE: usize = 3;
+/// The ordinal of a device that declines bf16, which the back end declares.
+pub const LOSES_BF16: usize = 4;
 
 pub struct Faulty {
     ordinal: usize,
@@ -49,10 +51,11 @@ impl Backend for Faulty {
     const NAME: &'static str = "faulty";
     const VERSION: &'static str = "0";
     const EXPLICIT_ONLY: bool = true;
+    const FEATURES: Features = Features::BF16;
     type Engine = Self;
 
     fn device_count() -> Result<u32> {
-        Ok(4)
+        Ok(5)
     }
 
     fn open(ordinal: u32) -> Result<Self> {
@@ -222,6 +225,7 @@ impl Engine for Faulty {
         let fault = *fault.ok_or_else(|| Error::unsupported("no such kernel"))?;
         if fault == "declines-all"
             || self.ordinal == IDLE
+            || (self.ordinal == LOSES_BF16 && problem.a().dtype() == DType::BF16)
             || problem.precision() == Precision::Reproducible
         {
             return Err(Error::unsupported("not <today> & \"never\""));

@@ -3,7 +3,7 @@
 mod faulty;
 
 use crossgemm_api::{Device, Library};
-use crossgemm_conformance::{Outcome, Suite, junit};
+use crossgemm_conformance::{Failure, Outcome, Suite, junit};
 use faulty::Faulty;
 
 fn device(ordinal: usize) -> Device {
@@ -94,8 +94,17 @@ fn a_kernel_that_declines_everything_fails() {
 
 #[test]
 fn a_device_that_declines_everything_fails() {
-    let outcome = quick().kernel("default").run(device(faulty::IDLE));
+    let outcome = quick().kernel("right").run(device(faulty::IDLE));
     assert!(outcome.failures().next().unwrap().message().starts_with("ran no case"), "{outcome}");
+    assert!(!quick().kernel("default").run(device(faulty::IDLE)).is_success());
+}
+
+#[test]
+fn a_back_end_that_loses_a_type_which_it_declares_fails() {
+    let outcome = quick().kernel("default").case("ragged").run(device(faulty::LOSES_BF16));
+    assert!(outcome.passed() > 0 && !outcome.is_success(), "{outcome}");
+    let lost = |it: &Failure| it.case().contains("/bf16/") && it.message().contains("it declares");
+    assert!(outcome.failures().all(lost), "{outcome}");
 }
 
 #[test]

@@ -22,8 +22,7 @@ pub(crate) fn table<B: Backend>() -> &'static Table {
             problem_size: size_of::<abi::Problem>() as u32,
             name: Str::new(B::NAME),
             version: Str::new(B::VERSION),
-            flags: if B::EXPLICIT_ONLY { abi::FLAG_EXPLICIT_ONLY } else { 0 }
-                | if B::READS_UNALIGNED { abi::FLAG_READS_UNALIGNED } else { 0 },
+            flags: if B::EXPLICIT_ONLY { abi::FLAG_EXPLICIT_ONLY } else { 0 },
             probe_seconds: B::PROBE_SECONDS,
             device_count: Some(device_count::<B>),
             open: Some(open::<B>),
@@ -43,6 +42,7 @@ pub(crate) fn table<B: Backend>() -> &'static Table {
             stream_destroy: Some(destroy::<Box<dyn Queue>>),
             packed_create: Some(packed_create::<B::Engine>),
             packed_destroy: Some(destroy::<Packed>),
+            features: B::FEATURES.bits(),
         }
     }
 }

@@ -5,8 +5,12 @@
 //! [`Library::built_in`](crate::Library::built_in) links it in; both go through the same C table.
 
 mod export;
+mod features;
+mod operand;
 mod panics;
 mod problem;
+mod reshape;
+mod spec;
 
 use std::any::Any;
 use std::path::Path;
@@ -14,7 +18,10 @@ use std::path::Path;
 #[doc(hidden)]
 pub use export::plugin_table;
 pub(crate) use export::table;
-pub use problem::{Memory, Operand, Problem, Spec};
+pub use features::Features;
+pub use operand::{Memory, Operand, Role};
+pub use problem::Problem;
+pub use spec::Spec;
 
 use crate::{Error, Facts, Result};
 
@@ -26,9 +33,8 @@ pub trait Backend: 'static {
     const VERSION: &'static str;
     /// Keeps `Gemm::auto()` from ever choosing it, as a simulator must.
     const EXPLICIT_ONLY: bool = false;
-    /// Whether it reads A, B and the bias in host memory at any address. If not, it is given
-    /// aligned copies of those that need them.
-    const READS_UNALIGNED: bool = false;
+    /// What it implements; nothing by default.
+    const FEATURES: Features = Features::empty();
     /// About how long [`Backend::device_count`] and [`Backend::open`] take the first time.
     /// `Gemm::auto()` does not look for these devices until that could pay.
     const PROBE_SECONDS: f64 = 0.0;

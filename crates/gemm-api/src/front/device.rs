@@ -6,10 +6,10 @@ use once_cell::race::OnceBool;
 
 use super::call::{Shared, call, call_for_facts, call_with_sink};
 use super::storage::Storage;
-use super::{Library, aligned, stream};
+use super::{Library, gate, stream};
 use crate::abi::{self, Handle, Str, Table};
-use crate::backend::{Estimate, Spec};
-use crate::{Error, Facts, Precision, Product, Result};
+use crate::backend::{Engine, Estimate, Problem, Spec};
+use crate::{Error, Facts, Precision, Product, Result, validate};
 
 /// An open device, such as `cuda:0`. It is a cheap handle that lasts as long as the process.
 ///
@@ -112,18 +112,22 @@ impl Device {
 
     /// How long the back end expects `spec` to take; infinite if it makes no estimates.
     pub fn estimate(self, spec: &Spec) -> Result<Estimate> {
-        self.library().check_understood(spec)?;
         if spec.is_empty() {
             return Ok(Estimate::new(0.0));
         }
-        let mut out = abi::Estimate { seconds: f64::INFINITY, startup_seconds: 0.0 };
-        if let Some(estimate) = self.table().estimate {
-            // SAFETY: the engine is this table's, and an estimate reads no operand.
-            call(self.name(), |text| unsafe { estimate(self.engine(), &spec.0, &mut out, text) })?;
-        }
-        // A negative time or NaN would win or upset every comparison.
-        let sane = |seconds: f64| if seconds >= 0.0 { seconds } else { f64::INFINITY };
-        Ok(Estimate::new(sane(out.seconds)).with_startup(sane(out.startup_seconds)))
+        gate::folded_first(spec, |spec| {
+            let (spec, calls) = self.library().stand_in(spec)?;
+            let mut out = abi::Estimate { seconds: f64::INFINITY, startup_seconds: 0.0 };
+            if let Some(estimate) = self.table().estimate {
+                // SAFETY: the engine is this table's, and an estimate reads no operand.
+                let ask = |message| unsafe { estimate(self.engine(), &spec.0, &mut out, message) };
+                call(self.name(), ask)?;
+            }
+            // A negative time or NaN would win or upset every comparison.
+            let sane = |seconds: f64| if seconds >= 0.0 { seconds } else { f64::INFINITY };
+            let seconds = sane(out.seconds) * calls as f64;
+            Ok(Estimate::new(seconds).with_startup(sane(out.startup_seconds)))
+        })
     }
 
     /// Runs `product` here.
@@ -146,53 +150,56 @@ impl Device {
     ///
     /// `spec` is what [`Product::spec`] returned for `product`.
     #[doc(hidden)]
-    #[inline(always)]
     pub unsafe fn launch(self, product: &mut Product, spec: &Spec) -> Result<Report> {
         if product.device().is_some() {
             self.admit(product)?;
         }
-        // SAFETY: the caller's promise, and the resident parts are admitted.
-        unsafe { self.launch_admitted(spec) }
+        let kernel = match spec.is_empty() {
+            true => Str::new("none"),
+            // SAFETY: the product borrows the operands, exclusively for C; they are validated, and
+            // they are on the host or on this device. Folding changes no element's address.
+            false => gate::folded_first(spec, |spec| unsafe { self.multiply(spec) })?,
+        };
+        Ok(Report { device: self, kernel: StaticStr(kernel) })
     }
 
-    /// Runs a product that has no resident part, or whose resident parts are admitted.
+    /// The door for tiny products, which take less time than the general checks and the C table do.
+    /// It hands one straight to `engine`, which is this device's back end linked in. `None` leaves
+    /// any other product, valid or not, to the general way.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_tiny(self, engine: &impl Engine, product: &mut Product) -> Option<Result<Report>> {
+        // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
+        let problem = unsafe { Problem::new(validate::tiny(product)?) };
+        match engine.gemm(&problem) {
+            Ok(kernel) => Some(Ok(Report { device: self, kernel: StaticStr(Str::new(kernel)) })),
+            Err(error) if error.output_untouched() => None,
+            Err(error) => Some(Err(error.context(self))),
+        }
+    }
+
+    /// Calls the table's `gemm`, and returns the kernel's name.
     ///
     /// # Safety
     ///
-    /// `spec` is what [`Product::spec`] returned for such a product, which is still alive.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub unsafe fn launch_admitted(self, spec: &Spec) -> Result<Report> {
-        // SAFETY: the caller's promise. A call with a host operand returns only when it is done,
-        // so the copies outlive it.
-        unsafe {
-            if self.library().needs_aligned_copy(spec) {
-                return aligned::with_copies(spec, |spec| self.call_gemm(spec));
-            }
-            self.call_gemm(spec)
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn call_gemm(self, spec: &Spec) -> Result<Report> {
+    /// All that a `Problem` proves holds for `spec` on this device, and it lacks no feature here.
+    pub(super) unsafe fn call_gemm(self, spec: &Spec) -> Result<Str> {
         let mut kernel = Str::new("none");
-        if let (Some(gemm), false) = (self.table().gemm, spec.is_empty()) {
-            self.library().check_understood(spec)?;
-            // SAFETY: the product borrows the operands, exclusively for C; they are validated,
-            // and they are on the host or on this device.
-            let run = |text| unsafe { gemm(self.engine(), &spec.0, &mut kernel, text) };
-            if let Err(error) = call(self.name(), run) {
-                // SAFETY: the header requires a kernel's name to be static.
-                let untouched = unsafe { kernel.get() } == abi::UNTOUCHED;
-                return Err(if untouched { error.with_output_untouched() } else { error });
+        let Some(gemm) = self.table().gemm else { return Ok(kernel) };
+        // SAFETY: the caller's promise.
+        match call(self.name(), |text| unsafe { gemm(self.engine(), &spec.0, &mut kernel, text) }) {
+            Ok(()) => Ok(kernel),
+            // SAFETY: the header requires a kernel's name to be static.
+            Err(error) if unsafe { kernel.get() } == abi::UNTOUCHED => {
+                Err(error.with_output_untouched())
             }
+            Err(error) => Err(error),
         }
-        Ok(Report { device: self, kernel: StaticStr(kernel) })
     }
 
     /// Checks that the product's resident parts are here, and orders it after their earlier uses.
     fn admit(self, product: &Product) -> Result<()> {
-        let owners = product.views().filter_map(|view| view.device());
+        let owners = product.views().filter_map(|(_, view)| view.device());
         let mut owners = owners.chain(product.stream.map(|stream| stream.device()));
         if let Some(other) = owners.find(|owner| *owner != self) {
             return Err(Error::invalid(format!(
@@ -248,12 +255,6 @@ pub struct Report {
 }
 
 impl Report {
-    /// For a product that reached its kernel without the C table.
-    #[doc(hidden)]
-    #[inline]
-    pub fn new(device: Device, kernel: &'static str) -> Self {
-        Self { device, kernel: StaticStr(Str::new(kernel)) }
-    }
     /// The device.
     pub fn device(&self) -> Device {
         self.device

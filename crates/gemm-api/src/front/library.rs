@@ -7,9 +7,9 @@ use once_cell::race::OnceBox;
 
 use super::call::{call, call_for_facts, call_with_sink};
 use super::start::Start;
-use super::{Device, aligned, loader};
+use super::{Device, gate, loader};
 use crate::abi::{self, Str, Table};
-use crate::backend::{Backend, Spec};
+use crate::backend::{Backend, Features, Spec};
 use crate::{Error, ErrorKind, Facts, Result};
 
 /// More devices than any node has; a larger count is a plugin's mistake.
@@ -106,6 +106,12 @@ impl Library {
         self.0.path.as_deref()
     }
 
+    /// What it declares that it implements.
+    #[inline]
+    pub fn features(self) -> Features {
+        Features::from_bits_truncate(self.0.table.features)
+    }
+
     /// Whether it runs only when asked for by name, as a simulator does.
     pub fn is_explicit_only(self) -> bool {
         self.0.table.flags & abi::FLAG_EXPLICIT_ONLY != 0
@@ -159,13 +165,17 @@ impl Library {
     pub fn plan(self, arch: Option<&str>, spec: &Spec) -> Result<Facts> {
         let missing = || Error::unsupported(format!("{}: has no planner", self.name()));
         let plan = self.0.table.plan.ok_or_else(missing)?;
-        self.check_understood(spec)?;
         if spec.is_empty() {
             return Ok(Facts::new().with("kernel", "none"));
         }
         let arch = Str::new(arch.unwrap_or(""));
-        // SAFETY: the arguments outlive the call, and a planner reads no operand.
-        call_for_facts(self.name(), |sink, message| unsafe { plan(arch, &spec.0, sink, message) })
+        gate::folded_first(spec, |spec| {
+            let (spec, calls) = self.stand_in(spec)?;
+            // SAFETY: the arguments outlive the call, and a planner reads no operand.
+            let plan = |sink, message| unsafe { plan(arch, &spec.0, sink, message) };
+            let facts = call_for_facts(self.name(), plan)?;
+            Ok(if calls > 1 { facts.with("calls", calls) } else { facts })
+        })
     }
 
     /// Compiles every kernel for `arch` into the folder `out`, or into the cache, and names each to
@@ -184,29 +194,6 @@ impl Library {
         // SAFETY: the arguments outlive the call.
         let run = |sink, message| unsafe { warm(arch, out, sink, message) };
         call_with_sink(self.name(), &mut receive, run)
-    }
-
-    /// Whether an input of `spec` must be copied, because the back end cannot read it where it is.
-    #[inline]
-    pub(super) fn needs_aligned_copy(self, spec: &Spec) -> bool {
-        self.0.table.flags & abi::FLAG_READS_UNALIGNED == 0 && aligned::has_misaligned_input(spec)
-    }
-
-    /// Declines a call that sets fields which the back end's descriptor is too old to have.
-    #[inline]
-    pub(super) fn check_understood(self, spec: &Spec) -> Result<()> {
-        let known = self.0.table.problem_size as usize;
-        if known >= size_of::<abi::Problem>() { Ok(()) } else { self.check_unset_past(known, spec) }
-    }
-
-    #[cold]
-    fn check_unset_past(self, known: usize, spec: &Spec) -> Result<()> {
-        // SAFETY: the descriptor has no padding, so all its bytes are initialised.
-        let bytes: &[u8; size_of::<abi::Problem>()] = unsafe { &*(&raw const spec.0).cast() };
-        if bytes[known..].iter().all(|&byte| byte == 0) {
-            return Ok(());
-        }
-        Err(Error::unsupported(format!("{}: is older than an option of this call", self.name())))
     }
 }
 

@@ -1,8 +1,9 @@
 //! The caller's side of the C table: libraries, devices, and what lives on a device.
 
-pub(crate) mod aligned;
+mod aligned;
 mod call;
 mod device;
+mod gate;
 mod library;
 mod loader;
 mod resident;

@@ -1,9 +1,11 @@
 //! Matrices that stay on a device between calls.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use super::storage::Storage;
 use super::{Device, Usage};
+use crate::strided::{Strides, dense};
 use crate::view::{Place, View};
 use crate::{DType, Dynamic, Element, Error, ErrorKind, Layout, MatMut, MatRef, Matrix, Result};
 
@@ -25,12 +27,14 @@ impl Device {
     /// row-major.
     pub fn upload<'a, T: 'a>(self, matrix: impl Into<MatRef<'a, T>>) -> Result<DeviceMatrix<T>> {
         let source = matrix.into();
-        let Layout { shape: [batch, rows, cols], strides } = source.layout();
+        let Layout { shape: [outer, batch, rows, cols], strides } = source.layout();
         let by_column =
-            rows > 1 && cols > 1 && strides[1].unsigned_abs() < strides[2].unsigned_abs();
-        let dense = if by_column { Layout::col_major } else { Layout::row_major };
-        let mut resident =
-            DeviceMatrix::new(self, source.dtype(), dense(rows, cols).stacked(batch))?;
+            rows > 1 && cols > 1 && strides[2].unsigned_abs() < strides[3].unsigned_abs();
+        let layout = match by_column {
+            true => Layout::dense([outer, batch, cols, rows]).t(),
+            false => Layout::dense([outer, batch, rows, cols]),
+        };
+        let mut resident = DeviceMatrix::new(self, source.dtype(), layout)?;
         resident.fill(source.0)?;
         Ok(resident)
     }
@@ -140,77 +144,68 @@ impl<T> DeviceMatrix<T> {
         check_copy(&self.whole(), &target)?;
         target.require_host()?;
         self.device().synchronize()?;
-        let total = self.storage.memory().len();
-        let (mut staged, mut used, mut read) = (Vec::new(), 0, 0);
-        for run in self.runs(&target) {
-            // SAFETY: these are adjacent elements of an exclusively borrowed host view.
-            let run = unsafe { &mut *run };
-            if run.len() > STAGE_BYTES / 2 || run.len() == total {
-                self.storage.read(read, run)?;
-                read += run.len();
-                continue;
+        let (walk, size, mut staged) = (self.walk(&target), self.dtype.size(), Vec::new());
+        let back = Strides { from: walk.to, to: walk.from, ..walk };
+        for (elements, run) in pieces(walk, &target) {
+            let start = elements.start * size;
+            // SAFETY: a run is adjacent elements of the exclusively borrowed host view, which holds
+            // all the `elements`, as the staged bytes do.
+            unsafe {
+                if let Some(run) = run {
+                    self.storage.read(start, &mut *run)?;
+                } else {
+                    staged.resize(elements.len() * size, 0);
+                    self.storage.read(start, &mut staged)?;
+                    back.copy(size, elements, staged.as_ptr().wrapping_sub(start), target.first);
+                }
             }
-            if used == staged.len() {
-                staged.resize((total - read).min(STAGE_BYTES / run.len() * run.len()), 0);
-                self.storage.read(read, &mut staged)?;
-                (used, read) = (0, read + staged.len());
-            }
-            run.copy_from_slice(&staged[used..][..run.len()]);
-            used += run.len();
         }
         Ok(())
     }
 
     fn fill(&mut self, source: View) -> Result<()> {
         source.require_host()?;
-        let total = self.storage.memory().len();
-        let (mut staged, mut written) = (Vec::new(), 0);
-        for run in self.runs(&source) {
-            // SAFETY: these are adjacent elements of a borrowed host view.
-            let run = unsafe { &*run };
-            if run.len() > STAGE_BYTES / 2 || run.len() == total {
-                self.storage.write(written, run)?;
-                written += run.len();
-                continue;
+        let (walk, size, mut staged) = (self.walk(&source), self.dtype.size(), Vec::new());
+        for (elements, run) in pieces(walk, &source) {
+            let start = elements.start * size;
+            // SAFETY: a run is adjacent elements of the borrowed host view, which holds all the
+            // `elements`, as the staged bytes do.
+            unsafe {
+                if let Some(run) = run {
+                    self.storage.write(start, &*run)?;
+                } else {
+                    staged.resize(elements.len() * size, 0);
+                    walk.copy(
+                        size,
+                        elements,
+                        source.first,
+                        staged.as_mut_ptr().wrapping_sub(start),
+                    );
+                    self.storage.write(start, &staged)?;
+                }
             }
-            if staged.len() + run.len() > STAGE_BYTES {
-                self.storage.write(written, &staged)?;
-                written += staged.len();
-                staged.clear();
-            }
-            staged.extend_from_slice(run);
         }
-        self.storage.write(written, &staged)
+        Ok(())
     }
 
-    /// A host view of this shape as equal runs of adjacent bytes, in the order they are stored here.
-    fn runs(&self, host: &View) -> impl Iterator<Item = *mut [u8]> + use<T> {
-        let layout = if self.layout.col_stride() == 1 { host.layout } else { host.layout.t() };
-        let (mut shape, strides, size) = (layout.shape, layout.strides, self.dtype.size());
-        let mut run = 1;
-        if layout.is_empty() {
-            shape = [0; 3];
-        }
-        for axis in (0..3).rev() {
-            if shape[axis] == 0 || (shape[axis] > 1 && strides[axis] != run as isize) {
-                break;
-            }
-            run *= std::mem::replace(&mut shape[axis], 1);
-        }
-        let (first, mut position) = (host.first, [0usize; 3]);
-        (0..shape.iter().product()).map(move |_: usize| {
-            let offset: isize = position.iter().zip(strides).map(|(&i, s)| i as isize * s).sum();
-            for axis in (0..3).rev() {
-                position[axis] += 1;
-                if position[axis] < shape[axis] {
-                    break;
-                }
-                position[axis] = 0;
-            }
-            let start = first.wrapping_offset(offset * size as isize);
-            std::ptr::slice_from_raw_parts_mut(start, run * size)
-        })
+    /// The copy from a host view of this shape, in the order that the elements are stored here.
+    fn walk(&self, host: &View) -> Strides<4> {
+        let Layout { shape, strides } =
+            if self.layout.col_stride() == 1 { host.layout } else { host.layout.t() };
+        Strides { shape, from: strides, to: dense(shape) }
     }
+}
+
+/// The elements of `walk` in pieces to stage, or all at once with their bytes if `host` is dense.
+fn pieces(
+    walk: Strides<4>,
+    host: &View,
+) -> impl Iterator<Item = (Range<usize>, Option<*mut [u8]>)> + use<> {
+    let (all, size) = (walk.all(), host.dtype.size());
+    let is_dense = !all.is_empty() && walk.runs(all.clone()).nth(1).is_none();
+    let run = is_dense.then(|| std::ptr::slice_from_raw_parts_mut(host.first, all.end * size));
+    let piece = if is_dense { all.end } else { STAGE_BYTES / size };
+    all.clone().step_by(piece).map(move |start| (start..all.end.min(start + piece), run))
 }
 
 fn check_copy(source: &View, target: &View) -> Result<()> {
@@ -226,9 +221,9 @@ fn check_copy(source: &View, target: &View) -> Result<()> {
 impl<T: Element> DeviceMatrix<T> {
     /// Waits for queued work, then copies the matrix to the host.
     pub fn download(&self) -> Result<Matrix<T>> {
-        let [batch, rows, cols] = self.layout.shape;
-        let mut matrix = Matrix::batch_zeros(batch, rows, cols)?;
-        self.copy_to(&mut matrix)?;
+        let [outer, batch, rows, cols] = self.layout.shape;
+        let mut matrix = Matrix::batch_zeros(outer.saturating_mul(batch), rows, cols)?;
+        self.copy_to(MatMut::new(matrix.as_mut_slice(), Layout::dense(self.layout.shape))?)?;
         Ok(matrix)
     }
 }

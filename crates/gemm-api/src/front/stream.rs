@@ -110,7 +110,7 @@ pub(super) fn order(device: Device, product: &Product) -> Result<()> {
         if let Place::Device(_, usage) = view.place { usage } else { None }
     }
     let elsewhere = |user: &AtomicUsize| ![NOBODY, this].contains(&user.load(Ordering::Acquire));
-    let all = || product.views().filter_map(usage);
+    let all = || product.views().filter_map(|(_, view)| usage(view));
     let output = usage(&product.c);
 
     if all().any(|usage| elsewhere(&usage.writer)) || output.is_some_and(|c| elsewhere(&c.reader)) {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::call::{Shared, call, if_supported};
 use super::{Device, DeviceMatrix, aligned};
-use crate::backend::{Memory, Operand, Spec};
+use crate::backend::{Features, Memory, Operand, Spec};
 use crate::view::{Place, View};
 use crate::{DType, Dynamic, Layout, MatRef, Result};
 
@@ -32,7 +32,8 @@ impl Device {
         let b = b.into();
         let (dtype, layout) = (b.dtype(), b.layout());
         b.0.require_host()?;
-        if let (Some(create), false) = (self.table().packed_create, layout.is_empty()) {
+        let packable = !layout.is_empty() && layout.outer_batch() == 1;
+        if let (Some(create), true) = (self.table().packed_create, packable) {
             let host = |dtype, layout, first| Operand::new(dtype, layout).at(first, Memory::Host);
             let no_rows = |dtype, cols| {
                 host(
@@ -50,11 +51,13 @@ impl Device {
                     create(self.engine(), &spec.0, &mut handle, text)
                 })
             };
-            let outcome = match self.library().needs_aligned_copy(&spec) {
-                // SAFETY: B is a borrowed host view, and A holds nothing.
-                true => unsafe { aligned::with_copies(&spec, create) },
-                false => create(&spec),
-            };
+            let outcome = self.library().gate(&spec).and_then(|lacking| {
+                match lacking.contains(Features::UNALIGNED) {
+                    // SAFETY: B is a borrowed host view, and A holds nothing.
+                    true => unsafe { aligned::with_copies(&spec, create) },
+                    false => create(&spec),
+                }
+            });
             if if_supported(outcome)?.is_some() {
                 // These strides mark the view as whole: no transpose or slice of it has them all.
                 let layout =

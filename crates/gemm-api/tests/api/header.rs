@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::process::Command;
 
 use crossgemm_api::abi::{self, Estimate, Operand, Problem, Sink, Str, Table};
-use crossgemm_api::backend::{self, Backend, Engine, Memory};
+use crossgemm_api::backend::{self, Backend, Engine, Features, Memory};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result};
 
 const HEADER: &str = include_str!("../../../../include/crossgemm_backend.h");
@@ -36,14 +36,15 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
         layout!(Str = crossgemm_str: data length),
         layout!(Operand = crossgemm_operand: data dtype memory batch_stride row_stride col_stride),
         layout!(Problem = crossgemm_problem:
-            size batch m n k alpha beta a b c kernel stream threads precision bias activation),
+            size batch m n k alpha beta a b c kernel stream threads precision bias activation
+            outer_batch a_outer_stride b_outer_stride c_outer_stride),
         layout!(Estimate = crossgemm_estimate: seconds startup_seconds),
         layout!(Sink = crossgemm_sink: context emit),
         layout!(Table = crossgemm_backend:
             size abi_version problem_size name version flags probe_seconds device_count open gemm
             describe kernels estimate plan warm synchronize buffer_create buffer_write buffer_read
             buffer_destroy stream_create stream_synchronize stream_destroy packed_create
-            packed_destroy),
+            packed_destroy features),
     ]
     .concat();
     let mut constant = |name: String, value: u32| {
@@ -53,11 +54,13 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
     Memory::ALL.iter().for_each(|&it| constant(format!("memory_{it}"), it as u32));
     Precision::ALL.iter().for_each(|&it| constant(format!("precision_{it}"), it as u32));
     Activation::ALL.iter().for_each(|&it| constant(format!("activation_{it}"), it as u32));
+    for (name, feature) in Features::all().iter_names() {
+        constant(format!("feature_{name}"), feature.bits() as u32);
+    }
     for (name, value) in [
         ("abi_version", abi::VERSION),
         ("message_capacity", abi::MESSAGE_CAPACITY as u32),
         ("flag_explicit_only", abi::FLAG_EXPLICIT_ONLY as u32),
-        ("flag_reads_unaligned", abi::FLAG_READS_UNALIGNED as u32),
         ("value_text", abi::VALUE_TEXT),
         ("value_integer", abi::VALUE_INTEGER),
         ("value_real", abi::VALUE_REAL),

@@ -3,6 +3,7 @@
 mod header;
 mod loader;
 mod mock;
+mod reshaping;
 mod resident;
 mod validation;
 mod views;

@@ -1,0 +1,69 @@
+//! What a back end declares, and what a call needs.
+
+use super::Spec;
+use crate::dtype::Signature;
+use crate::{Activation, Precision};
+
+bitflags::bitflags! {
+    /// What a back end implements. Conformance fails one that declines what it declares.
+    ///
+    /// Those up to `REPRODUCIBLE` are as old as the ABI, so a back end gets such calls whether it
+    /// declares them or not, and may decline. It gets a later one only if it declares it.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Features: u64 {
+        /// A and B of f16, into f16, bf16 or f32.
+        const F16 = 1;
+        /// A and B of bf16, into f16, bf16 or f32.
+        const BF16 = 1 << 1;
+        /// A and B of f32, into f16, bf16 or f32.
+        const F32 = 1 << 2;
+        /// A, B and C of f64.
+        const F64 = 1 << 3;
+        /// A and B of i8, into i32.
+        const I8 = 1 << 4;
+        /// A bias, ReLU, GELU and SiLU.
+        const EPILOGUE = 1 << 5;
+        /// [`Precision::Reproducible`].
+        const REPRODUCIBLE = 1 << 6;
+        /// Inputs in host memory at any address. Other back ends are given aligned copies.
+        const UNALIGNED = 1 << 7;
+        /// A [`Spec::outer_batch`] above 1. Other back ends are called in a loop.
+        const OUTER_BATCH = 1 << 8;
+    }
+}
+
+impl Features {
+    /// Those that a back end is offered without declaring them.
+    pub(crate) const ALWAYS_OFFERED: Self = Self::from_bits_retain(Self::UNALIGNED.bits() - 1);
+
+    /// The names, for a message.
+    pub(crate) fn names(self) -> String {
+        let names = self.iter_names().map(|(name, _)| format!("`{}`", name.to_lowercase()));
+        names.collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Spec<'_> {
+    /// The features that this call needs.
+    #[inline(always)]
+    pub fn features(&self) -> Features {
+        let signature = Signature::find(self.a().dtype(), self.b().dtype(), self.c().dtype());
+        let mut needs = signature.map_or(Features::empty(), |signature| signature.feature);
+        needs |= match self.activation() {
+            Activation::None => Features::empty(),
+            Activation::Relu | Activation::Gelu | Activation::Silu => Features::EPILOGUE,
+        };
+        needs |= match self.precision() {
+            Precision::Native | Precision::Tf32 => Features::empty(),
+            Precision::Reproducible => Features::REPRODUCIBLE,
+        };
+        needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
+        for (role, operand) in self.operands() {
+            needs |= role.row().feature;
+            if operand.is_misaligned() {
+                needs |= Features::UNALIGNED;
+            }
+        }
+        needs
+    }
+}

@@ -1,0 +1,315 @@
+//! A call as a back end sees it.
+
+use std::marker::PhantomData;
+
+use super::operand::Side;
+use super::{Memory, Operand, Role};
+use crate::{Activation, DType, Error, Precision, Result, abi, validate};
+
+/// The shapes, types, addresses and options of a call: what a planner needs.
+///
+/// Every matrix has the call's batch axes, with a stride of 0 where it is broadcast. The stride
+/// of a length-1 axis is that of a dense matrix. Alpha is 0 exactly when k is.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Spec<'a>(pub(crate) abi::Problem, PhantomData<&'a str>);
+
+// SAFETY: the only pointer that a spec reads through is its `&'a str`.
+unsafe impl Send for Spec<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Spec<'_> {}
+
+/// Borrows a role's fields of the C structure: its operand and its outer stride, if it has one.
+macro_rules! fields {
+    ($role:expr, $($raw:tt)+) => {
+        match $role {
+            Role::A => ($($raw)+.a, Some($($raw)+.a_outer_stride)),
+            Role::B => ($($raw)+.b, Some($($raw)+.b_outer_stride)),
+            Role::C => ($($raw)+.c, Some($($raw)+.c_outer_stride)),
+            Role::Bias => ($($raw)+.bias, None),
+        }
+    };
+}
+
+impl<'a> Spec<'a> {
+    /// C = A·B, if the shapes and types fit.
+    #[inline(always)]
+    pub fn from_operands(a: Operand, b: Operand, c: Operand) -> Result<Self> {
+        validate::operands(&a, &b, &c)?;
+        Ok(Self::unchecked(a, b, c))
+    }
+
+    /// C = A·B, for operands that are known to fit.
+    #[inline(always)]
+    pub(crate) fn unchecked(a: Operand, b: Operand, c: Operand) -> Self {
+        let (size, k) = (size_of::<abi::Problem>() as u64, a.layout.cols() as u64);
+        let alpha = if k == 0 { 0.0 } else { 1.0 };
+        // SAFETY: zeros are null pointers and absent options.
+        let raw = abi::Problem { size, k, alpha, ..unsafe { std::mem::zeroed() } };
+        let spec = Self(raw, PhantomData).with_extent(c.layout.shape);
+        spec.with_operand(Role::A, a).with_operand(Role::B, b).with_operand(Role::C, c)
+    }
+
+    /// Sets the lengths of C's axes, and leaves the operands to the caller.
+    #[inline(always)]
+    pub(super) fn with_extent(mut self, extent: [usize; 4]) -> Self {
+        let [outer, batch, m, n] = extent.map(|len| len as u64);
+        // In the C structure an outer batch of 0 stands for one axis, so the batch says "empty".
+        self.0.outer_batch = if outer > 1 { outer } else { 0 };
+        (self.0.batch, self.0.m, self.0.n) = (if outer == 0 { 0 } else { batch }, m, n);
+        self
+    }
+
+    /// Puts `operand` in the place of `role`, such as a copy of it in other memory. It must have
+    /// the shape of that role, or a length of 1 on batch axes that it is broadcast along.
+    #[inline(always)]
+    #[must_use]
+    pub fn with_operand(mut self, role: Role, operand: Operand) -> Self {
+        let (raw, outer_stride) = operand.to_abi();
+        let (place, outer_place) = fields!(role, &mut self.0);
+        *place = raw;
+        match outer_place {
+            Some(outer_place) => *outer_place = outer_stride,
+            None => place.row_stride = 0,
+        }
+        self
+    }
+
+    /// Borrows a descriptor that came through the C table, if this release knows all its codes.
+    ///
+    /// # Safety
+    ///
+    /// Its `kernel` text is valid for `'a`.
+    #[inline]
+    pub(crate) unsafe fn from_abi(raw: &'a abi::Problem) -> Result<&'a Self> {
+        let known = |&role: &Role| {
+            let operand = fields!(role, &raw).0;
+            let absent = operand.dtype == 0 && !matches!(role, Role::A | Role::B | Role::C);
+            absent || (DType::has_code(operand.dtype) && Memory::has_code(operand.memory))
+        };
+        if Role::ALL.iter().all(known)
+            && Precision::has_code(raw.precision)
+            && raw.activation.try_into().is_ok_and(Activation::has_code)
+        {
+            // SAFETY: `Spec` is a transparent wrapper, and the caller vouches for the text.
+            Ok(unsafe { &*std::ptr::from_ref(raw).cast() })
+        } else {
+            Err(Error::unsupported("the call uses a type or option newer than this back end"))
+        }
+    }
+
+    /// Sets alpha and beta. An alpha of 0 makes k 0.
+    #[inline]
+    #[must_use]
+    pub fn with_scalars(mut self, alpha: f64, beta: f64) -> Self {
+        if alpha == 0.0 {
+            self.0.k = 0;
+        }
+        self.0.alpha = if self.0.k == 0 { 0.0 } else { alpha };
+        self.0.beta = beta;
+        self
+    }
+
+    /// Adds a 1×n bias.
+    #[inline(always)]
+    pub fn with_bias(self, bias: Operand) -> Result<Self> {
+        validate::bias(bias, &self)?;
+        Ok(self.with_operand(Role::Bias, bias))
+    }
+
+    /// Sets the activation.
+    #[inline]
+    #[must_use]
+    pub fn with_activation(mut self, activation: Activation) -> Self {
+        self.0.activation = activation as u64;
+        self
+    }
+
+    /// Sets the precision.
+    #[inline]
+    #[must_use]
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        self.0.precision = precision as u32;
+        self
+    }
+
+    /// Sets the most host threads; 0 stands for the default.
+    #[inline]
+    #[must_use]
+    pub fn with_threads(mut self, threads: usize) -> Self {
+        self.0.threads = threads.try_into().unwrap_or(u32::MAX);
+        self
+    }
+
+    /// Forces a kernel; an empty name forces none.
+    #[inline]
+    #[must_use]
+    pub fn with_kernel(mut self, name: &'a str) -> Self {
+        self.0.kernel = abi::Str::new(name);
+        self
+    }
+
+    /// Sets the vendor's stream handle.
+    #[inline]
+    #[must_use]
+    pub fn with_stream(mut self, stream: usize) -> Self {
+        self.0.stream = stream as u64;
+        self
+    }
+
+    /// The lengths of C's axes: the outer batch, the batch, m and n.
+    #[inline(always)]
+    pub fn extent(&self) -> [usize; 4] {
+        [self.outer_batch(), self.batch(), self.m(), self.n()]
+    }
+
+    /// The number of batches. It is 1 for a back end that does not declare
+    /// [`Features::OUTER_BATCH`](super::Features::OUTER_BATCH).
+    #[inline]
+    pub fn outer_batch(&self) -> usize {
+        self.0.outer_batch.max(1) as usize
+    }
+
+    /// The number of products in a batch.
+    #[inline]
+    pub fn batch(&self) -> usize {
+        self.0.batch as usize
+    }
+
+    /// Rows of A and C.
+    #[inline]
+    pub fn m(&self) -> usize {
+        self.0.m as usize
+    }
+
+    /// Columns of B and C.
+    #[inline]
+    pub fn n(&self) -> usize {
+        self.0.n as usize
+    }
+
+    /// Columns of A and rows of B. At 0, neither may be read.
+    #[inline]
+    pub fn k(&self) -> usize {
+        self.0.k as usize
+    }
+
+    /// Whether C has no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.batch == 0 || self.0.m == 0 || self.0.n == 0
+    }
+
+    /// Floating-point operations: 2·k for each element of C.
+    #[inline]
+    pub fn flops(&self) -> f64 {
+        self.extent().iter().fold(2.0, |flops, &len| flops * len as f64) * self.k() as f64
+    }
+
+    /// The factor of A·B, to be rounded to the accumulator's type.
+    #[inline]
+    pub fn alpha(&self) -> f64 {
+        self.0.alpha
+    }
+
+    /// The factor of the old C. At 0, C may not be read.
+    #[inline]
+    pub fn beta(&self) -> f64 {
+        self.0.beta
+    }
+
+    /// The operand that plays `role`, if the call has one.
+    #[inline(always)]
+    pub fn operand(&self, role: Role) -> Option<Operand> {
+        (fields!(role, &self.0).0.dtype != 0).then(|| self.present(role))
+    }
+
+    /// Every operand of the call. Code that goes by this list cannot drop one.
+    #[inline(always)]
+    pub fn operands(&self) -> impl Iterator<Item = (Role, Operand)> {
+        Role::ALL.iter().filter_map(|&role| Some((role, self.operand(role)?)))
+    }
+
+    /// Whether the call reads the elements of `role`.
+    #[inline]
+    pub fn reads(&self, role: Role) -> bool {
+        let has_elements = self.operand(role).is_some_and(|operand| !operand.layout.is_empty());
+        has_elements && (role != Role::C || self.beta() != 0.0)
+    }
+
+    #[inline(always)]
+    fn present(&self, role: Role) -> Operand {
+        let (raw, outer_stride) = fields!(role, &self.0);
+        Operand::from_abi(raw, outer_stride.copied().unwrap_or(0), self.shape(role))
+    }
+
+    #[inline(always)]
+    pub(super) fn shape(&self, role: Role) -> [usize; 4] {
+        let [rows, cols] = role.row().sides;
+        let len = |side| match side {
+            Side::M => self.m(),
+            Side::N => self.n(),
+            Side::K => self.k(),
+            Side::One => 1,
+        };
+        match rows {
+            Side::One => [1, 1, 1, len(cols)],
+            _ => [self.outer_batch(), self.batch(), len(rows), len(cols)],
+        }
+    }
+
+    /// The left input, m×k.
+    #[inline(always)]
+    pub fn a(&self) -> Operand {
+        self.present(Role::A)
+    }
+
+    /// The right input, k×n, of the same type as A.
+    #[inline(always)]
+    pub fn b(&self) -> Operand {
+        self.present(Role::B)
+    }
+
+    /// The output, m×n.
+    #[inline(always)]
+    pub fn c(&self) -> Operand {
+        self.present(Role::C)
+    }
+
+    /// The 1×n vector that is added to every row.
+    #[inline(always)]
+    pub fn bias(&self) -> Option<Operand> {
+        self.operand(Role::Bias)
+    }
+
+    /// The function applied last, before the rounding.
+    #[inline]
+    pub fn activation(&self) -> Activation {
+        Activation::from_code(self.0.activation as u32).unwrap_or_default()
+    }
+
+    /// How the product is rounded on its way.
+    #[inline]
+    pub fn precision(&self) -> Precision {
+        Precision::from_code(self.0.precision).unwrap_or_default()
+    }
+
+    /// The most host threads to use; 0 stands for the back end's default.
+    #[inline]
+    pub fn threads(&self) -> usize {
+        self.0.threads as usize
+    }
+
+    /// The kernel that the caller forces.
+    #[inline]
+    pub fn kernel(&self) -> Option<&'a str> {
+        // SAFETY: the text is a `&'a str`, or came with the same promise through `from_abi`.
+        (self.0.kernel.length != 0).then(|| unsafe { self.0.kernel.get() })
+    }
+
+    /// The vendor's stream handle; 0 stands for the device's default stream.
+    #[inline]
+    pub fn stream(&self) -> usize {
+        self.0.stream as usize
+    }
+}

@@ -1,0 +1,88 @@
+//! The one gate between a call and a back end, and the ways around a feature that it lacks.
+
+use std::mem::offset_of;
+
+use super::{Device, Library, aligned};
+use crate::abi::{self, Str};
+use crate::backend::{Features, Spec};
+use crate::{Error, ErrorKind, Result};
+
+/// The features that the front end can make up for.
+const SUPPLIED: Features = Features::UNALIGNED.union(Features::OUTER_BATCH);
+
+/// Offers `spec` with its batch axes folded. A back end may decline the strides that this gives, and
+/// is then offered the call as it came.
+#[inline]
+pub(super) fn folded_first<T>(spec: &Spec, offer: impl Fn(&Spec) -> Result<T>) -> Result<T> {
+    match spec.folded().as_ref().map(&offer) {
+        Some(Err(error)) if error.kind() == ErrorKind::Unsupported => offer(spec),
+        Some(outcome) => outcome,
+        None => offer(spec),
+    }
+}
+
+impl Library {
+    /// Declines a call that the back end must not be given. Otherwise it returns the features that
+    /// the front end has to make up for. Every entry that takes a problem comes through here.
+    #[inline]
+    pub(super) fn gate(self, spec: &Spec) -> Result<Features> {
+        let lacking = spec.features() - self.features() - Features::ALWAYS_OFFERED;
+        let known = self.table().problem_size as usize;
+        let too_old = (known < offset_of!(abi::Problem, activation) && spec.bias().is_some())
+            || (known < offset_of!(abi::Problem, outer_batch) && spec.0.activation != 0);
+        if too_old || !SUPPLIED.contains(lacking) {
+            return Err(self.refusal(lacking - SUPPLIED));
+        }
+        Ok(lacking)
+    }
+
+    #[cold]
+    fn refusal(self, lacking: Features) -> Error {
+        let why = match lacking.is_empty() {
+            true => "is older than an option of this call, its bias or activation".to_owned(),
+            false => format!("does not implement {}", lacking.names()),
+        };
+        Error::unsupported(format!("{}: {why}", self.name()))
+    }
+
+    /// For plans and estimates: the call that the back end would be given, and how many times.
+    pub(super) fn stand_in<'a>(self, spec: &Spec<'a>) -> Result<(Spec<'a>, usize)> {
+        let (lacking, mut spec, mut calls) = (self.gate(spec)?, *spec, 1);
+        if lacking.contains(Features::OUTER_BATCH) {
+            spec = spec.shorter_axis_outside();
+            (spec, calls) = (one_batch(&spec, 0), spec.outer_batch());
+        }
+        Ok((spec, calls))
+    }
+}
+
+fn one_batch<'a>(spec: &Spec<'a>, outer: usize) -> Spec<'a> {
+    spec.part([outer..outer + 1, 0..spec.batch(), 0..spec.m(), 0..spec.n()])
+}
+
+impl Device {
+    /// Computes `spec` in calls that the back end can be given, and names the kernel.
+    ///
+    /// # Safety
+    ///
+    /// All that a `Problem` proves holds for `spec` on this device.
+    pub(super) unsafe fn multiply(self, spec: &Spec) -> Result<Str> {
+        let lacking = self.library().gate(spec)?;
+        // SAFETY: the caller's promise covers every part of the call. A call with a host operand
+        // returns only when it is done, so the copies outlive it.
+        unsafe {
+            if lacking.contains(Features::UNALIGNED) {
+                aligned::with_copies(spec, |spec| self.multiply(spec))
+            } else if lacking.contains(Features::OUTER_BATCH) {
+                let spec = spec.shorter_axis_outside();
+                let kernel = self.call_gemm(&one_batch(&spec, 0))?;
+                for outer in 1..spec.outer_batch() {
+                    self.call_gemm(&one_batch(&spec, outer)).map_err(Error::after_writing)?;
+                }
+                Ok(kernel)
+            } else {
+                self.call_gemm(spec)
+            }
+        }
+    }
+}
