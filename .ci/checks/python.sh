@@ -7,7 +7,8 @@ work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
 unset CROSSGEMM_BACKEND
 export MYPY_CACHE_DIR="$work/mypy"
-pip_install ruff==0.17.8 mypy==2.5.0 numpy matplotlib ml_dtypes mpmath safetensors hypothesis pytest
+pip_install ruff==0.17.8 mypy==2.5.0 numpy matplotlib ml_dtypes mpmath safetensors hypothesis pytest \
+    astropy dask jax pandas pint scipy unyt xarray
 
 ruff check .
 ruff format --check --exclude '*.md' .
@@ -26,7 +27,7 @@ python3 benches/python_overhead.py --rounds 3 --calls 10 >/dev/null
 if command -v micromamba >/dev/null; then
     [ -x "$tools/torch/bin/pytest" ] || micromamba create --quiet --yes --prefix "$tools/torch" \
         --channel conda-forge python=3.12 'pytorch=2.10.0=cpu_generic*' numpy hypothesis pytest
-    "$tools/torch/bin/python" -m pytest --quiet crates/python/tests/test_torch.py
+    "$tools/torch/bin/python" -m pytest --quiet crates/python/tests/test_torch*.py
 else
     echo "skipped: PyTorch's tests, for want of micromamba"
 fi

@@ -31,8 +31,13 @@ impl Strided {
     /// An array with these axes, each a length and a stride.
     #[inline]
     pub fn new(axes: impl IntoIterator<Item = (usize, isize)>) -> Self {
-        let (shape, strides) = axes.into_iter().unzip();
-        Self { shape, strides }
+        let mut array = Self { shape: Shape::new(), strides: SmallVec::new() };
+        // Faster than `unzip`, which reserves room for each item.
+        for (len, stride) in axes {
+            array.shape.push(len);
+            array.strides.push(stride);
+        }
+        array
     }
 
     /// A dense array whose last axis is the fastest: C order.

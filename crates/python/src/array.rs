@@ -38,7 +38,8 @@ pub(crate) struct Array {
 pub(crate) enum Unfit {
     /// crossgemm has no such element type.
     Type,
-    /// The elements are misaligned or in the other byte order, which a copy mends.
+    /// A copy mends it: the byte order, strides that are not whole elements, or a misaligned
+    /// address on a GPU.
     Storage,
 }
 
@@ -48,6 +49,12 @@ impl Array {
     pub fn at(&self, offset: isize) -> *mut c_void {
         let bytes = offset.wrapping_mul(self.dtype.size() as isize);
         std::ptr::with_exposed_provenance_mut(self.first.wrapping_add_signed(bytes))
+    }
+
+    /// Whether the addresses are multiples of the elements' size. A host input need not be so.
+    #[inline]
+    pub fn is_aligned(&self) -> bool {
+        self.first & (self.dtype.size() - 1) == 0
     }
 
     /// Whether the address ranges of the two intersect, as they must if they share an element.

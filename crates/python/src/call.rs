@@ -48,7 +48,10 @@ impl Call<'_> {
         let stream = device.map(|device| unsafe { Stream::from_raw(device, self.stream) });
         // SAFETY: the caller's promise; each layout and offset stays within its array's axes.
         let input = |array: &Array, offset, layout| unsafe {
-            MatRef::from_raw(array.at(offset), array.dtype, layout, device)
+            match device {
+                None => MatRef::from_raw_unaligned(array.at(offset), array.dtype, layout),
+                Some(_) => MatRef::from_raw(array.at(offset), array.dtype, layout, device),
+            }
         };
         let [a_layout, b_layout, c_layout] = matmul.layouts();
         for [a_offset, b_offset, c_offset] in offsets {

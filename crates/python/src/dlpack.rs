@@ -11,8 +11,10 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 
 use crate::array::{Array, Place, Unfit};
+use crate::error::exception;
 
 /// Views `tensor` through its library's C table, and notes the library's `current_stream`.
+#[inline(always)]
 pub(crate) fn exchange(
     api: &ExchangeApi,
     tensor: &Bound<'_, PyAny>,
@@ -44,10 +46,16 @@ fn malformed(error: dlpark::tensor::Error) -> PyErr {
     PyBufferError::new_err(format!("the DLPack tensor is malformed: {error}"))
 }
 
+#[inline(always)]
 fn view(tensor: &TensorRef) -> PyResult<Result<Array, Unfit>> {
     let device = tensor.device();
     let place = match device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Place::Host,
+        // DLPack gives all managed memory the id 0, whichever GPU it was allocated for.
+        DLDeviceType::CUDAMANAGED if !tensor.data_ptr().is_null() => {
+            let ordinal = crossgemm_cuda::device_of(tensor.data_ptr().addr());
+            Place::Cuda(ordinal.map_err(exception)? as usize)
+        }
         DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Place::Cuda(device.device_id as usize),
         DLDeviceType(other) => {
             return Err(PyTypeError::new_err(format!(
@@ -57,7 +65,7 @@ fn view(tensor: &TensorRef) -> PyResult<Result<Array, Unfit>> {
     };
     let Some(dtype) = element_type(tensor.dtype()) else { return Ok(Err(Unfit::Type)) };
     let first = tensor.data_ptr().expose_provenance().wrapping_add(tensor.byte_offset() as usize);
-    if first & (dtype.size() - 1) != 0 {
+    if place != Place::Host && first & (dtype.size() - 1) != 0 {
         return Ok(Err(Unfit::Storage));
     }
     // CuPy divides a negative stride in bytes by the element's size as if it were unsigned. Going

@@ -1,7 +1,7 @@
 //! The extension module `crossgemm._native`.
 //!
 //! It views arrays, checks them and multiplies. What differs between NumPy, PyTorch and CuPy is in
-//! `python/crossgemm/_libraries.py`, apart from the paths that a small call cannot spare the time
+//! `python/crossgemm/_libraries`, apart from the paths that a small call cannot spare the time
 //! for.
 
 mod array;
@@ -11,7 +11,9 @@ mod dlpack;
 mod error;
 mod library;
 mod matmul;
+mod method;
 mod ndarray;
+mod operands;
 mod torch;
 
 use pyo3::prelude::*;

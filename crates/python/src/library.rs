@@ -1,14 +1,15 @@
-//! The array library of one call: the Rust side of `Library` in `_libraries.py`.
+//! The array library of one call: the Rust side of `Library` in `_libraries/base.py`.
 
 use std::cell::Cell;
 
 use crossgemm::DType;
 use numpy::PyUntypedArray;
+use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 
 use crate::array::{Array, Place, Unfit};
 use crate::error::exception;
@@ -17,7 +18,7 @@ use crate::{dlpack, ndarray};
 
 const MODULE: &str = "crossgemm._libraries";
 
-type Object<'py> = Bound<'py, PyAny>;
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
 /// An array, and the object that keeps its elements alive.
 pub(crate) struct Held<'py> {
@@ -27,17 +28,17 @@ pub(crate) struct Held<'py> {
 
 pub(crate) struct Library<'py> {
     adapter: Object<'py>,
-    short_cuts: ShortCuts,
+    short_cuts: ShortCuts<'py>,
     /// The current stream, once DLPack's C table has told it.
     stream: Cell<Option<usize>>,
 }
 
 /// What can be done without asking the adapter.
-#[derive(Clone, Copy)]
-enum ShortCuts {
+enum ShortCuts<'py> {
     NumPy,
     Torch(&'static Torch),
-    None,
+    /// Only that an array of exactly this type is plain.
+    Type(Object<'py>),
 }
 
 impl<'py> Library<'py> {
@@ -59,10 +60,10 @@ impl<'py> Library<'py> {
             let adapter = library_of(array.get_type())?;
             let short_cuts = if adapter.is(numpy) {
                 ShortCuts::NumPy
-            } else if adapter.getattr(intern!(py, "has_c_table"))?.is_truthy()? {
-                Torch::load(&adapter, array)?.map_or(ShortCuts::None, ShortCuts::Torch)
+            } else if adapter.getattr(intern!(py, "name"))?.eq(intern!(py, "torch.Tensor"))? {
+                ShortCuts::Torch(Torch::load(&adapter, array)?)
             } else {
-                ShortCuts::None
+                ShortCuts::Type(adapter.getattr(intern!(py, "array_type"))?)
             };
             (adapter, short_cuts)
         };
@@ -73,34 +74,70 @@ impl<'py> Library<'py> {
         matches!(self.short_cuts, ShortCuts::NumPy)
     }
 
-    /// The argument called `role` as an array of this library.
-    #[inline]
-    pub fn adopt(&self, object: &Object<'py>, role: &str) -> PyResult<Object<'py>> {
+    /// Calls a method of the adapter.
+    pub fn ask(
+        &self,
+        method: &Bound<'py, PyString>,
+        arguments: impl PyCallArgs<'py>,
+    ) -> PyResult<Object<'py>> {
+        let call = || self.adapter.call_method1(method, arguments);
         match self.short_cuts {
-            ShortCuts::NumPy if object.is_instance_of::<PyUntypedArray>() => Ok(object.clone()),
-            ShortCuts::Torch(torch) if torch.is_ordinary(object)? => Ok(object.clone()),
-            _ => self.adapter.call_method1(intern!(object.py(), "adopt"), (object, role)),
+            ShortCuts::Torch(torch) => torch.uncompiled(method.py(), call),
+            _ => call(),
         }
     }
 
+    /// Whether something may be recording or changing the library's operations.
     #[inline]
-    pub fn check_output(&self, out: &Object<'py>) -> PyResult<()> {
-        match self.short_cuts {
-            ShortCuts::NumPy if out.cast().is_ok_and(ndarray::is_writable) => Ok(()),
-            ShortCuts::Torch(torch) if torch.is_ordinary(out)? => torch.touch(out),
-            _ => self.adapter.call_method1(intern!(out.py(), "check_output"), (out,)).map(drop),
-        }
+    pub fn is_watched(&self) -> bool {
+        let py = self.adapter.py();
+        matches!(self.short_cuts, ShortCuts::Torch(torch) if torch.is_watched(py).unwrap_or(true))
     }
 
-    /// Views an array that this library has adopted, checked or made.
-    #[inline]
-    pub fn view(&self, object: &Object<'py>) -> PyResult<Result<Array, Unfit>> {
+    /// Views `object` if it is no more than the numbers in its memory, and usable where it is.
+    /// Errors are dropped, since the adapter meets them again and words them better.
+    #[inline(always)]
+    pub fn plain(&self, object: &Object<'py>) -> Option<Held<'py>> {
+        let is_plain = match &self.short_cuts {
+            ShortCuts::NumPy => ndarray::is_plain(object),
+            ShortCuts::Torch(torch) => torch.is_plain(object).ok()?,
+            ShortCuts::Type(kind) => object.get_type().is(kind),
+        };
+        if !is_plain {
+            return None;
+        }
+        let Ok(Ok(array)) = self.view(object) else { return None };
+        if let ShortCuts::Torch(torch) = self.short_cuts
+            && !torch.is_stored(object, &array).ok()?
+        {
+            return None;
+        }
+        Some(Held { object: object.clone(), array })
+    }
+
+    /// As [`Library::plain`], for an array that is about to be written.
+    #[inline(always)]
+    pub fn plain_output(&self, out: &Object<'py>) -> Option<Held<'py>> {
+        let held = self.plain(out).filter(|held| held.array.is_aligned())?;
+        let is_ready = match self.short_cuts {
+            ShortCuts::NumPy => out.cast().is_ok_and(ndarray::is_writable),
+            ShortCuts::Torch(torch) => torch.touch(out).is_ok(),
+            ShortCuts::Type(_) => true,
+        };
+        is_ready.then_some(held)
+    }
+
+    /// Views an array that is plain, or that the adapter has prepared or made.
+    #[inline(always)]
+    fn view(&self, object: &Object<'py>) -> PyResult<Result<Array, Unfit>> {
         match self.short_cuts {
             ShortCuts::NumPy => Ok(ndarray::view(object.cast()?)),
-            ShortCuts::Torch(torch) => dlpack::exchange(&torch.table.0, object, &self.stream),
-            ShortCuts::None => {
+            ShortCuts::Torch(Torch { table: Some(table), .. }) => {
+                dlpack::exchange(&table.0, object, &self.stream)
+            }
+            _ => {
                 let export = intern!(object.py(), "export");
-                dlpack::unpack(&self.adapter.call_method1(export, (object,))?)
+                dlpack::unpack(&self.ask(export, (object,))?)
             }
         }
     }
@@ -117,34 +154,40 @@ impl<'py> Library<'py> {
 
     #[cold]
     pub fn copy(&self, object: &Object<'py>, role: &str) -> PyResult<Held<'py>> {
-        let object = self.adapter.call_method1("copy", (object,))?;
+        let object = self.ask(intern!(self.adapter.py(), "copy"), (object,))?;
         let array = self.view(&object)?.map_err(|_| unknown_type(&object, role))?;
         Ok(Held { object, array })
     }
 
     #[cold]
     pub fn assign(&self, out: &Object<'py>, result: &Object<'py>) -> PyResult<()> {
-        self.adapter.call_method1("assign", (out, result)).map(drop)
+        self.ask(intern!(self.adapter.py(), "assign"), (out, result)).map(drop)
     }
 
-    /// Both inputs in one type that can be multiplied.
     #[cold]
-    pub fn promote(&self, a: &Object<'py>, b: &Object<'py>) -> PyResult<[Held<'py>; 2]> {
-        let (a, b) = self.adapter.call_method1("promote", (a, b))?.extract()?;
-        Ok([self.hold(a, "a")?, self.hold(b, "b")?])
+    pub fn convert(&self, array: &Object<'py>, dtype: DType) -> PyResult<Object<'py>> {
+        self.ask(intern!(self.adapter.py(), "convert"), (array, dtype.name()))
     }
 
-    /// A new array in the same place as `like`.
+    /// A new array in the same place as `like`, for a call that `is_plain` or not.
     #[inline]
-    pub fn empty(&self, like: &Held<'py>, shape: &[usize], dtype: DType) -> PyResult<Held<'py>> {
+    pub fn empty(
+        &self,
+        like: &Held<'py>,
+        shape: &[usize],
+        dtype: DType,
+        is_plain: bool,
+    ) -> PyResult<Held<'py>> {
         let py = like.object.py();
         let other = (dtype != like.array.dtype).then(|| dtype.name());
-        let object = match (self.short_cuts, other) {
+        let object = match (&self.short_cuts, other) {
             (ShortCuts::NumPy, None) => ndarray::empty(like.object.cast()?, shape)?,
-            (ShortCuts::Torch(torch), None) => torch.empty(&like.object, shape)?,
+            (ShortCuts::Torch(torch), None) if is_plain => {
+                torch.empty(&like.object, like.array.place, shape)?
+            }
             _ => {
                 let arguments = (&like.object, PyTuple::new(py, shape)?, other);
-                self.adapter.call_method1(intern!(py, "empty"), arguments)?
+                self.ask(intern!(py, "empty"), arguments)?
             }
         };
         self.hold(object, "the result")
@@ -158,7 +201,7 @@ impl<'py> Library<'py> {
             (_, Some(stream)) => Ok(stream),
             (Place::Cuda(ordinal), None) => {
                 let stream = intern!(self.adapter.py(), "stream");
-                self.adapter.call_method1(stream, (ordinal,))?.extract()
+                self.ask(stream, (ordinal,))?.extract()
             }
         }
     }

@@ -2,15 +2,16 @@
 
 use std::str::FromStr;
 
-use crossgemm::{DType, Error, ErrorKind};
-use crossgemm_broadcast::{Tuple, output_shape};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use crossgemm::{Error, ErrorKind, Precision};
+use crossgemm_broadcast::output_shape;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::array::Array;
 use crate::call::Call;
 use crate::error::exception;
-use crate::library::{Held, Library, output_type};
+use crate::library::{Library, output_type};
+use crate::operands::{Given, Operands};
 
 /// activation(alpha * (a @ b) + beta * out + bias), with the shape rules of `numpy.matmul`.
 ///
@@ -58,19 +59,24 @@ pub(crate) fn matmul<'py>(
     let out_dtype = out_dtype.map(output_type).transpose()?;
 
     let library = Library::of(a)?;
-    let [a, b] = inputs(&library, a, b)?;
-    let bias = bias.map(|bias| library.hold(library.adopt(bias, "bias")?, "bias")).transpose()?;
-    let mut c = match out {
-        Some(out) => given_output(&library, out)?,
+    let given = Given { a, b, bias, out, out_dtype };
+    let mut operands = match Operands::plain(&library, given) {
+        Some(operands) => operands,
+        None => Operands::prepared(&library, given, precision == Precision::Reproducible)?,
+    };
+    let (a, b) = (&operands.a.array, &operands.b.array);
+    let mut c = match operands.out.take() {
+        Some(out) if out.array.is_unique() => out,
+        Some(_) => return Err(PyValueError::new_err("the elements of out may overlap each other")),
         None => {
-            let shape = output_shape(a.array.axes.shape(), b.array.axes.shape());
-            let dtype = out_dtype.unwrap_or(a.array.dtype.output());
-            library.empty(&a, &shape.map_err(exception)?, dtype)?
+            let shape = output_shape(a.axes.shape(), b.axes.shape()).map_err(exception)?;
+            let dtype = operands.dtype.unwrap_or(a.dtype.output());
+            library.empty(&operands.a, &shape, dtype, operands.are_plain)?
         }
     };
-    let (a, b, bias) = (&a.array, &b.array, bias.as_ref().map(|bias| &bias.array));
-    check(a, b, bias, &c.array, out_dtype)?;
+    operands.check(&c.array)?;
 
+    let bias = operands.bias.as_ref().map(|bias| &bias.array);
     let (kernel, stream) = (kernel.unwrap_or(""), library.stream(a.place)?);
     let call =
         Call { a, b, bias, alpha, beta, activation, precision, threads, backend, kernel, stream };
@@ -87,6 +93,9 @@ pub(crate) fn matmul<'py>(
     }
     .map_err(exception)?;
 
+    if let Some(dtype) = operands.rounded {
+        c.object = library.convert(&c.object, dtype)?;
+    }
     match out {
         Some(out) if out.is(&c.object) => Ok(c.object),
         Some(out) => library.assign(out, &c.object).map(|()| out.clone()),
@@ -98,68 +107,4 @@ pub(crate) fn matmul<'py>(
 
 fn named<T: FromStr<Err = Error> + Default>(name: Option<&str>) -> PyResult<T> {
     name.map_or(Ok(T::default()), str::parse).map_err(exception)
-}
-
-/// Both inputs in one type.
-#[inline]
-fn inputs<'py>(
-    library: &Library<'py>,
-    a: &Bound<'py, PyAny>,
-    b: &Bound<'py, PyAny>,
-) -> PyResult<[Held<'py>; 2]> {
-    let (a, b) = (library.adopt(a, "a")?, library.adopt(b, "b")?);
-    match (library.view(&a)?, library.view(&b)?) {
-        (Ok(x), Ok(y)) if x.dtype == y.dtype && x.dtype != DType::I32 => {
-            Ok([Held { object: a, array: x }, Held { object: b, array: y }])
-        }
-        _ => library.promote(&a, &b),
-    }
-}
-
-/// `out`, or a copy to work in if its elements cannot be used where they are.
-#[inline]
-fn given_output<'py>(library: &Library<'py>, out: &Bound<'py, PyAny>) -> PyResult<Held<'py>> {
-    library.check_output(out)?;
-    let held = library.hold(out.clone(), "out")?;
-    if !held.array.is_unique() {
-        return Err(PyValueError::new_err("the elements of out may overlap each other"));
-    }
-    Ok(held)
-}
-
-/// The checks that Python words in its own way, or that a product cannot make.
-#[inline]
-fn check(
-    a: &Array,
-    b: &Array,
-    bias: Option<&Array>,
-    c: &Array,
-    asked: Option<DType>,
-) -> PyResult<()> {
-    for (role, array) in [("b", Some(b)), ("bias", bias), ("out", Some(c))] {
-        if let Some(other) = array.filter(|array| array.place != a.place) {
-            let message = format!("a is on {}, but {role} is on {}", a.place, other.place);
-            return Err(PyValueError::new_err(message));
-        }
-    }
-    let (input, output) = (a.dtype, c.dtype);
-    if let Some(asked) = asked.filter(|&asked| asked != output) {
-        return Err(PyTypeError::new_err(format!("out holds {output}, but out_dtype is {asked}")));
-    }
-    if output == DType::I8 || input.accumulator() != output.accumulator() {
-        return Err(PyTypeError::new_err(match input.accumulator() {
-            DType::F32 => format!("{input} inputs give f16, bf16 or f32 output, not {output}"),
-            only => format!("{input} inputs give {only} output, not {output}"),
-        }));
-    }
-    let Some(bias) = bias else { return Ok(()) };
-    if bias.axes.shape().len() != 1 {
-        let message = format!("bias must be a vector, not {}", Tuple(bias.axes.shape()));
-        return Err(PyValueError::new_err(message));
-    }
-    if bias.dtype.accumulator() != output.accumulator() {
-        let message = format!("cannot add a bias of {} to an output of {output}", bias.dtype);
-        return Err(PyTypeError::new_err(message));
-    }
-    Ok(())
 }

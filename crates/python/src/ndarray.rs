@@ -8,8 +8,17 @@ use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_TYPES};
 use numpy::{PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::array::{Array, Place, Unfit};
+
+/// Whether `object` is an `ndarray` or a `memmap`, and of no other subclass.
+#[inline]
+pub(crate) fn is_plain(object: &Bound<'_, PyAny>) -> bool {
+    static MEMMAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    object.is_exact_instance_of::<PyUntypedArray>()
+        || MEMMAP.import(object.py(), "numpy", "memmap").is_ok_and(|it| object.get_type().is(it))
+}
 
 #[inline]
 pub(crate) fn view(array: &Bound<'_, PyUntypedArray>) -> Result<Array, Unfit> {
@@ -19,8 +28,8 @@ pub(crate) fn view(array: &Bound<'_, PyUntypedArray>) -> Result<Array, Unfit> {
     let first = unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.expose_provenance();
     let axes = || array.shape().iter().copied().zip(array.strides().iter().copied());
     let steps = axes().filter(|&(len, _)| len > 1).map(|(_, stride)| stride as usize);
-    let is_aligned = steps.fold(first, |bits, step| bits | step) & (dtype.size() - 1) == 0;
-    if !is_aligned || descr.is_native_byteorder() == Some(false) {
+    let are_whole = steps.fold(0, |bits, step| bits | step) & (dtype.size() - 1) == 0;
+    if !are_whole || descr.is_native_byteorder() == Some(false) {
         return Err(Unfit::Storage);
     }
     let shift = dtype.size().trailing_zeros();

@@ -64,3 +64,14 @@ def integers(*shape, seed=0):
 def assert_equal(actual, expected):
     assert actual.shape == expected.shape
     assert np.array_equal(np.asarray(actual, "f8"), np.asarray(expected, "f8"))
+
+
+# The places of a call that take an array.
+ROLES = ["a", "b", "bias", "out"]
+
+
+def operands(make):
+    """The arrays of a call by role, each made by `make` from NumPy's, and the right result."""
+    a, b, bias = integers(3, 4), integers(4, 5, seed=1), integers(5, seed=2)
+    arrays = {"a": a, "b": b, "bias": bias, "out": np.zeros((3, 5), "f4")}
+    return {role: make(array) for role, array in arrays.items()}, a @ b + bias

@@ -2,7 +2,7 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from support import assert_equal, integers, products
+from support import ROLES, assert_equal, integers, operands, products
 
 from crossgemm import matmul
 
@@ -72,3 +72,36 @@ def test_a_graph_replays_the_call():
         a.set(values)
         graph.launch()
         assert_equal(out.get(), values @ values)
+
+
+@pytest.mark.parametrize(
+    "ordinal", range(cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 1)
+)
+def test_managed_memory_is_multiplied_on_its_own_gpu(ordinal):
+    values = integers(16, 16)
+    with cupy.cuda.Device(ordinal):
+        x = cupy.asarray(values)
+        managed = cupy.ndarray(x.shape, x.dtype, cupy.cuda.malloc_managed(x.nbytes))
+        managed[...] = x
+    result = matmul(managed, x)
+    assert result.device.id == ordinal
+    assert_equal(result.get(), values @ values)
+
+
+@pytest.mark.parametrize("role", ROLES)
+def test_a_subclass_is_taken_unless_it_has_its_own_arithmetic(role):
+    class Tagged(cupy.ndarray):
+        pass
+
+    class Tropical(cupy.ndarray):
+        def __matmul__(self, other):
+            return (self[..., None] + other).max(-2)
+
+    arrays, expected = operands(cupy.asarray)
+    with pytest.raises(TypeError, match=f"{role} is a .*Tropical"):
+        matmul(**{**arrays, role: arrays[role].view(type=Tropical)})
+    assert_equal(matmul(**{**arrays, role: arrays[role].view(type=Tagged)}).get(), expected)
+
+
+def test_an_integer_is_not_narrowed():
+    assert matmul(cupy.array([70000], "i4"), cupy.array([0.5], "f2")) == 35000

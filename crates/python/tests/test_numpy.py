@@ -1,6 +1,7 @@
 import doctest
 import math
 import multiprocessing
+import signal
 import sys
 import threading
 import time
@@ -156,7 +157,7 @@ def test_a_forked_child_multiplies():
 
 
 def awkward_copies(values):
-    """`values` in memory that no kernel can use where it is."""
+    """`values` at odd strides, at an odd address, and in the other byte order."""
     packed = np.zeros(values.shape, [("flag", "u1"), ("value", "f8")])["value"]
     shifted = np.zeros(values.nbytes + 1, "u1")[1:].view("f8").reshape(values.shape)
     for array in (packed, shifted, np.zeros(values.shape, ">f8")):
@@ -169,6 +170,56 @@ def test_misaligned_and_big_endian_arrays_work_in_every_role():
         assert_equal(matmul(array, array, bias=bias), X @ X + X[0])
         assert matmul(X, X, array, beta=1) is array
         assert_equal(array, X @ X + X)
+
+
+@pytest.mark.parametrize("device", [device["name"] for device in crossgemm.devices()])
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_misaligned_inputs_are_read_where_they_are(device, dtype):
+    def misaligned(values):
+        return np.frombuffer(b"-" + values.astype(dtype).tobytes(), dtype, -1, 1).reshape(
+            values.shape
+        )
+
+    x, w, bias = integers(3, 200), integers(150, 200, seed=1), integers(150, seed=2)
+    a, b, shifted_bias = misaligned(x), misaligned(w).T, misaligned(bias)
+    assert not b.flags.aligned
+    tracemalloc.start()
+    result = matmul(a, b, bias=shifted_bias, backend=device)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < b.nbytes / 4
+    assert_equal(result, x @ w.T + bias)
+
+
+def test_promotion_never_narrows_an_input():
+    names = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "f2", "bfloat16", "f4", "float8_e5m2"]
+    for name in names:
+        limits = ml_dtypes.finfo if name[0] in "bf" else np.iinfo
+        largest = np.array([[True if name == "?" else limits(np.dtype(name)).max]], name)
+        for other in FLOATS:
+            half = np.array([[0.5]], other)
+            for result in (matmul(largest, half), matmul(half, largest)):
+                assert_equal(result, largest.astype("f8") / 2)
+
+
+def test_out_and_bias_are_not_narrowed():
+    one, large = np.ones((1, 1), "f2"), np.float32([[1e5]])
+    assert matmul(one, one, bias=large[0], alpha=-99_000) == 1000
+    assert matmul(one, one, large, beta=2**-10) == np.float32(1 + 1e5 / 1024)
+
+
+def test_an_interrupt_is_raised_once_the_call_is_done():
+    a, out = np.ones((512, 512)), np.zeros((512, 512))
+    timer = threading.Timer(0.02, signal.raise_signal, [signal.SIGINT])
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            for _ in range(100_000):
+                matmul(a, a, out, "cpu", beta=1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert np.all(out == out[0, 0]) and out[0, 0] % 512 == 0
 
 
 @pytest.mark.parametrize(

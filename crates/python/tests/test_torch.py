@@ -66,14 +66,52 @@ def test_awkward_tensors_are_read_right(device):
     assert_product(matmul(x, x, out=x), before, before)
 
 
+@on_each_device
+@pytest.mark.parametrize("precision", ["native", "reproducible"])
+@pytest.mark.parametrize(
+    "integer, row, dtype, column, expected",
+    [
+        ("int32", [70000], "float16", [0.5], 35008),
+        ("int64", [2**24 + 1, 2**24], "float32", [1, -1], 1),
+        ("int16", [2049, 2048], "float16", [1, -1], 1),
+        ("int16", [257, 256], "bfloat16", [1, -1], 1),
+        ("uint8", [255, 254], "bfloat16", [1, -1], 1),
+        # Just past a tie, and just short of one: rounding to f32 first would land on it.
+        ("int32", [2**25 + 2**14 + 1], "float16", [2**-14], 2050),
+        ("int32", [-(2**25 + 3 * 2**14 - 1)], "float16", [2**-14], -2050),
+        ("int32", [2**30 + 2**22 + 1], "bfloat16", [1], 2**30 + 2**23),
+        ("int32", [70000], "float16", [1], float("inf")),
+    ],
+)
+def test_an_integer_is_not_narrowed(device, precision, integer, row, dtype, column, expected):
+    a = torch.tensor([row], dtype=getattr(torch, integer), device=device)
+    b = torch.tensor(column, dtype=getattr(torch, dtype), device=device)
+    for result in (matmul(a, b, precision=precision), matmul(b, a[0], precision=precision)):
+        assert (result.dtype, result.item()) == (b.dtype, expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("integer", [torch.int16, torch.int32])
+def test_a_widened_product_takes_every_option(device, integer):
+    a = torch.tensor([[30001]], dtype=integer, device=device)
+    b = torch.tensor([[4]], dtype=torch.float16, device=device)
+    assert matmul(a, b, out_dtype="f32").item() == 120004
+    assert matmul(a, b, bias=torch.tensor([-120000.0], device=device)).item() == 4
+    for out in (-7500 * b, -7500 * b.float()):
+        assert matmul(a, b, out, beta=4) is out and out.item() == 4
+    with pytest.raises(TypeError):
+        matmul(a, b, b.clone(), out_dtype="f32")
+
+
 @pytest.mark.skipif(
     not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="the other tests use capsules"
 )
 def test_the_same_holds_through_capsules():
     """PyTorch before 2.10 has no C table for DLPack."""
-    program = "import pytest, torch; del torch.Tensor.__dlpack_c_exchange_api__; "
-    program += f"exit(pytest.main(['-q', '-p', 'no:cacheprovider', {__file__!r}]))"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    program = "import pytest, sys, torch; del torch.Tensor.__dlpack_c_exchange_api__; "
+    program += "exit(pytest.main(['-q', '-p', 'no:cacheprovider', *sys.argv[1:]]))"
+    files = [__file__, __file__.replace("test_torch.py", "test_torch_kinds.py")]
+    subprocess.run([sys.executable, "-c", program, *files, "-k", "not compile"], check=True)
 
 
 def test_gradients_are_never_silently_wrong():
@@ -99,9 +137,6 @@ def test_bad_tensors_raise_ordinary_exceptions():
         matmul(x.long(), x.long())
     with pytest.raises(ValueError, match="overlap each other"):
         matmul(x, x, out=tensor(2).expand(2, 2))
-    for storageless in (x.to_sparse(), x.to("meta")):
-        with pytest.raises((RuntimeError, BufferError)):
-            matmul(storageless, storageless)
 
 
 @needs_gpu

@@ -1,0 +1,150 @@
+"""What all array libraries have in common."""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .labels import Label, check_labels
+
+# crossgemm's names of the element types, and those that the three libraries share.
+DTYPES = {
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    "f64": "float64",
+    "i8": "int8",
+    "i32": "int32",
+}
+
+
+class Prepared(NamedTuple):
+    """The arrays of a call by role, each holding its values in its memory and nothing more."""
+
+    arrays: dict[str, Any]
+    # The type to compute the result in; None leaves it to the inputs and `out`.
+    dtype: str | None
+    # The type that the result is then rounded to, if that is another.
+    rounded: str | None = None
+
+
+class Library(ABC):
+    """The operations on one library's arrays. Element types go by crossgemm's names."""
+
+    array_type: type
+    name: str
+
+    def prepare(self, given: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
+        """Takes or refuses the arrays of a call that is not plain. `dtype` is its `out_dtype`."""
+        arrays = {
+            role: self.adopt_output(array) if role == "out" else self.adopt(array, role)
+            for role, array in given.items()
+        }
+        if labels := {role: it for role, array in given.items() if (it := self.labels(array))}:
+            check_labels(labels, arrays["a"].ndim, arrays["b"].ndim)
+        return self.promote(arrays, dtype, reproducible)
+
+    @abstractmethod
+    def adopt(self, array: Any, role: str) -> Any:
+        """An input as an array of this library whose memory holds its values."""
+
+    def adopt_output(self, out: Any) -> Any:
+        """Refuses what cannot be `out`, and notes that it is about to change."""
+        if not isinstance(out, self.array_type):
+            raise self.stranger(out, "out")
+        self.adopt(out, "out")
+        return out
+
+    def labels(self, array: Any) -> list[Label]:
+        """The label of each axis, or nothing."""
+        return []
+
+    def promote(self, arrays: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
+        """Brings both inputs to one type that holds the elements of both."""
+        a, b = arrays["a"], arrays["b"]
+        mixed = {a.dtype.name, b.dtype.name} == {"float16", "bfloat16"}
+        common = multipliable(np.dtype("f4") if mixed else np.result_type(a, b), a, b)
+        arrays |= {role: self.convert(arrays[role], common) for role in "ab"}
+        return Prepared(arrays, dtype)
+
+    def export(self, array: Any) -> object:
+        """A DLPack capsule, made without waiting for any stream."""
+        return array.__dlpack__(stream=-1)
+
+    def stream(self, ordinal: int) -> int:
+        """The current stream of a GPU."""
+        return 0
+
+    @abstractmethod
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+        """A new array beside `like`, of its type if `dtype` is None."""
+
+    @abstractmethod
+    def convert(self, array: Any, dtype: str) -> Any:
+        """The array with each element rounded once to `dtype`; itself if it has that type."""
+
+    @abstractmethod
+    def copy(self, array: Any) -> Any:
+        """A dense, aligned copy in the machine's byte order."""
+
+    @abstractmethod
+    def assign(self, out: Any, result: Any) -> None:
+        """Copies `result` into `out`."""
+
+    def stranger(self, array: object, role: str) -> TypeError:
+        like = "" if role == "a" else " like a"
+        return TypeError(f"{role} must be a {self.name}{like}, not {kind_of(array)}")
+
+
+def kind_of(array: object) -> str:
+    return f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A class for `isinstance`, or no class at all if nobody has imported its module."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def owner(kind: type) -> str:
+    """The library whose arrays have this type. NumPy takes all that the others do not."""
+    for module, name in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if issubclass(kind, loaded_class(module, name)):
+            return module
+    return "numpy"
+
+
+def multipliable(common: Any, a: Any, b: Any) -> str:
+    """crossgemm's name for the type that `a` and `b` have in `common`."""
+    name = short_name(common)
+    if name is None or name == "i32":
+        raise TypeError(
+            f"cannot multiply {a.dtype} by {b.dtype}; convert them to float16, bfloat16, "
+            "float32, float64 or int8"
+        )
+    return name
+
+
+def numpy_type(dtype: str) -> Any:
+    if dtype != "bf16":
+        return DTYPES[dtype]
+    try:
+        import ml_dtypes
+    except ImportError as error:
+        raise TypeError("NumPy has no bfloat16 of its own; `pip install ml_dtypes`") from error
+    return ml_dtypes.bfloat16
+
+
+def short_name(dtype: Any) -> str | None:
+    """crossgemm's name for a type of any library, or None if it has no such type."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES and name not in DTYPES.values() and not str(dtype).startswith("torch."):
+        name = np.dtype(dtype).name
+    return next((short for short, full in DTYPES.items() if name in (short, full)), None)
+
+
+def output_type(dtype: Any) -> str:
+    """crossgemm's name for an `out_dtype`."""
+    if (name := short_name(dtype)) is None:
+        raise TypeError(f"out_dtype is {dtype}; use float16, bfloat16, float32, float64 or int32")
+    return name

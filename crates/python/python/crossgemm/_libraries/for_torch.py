@@ -1,0 +1,162 @@
+"""PyTorch's tensors. `src/torch.rs` recognises those that pass every check here unchanged."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from .base import DTYPES, Library, Prepared, kind_of, multipliable
+from .labels import Label
+from .meaning import check_subclass
+
+TYPES = {short: getattr(torch, name) for short, name in DTYPES.items()}
+NARROW = ("f16", "bf16", "f32")
+# The homes of the modes that record operations or only pretend to run them.
+TRACERS = ("torch.fx.", "torch._subclasses.", "torch._export.", "torch.export.")
+CUSTOM_OP = "call crossgemm outside it, or wrap the call with torch.library.custom_op"
+
+
+class PyTorch(Library):
+    array_type, name = torch.Tensor, "torch.Tensor"
+
+    def prepare(self, given: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
+        if tracer := active_tracer():
+            raise RuntimeError(f"{tracer} is tracing, and would miss the product; {CUSTOM_OP}")
+        return super().prepare(given, dtype, reproducible)
+
+    def adopt(self, array: Any, role: str) -> Any:
+        if not isinstance(array, torch.Tensor):
+            raise self.stranger(array, role)
+        check_kind(array, role)
+        check_storage(array, role)
+        if array.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{role} requires a gradient, but crossgemm records none; detach it or call under "
+                "torch.no_grad()"
+            )
+        if forward_ad.unpack_dual(array).tangent is not None:
+            raise RuntimeError(
+                f"{role} has a tangent, but crossgemm computes none; detach it, or multiply the "
+                "two parts that forward_ad.unpack_dual gives"
+            )
+        tensor = array.rename(None) if self.labels(array) else array
+        # DLPack has no word for a negation that PyTorch has put off.
+        return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+    def adopt_output(self, out: Any) -> Any:
+        tensor = self.adopt(out, "out")
+        if out.is_neg():
+            raise ValueError("out is a negated view; pass out.resolve_neg()")
+        # Autograd must notice if a tensor that it has saved is overwritten.
+        torch.autograd.graph.increment_version(out)
+        return tensor
+
+    def labels(self, array: Any) -> list[Label]:
+        names = getattr(array, "names", ())
+        # `torch.matmul` does not compare the names of the axes that it sums over.
+        return [Label(name, binds_sum=False) for name in names] if any(names) else []
+
+    def promote(self, arrays: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
+        """The result has PyTorch's type, but an integer that it cannot hold is multiplied wider."""
+        a, b, out = arrays["a"], arrays["b"], arrays.get("out")
+        common = multipliable(torch.promote_types(a.dtype, b.dtype), a, b)
+        exact, integer = common, b if a.is_floating_point() else a
+        if common in NARROW and not integer.is_floating_point() and integer.element_size() > 1:
+            exact = "f32" if integer.element_size() == 2 else "f64"
+            # Reproducible bits depend on the inputs' type, so it stays wherever it loses nothing.
+            if reproducible and torch.equal(integer.to(TYPES[common]).double(), integer.double()):
+                exact = common
+        arrays |= {role: arrays[role].to(TYPES[exact]) for role in "ab"}
+        if exact == common:
+            return Prepared(arrays, dtype)
+
+        result = dtype or common
+        if out is not None:
+            result = dtype or next((it for it in NARROW if TYPES[it] == out.dtype), common)
+        fits = result in NARROW and (out is None or out.dtype == TYPES[result])
+        if exact == "f32" or not fits:
+            return Prepared(arrays, result if out is None else dtype)
+        # A product in f64 takes and gives only f64.
+        arrays = {
+            role: it.double() if it.is_floating_point() else it for role, it in arrays.items()
+        }
+        return Prepared(arrays, "f64", rounded=result)
+
+    def export(self, array: Any) -> object:
+        return torch.utils.dlpack.to_dlpack(array)
+
+    def stream(self, ordinal: int) -> int:
+        return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
+        return like.new_empty(shape, dtype=like.dtype if dtype is None else TYPES[dtype])
+
+    def convert(self, array: Any, dtype: str) -> Any:
+        if array.dtype == torch.float64 and dtype in ("f16", "bf16"):
+            # PyTorch goes through f32 and so rounds twice. Rounding to odd makes the first harmless.
+            single = array.float()
+            excess = single.double().abs() - array.abs()
+            bits = single.view(torch.int32) - (excess > 0).int()
+            array = (bits | (excess.abs() > 0).int()).view(torch.float32)
+        return array.to(TYPES[dtype])
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def assign(self, out: Any, result: Any) -> None:
+        out.copy_(result)
+
+
+def active_tracer() -> str | None:
+    """The name of whatever records PyTorch's operations on this thread."""
+    if torch.jit.is_tracing():
+        return "torch.jit"
+    for mode in (*_get_current_dispatch_mode_stack(), *_get_current_function_mode_stack()):
+        if any(kind.__module__.startswith(TRACERS) for kind in type(mode).__mro__):
+            return type(mode).__name__
+    return None
+
+
+def check_kind(tensor: Any, role: str) -> None:
+    """Refuses a tensor whose values are not a strided array of its own."""
+    functorch = torch._C._functorch
+    if functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
+        raise BufferError(
+            f"{role} belongs to a torch.func transform; {CUSTOM_OP} and give it rules"
+        )
+    if tensor.is_nested:
+        why = "is nested; multiply each of its unbind(), or pad it"
+    elif tensor.layout != torch.strided:
+        why = f"has the layout {tensor.layout}; pass {role}.to_dense()"
+    elif tensor.is_quantized:
+        why = f"is quantised; pass {role}.dequantize()"
+    elif tensor.is_meta:
+        why = "is a meta tensor, without values; load it on a device first"
+    elif torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        why = f"is a {kind_of(tensor)}, whose values only its __torch_dispatch__ knows; pass a "
+        why += "plain tensor of them, or wrap the call with torch.library.custom_op"
+    else:
+        # With no attributes of its own, a subclass such as torchvision's images is only numbers.
+        hooks = ["__torch_function__"] * (bool(vars(tensor)) and intercepts_functions(tensor))
+        return check_subclass(tensor, role, torch.Tensor, hooks, "as_subclass(torch.Tensor)")
+    raise BufferError(f"{role} {why}")
+
+
+def intercepts_functions(tensor: Any) -> bool:
+    return type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
+
+
+def check_storage(tensor: Any, role: str) -> None:
+    """Refuses a tensor that reaches past its storage, as it does once that is freed or shrunk."""
+    if tensor.numel() == 0:
+        return
+    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+    held = 0 if tensor._is_zerotensor() else tensor.untyped_storage().nbytes()
+    if held < needed:
+        raise BufferError(
+            f"{role} needs {needed} bytes of storage but has {held}; if it was freed or resized, "
+            "restore it first"
+        )

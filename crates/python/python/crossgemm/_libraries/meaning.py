@@ -1,0 +1,59 @@
+"""Refuses arrays in NumPy's style whose numbers do not tell all: masks, units, subclasses."""
+
+from inspect import ismethod
+from typing import Any
+
+import numpy as np
+
+from .base import kind_of, loaded_class
+
+# How astropy, pint, unyt and quantities print the unit of plain numbers.
+NO_UNIT = ("", "dimensionless", "(dimensionless)", "1.0 dimensionless")
+# Subclasses of these packages have arithmetic of their own only for the sake of masks and units.
+UNDERSTOOD = ("astropy", "numpy", "quantities", "unyt")
+
+
+def declared(array: Any, name: str) -> Any:
+    """An attribute, unless it is only one of the columns that a table offers as attributes."""
+    is_declared = hasattr(type(array), name) or name in getattr(array, "__dict__", ())
+    return getattr(array, name, None) if is_declared else None
+
+
+def check_meaning(array: Any, role: str, base: type) -> None:
+    """Refuses an array unless its numbers are all that counts. `base` is the plain array type."""
+    kind = type(array)
+    if kind is base:
+        return
+    if isinstance(array, loaded_class("jax.core", "Tracer")):
+        raise TypeError(f"{role} is a JAX tracer, which has no values; use jax.pure_callback")
+    if hasattr(kind, "todense"):
+        raise TypeError(f"{role} is a sparse {kind_of(array)}; make it dense with todense()")
+    mask = declared(array, "mask")
+    is_mask = isinstance(mask, (base, np.bool_, bool))
+    if is_mask and np.any(mask):
+        raise ValueError(
+            f"{role} has masked elements, and crossgemm would ignore the mask; "
+            + ("unmask them" if role == "out" else "fill them first, as with filled(0)")
+        )
+    # pint-pandas keeps the unit in the element type.
+    units = [declared(array, "unit"), declared(array, "units")]
+    for unit in (*units, getattr(declared(array, "dtype"), "units", None)):
+        # A mere string, as a netCDF variable has, takes no part in arithmetic.
+        if not isinstance(unit, str | None) and not ismethod(unit) and str(unit) not in NO_UNIT:
+            raise TypeError(
+                f"{role} has the unit {unit}, which crossgemm would drop; pass its numbers "
+                "(value or magnitude) and give the result its unit"
+            )
+    if isinstance(array, base) and kind.__module__.partition(".")[0] not in UNDERSTOOD:
+        check_subclass(array, role, base, ["__array_ufunc__"], f"view({base.__module__}.ndarray)")
+
+
+def check_subclass(array: Any, role: str, base: type, hooks: list[str], plain: str) -> None:
+    """Refuses a subclass that overrides `@` or one of `hooks`. The method `plain` strips it."""
+    for hook in ("__matmul__", "__rmatmul__", *hooks):
+        home = next((kind for kind in type(array).__mro__ if hook in vars(kind)), base)
+        if not issubclass(base, home) and home.__module__.partition(".")[0] != "numpy":
+            raise TypeError(
+                f"{role} is a {kind_of(array)}, whose {hook} crossgemm would bypass; if only its "
+                f"numbers matter, pass {role}.{plain}"
+            )
