@@ -65,7 +65,8 @@ enum {
     CROSSGEMM_ACTIVATION_NONE = 0,
     CROSSGEMM_ACTIVATION_RELU = 1,
     CROSSGEMM_ACTIVATION_GELU = 2, /* the erf form */
-    CROSSGEMM_ACTIVATION_SILU = 3
+    CROSSGEMM_ACTIVATION_SILU = 3,
+    CROSSGEMM_ACTIVATION_GELU_TANH = 4 /* CROSSGEMM_FEATURE_GELU_TANH */
 };
 
 /* UTF-8 without a final NUL. A length of 0 stands for "not given". */
@@ -112,6 +113,19 @@ typedef struct crossgemm_problem {
     /* CROSSGEMM_FEATURE_OUTER_BATCH: this many batches, so many elements apart; 0 stands for one. */
     uint64_t outer_batch;
     int64_t a_outer_stride, b_outer_stride, c_outer_stride;
+    /* CROSSGEMM_FEATURE_RESIDUAL: m by n, of one of the output types, and added last; none if dtype
+     * is 0. It is either apart from C or exactly C. */
+    crossgemm_operand residual;
+    int64_t residual_outer_stride;
+    /* CROSSGEMM_FEATURE_GATED: the activation's result is multiplied by alpha*A*up + up_bias; not if
+     * up.dtype is 0. Beta is then 0. They have the shape, type, memory and strides of B and of the
+     * bias. If B is packed, `up` is the same pack, which holds B's n columns and then its own. */
+    crossgemm_operand up;
+    int64_t up_outer_stride;
+    crossgemm_operand up_bias;
+    /* CROSSGEMM_FEATURE_BATCH_INVARIANT: if not 0, the bits of a row of C may not depend on m, the
+     * batch, the row's place or the threads. */
+    uint64_t batch_invariant;
 } crossgemm_problem;
 
 typedef struct crossgemm_estimate {
@@ -148,7 +162,11 @@ enum {
     CROSSGEMM_FEATURE_REPRODUCIBLE = 1 << 6,
     /* These come only if declared. */
     CROSSGEMM_FEATURE_UNALIGNED = 1 << 7,  /* host inputs at any address; else they are copied */
-    CROSSGEMM_FEATURE_OUTER_BATCH = 1 << 8 /* else the front end loops */
+    CROSSGEMM_FEATURE_OUTER_BATCH = 1 << 8, /* else the front end loops */
+    CROSSGEMM_FEATURE_RESIDUAL = 1 << 9,    /* else it finishes a plain product on the host */
+    CROSSGEMM_FEATURE_GATED = 1 << 10,      /* likewise */
+    CROSSGEMM_FEATURE_GELU_TANH = 1 << 11,  /* likewise */
+    CROSSGEMM_FEATURE_BATCH_INVARIANT = 1 << 12 /* else it declines */
 };
 
 typedef struct crossgemm_backend {

@@ -4,7 +4,8 @@ use crossgemm_api::float_mode;
 
 use crate::backend::Spec;
 use crate::{
-    Device, Element, MatMut, MatRef, Matrix, Precision, Product, Registry, Report, Result, Verdict,
+    Device, Element, ErrorKind, MatMut, MatRef, Matrix, Precision, Product, Registry, Report,
+    Result, Verdict,
 };
 
 /// Multiplies matrices, on one device or on the one that suits each call.
@@ -152,6 +153,25 @@ impl Gemm {
             Target::Device(device) => Ok(vec![Verdict::required(device, spec)]),
             Target::Auto(registry) => registry.explain(resident, spec),
         })
+    }
+
+    /// Pays the one-off costs now, so that no later call stalls: on each device that this `Gemm`
+    /// could use, it compiles the kernels that the cache lacks and opens the context.
+    pub fn warm(&self) -> Result<()> {
+        let devices = match self.target {
+            Target::Device(device) => vec![device],
+            Target::Auto(registry) => registry.candidates()?,
+        };
+        let one = Matrix::<f32>::zeros(1, 1)?;
+        for device in devices {
+            let arch = device.describe()?.get("arch").map(ToString::to_string);
+            device.library().warm(arch.as_deref(), None, &mut |_| {})?;
+            match device.execute(Product::new(&one, &one, &mut one.clone())) {
+                Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// The device to keep matrices on: the pinned one, or else the fastest for resident work.

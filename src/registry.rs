@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use once_cell::race::OnceBox;
 
 use crate::backend::Spec;
-use crate::choice::Chooser;
+use crate::choice::{Chooser, open_devices};
 use crate::discovery::{self, Found};
 use crate::{Device, Error, ErrorKind, Library, Product, Report, Result, Verdict};
 
@@ -118,10 +118,7 @@ impl Registry {
     /// Every device that opens, those of simulators included. [`Library::device_count`] and
     /// [`Library::device`] tell why any other does not.
     pub fn devices(&self) -> Vec<Device> {
-        let open = |&library: &Library| {
-            (0..library.device_count().unwrap_or(0)).filter_map(move |i| library.device(i).ok())
-        };
-        self.libraries().iter().flat_map(open).collect()
+        self.libraries().iter().copied().flat_map(open_devices).collect()
     }
 
     #[inline]
@@ -162,6 +159,11 @@ impl Registry {
             Some(device) => vec![Verdict::required(device, spec)],
             None => self.chooser.explain(spec),
         })
+    }
+
+    /// Every device that a call with host operands could go to.
+    pub(crate) fn candidates(&self) -> Result<Vec<Device>> {
+        Ok(self.pinned()?.map_or_else(|| self.chooser.candidates(), |device| vec![device]))
     }
 
     pub(crate) fn fastest(&self) -> Result<Device> {

@@ -18,7 +18,7 @@ use history::History;
 use once_cell::race::OnceBox;
 pub use verdict::Verdict;
 
-use crate::backend::{Operand, Spec};
+use crate::backend::{Operand, Role, Spec};
 use crate::discovery::Found;
 use crate::{DType, Device, Error, ErrorKind, Layout, Library, Report, Result};
 
@@ -82,6 +82,11 @@ impl Chooser {
         spec: &Spec,
         mut launch: impl FnMut(Device) -> Result<Report>,
     ) -> Result<Report> {
+        if spec.batch_invariant() {
+            let verdicts = self.in_fixed_order(spec);
+            let first = verdicts.first().and_then(Verdict::device);
+            return launch(first.ok_or_else(|| self.no_device(Vec::new(), &verdicts))?);
+        }
         match self.host_for_small(spec).map(&mut launch) {
             Some(Err(error)) if can_move(spec, &error) => {}
             Some(outcome) => return outcome,
@@ -129,6 +134,18 @@ impl Chooser {
         Err(self.no_device(failures, &self.rank(spec, f64::INFINITY)))
     }
 
+    /// The verdicts for a batch-invariant call, whose device may depend neither on its size nor on
+    /// what happened before. The first device that can take it does, and that is the host if it can.
+    fn in_fixed_order(&self, spec: &Spec) -> Vec<Verdict> {
+        let on_host = self.host().map(|host| Verdict::required(host, spec));
+        if let Some(verdict) = on_host.filter(Verdict::is_chosen) {
+            return vec![verdict];
+        }
+        let mut verdicts = self.ask(spec, f64::INFINITY);
+        verdicts.sort_by_key(|verdict| verdict.able().is_none());
+        verdicts
+    }
+
     /// The host, once every other back end is known to have no device.
     fn only_device(&self) -> Option<Device> {
         let (host, others) = self.libraries.split_first()?;
@@ -140,10 +157,14 @@ impl Chooser {
     }
 
     pub fn explain(&self, spec: &Spec) -> Vec<Verdict> {
-        let mut verdicts = self.rank_now(spec);
-        let small = self.host_for_small(spec);
-        let is_small_host = |v: &Verdict| v.able().is_some_and(|(device, _)| Some(device) == small);
-        verdicts.sort_by_key(|verdict| !is_small_host(verdict));
+        let mut verdicts;
+        if spec.batch_invariant() {
+            verdicts = self.in_fixed_order(spec);
+        } else {
+            verdicts = self.rank_now(spec);
+            let small = self.host_for_small(spec);
+            verdicts.sort_by_key(|verdict| small.is_none() || verdict.device() != small);
+        }
         if let Some(first) = verdicts.first_mut() {
             first.choose();
         }
@@ -165,6 +186,13 @@ impl Chooser {
         Err(self.no_device(Vec::new(), &verdicts))
     }
 
+    /// Every device that a call could go to.
+    pub fn candidates(&self) -> Vec<Device> {
+        let allowed =
+            |it: &&Library| !(it.is_explicit_only() || self.forbid_cpu && it.name() == HOST);
+        self.libraries.iter().filter(allowed).flat_map(|&library| open_devices(library)).collect()
+    }
+
     /// The verdicts as things stand: without slow probes, and without the devices that rest.
     fn rank_now(&self, spec: &Spec) -> Vec<Verdict> {
         let mut verdicts = self.rank(spec, self.history.spent());
@@ -172,9 +200,16 @@ impl Chooser {
         verdicts
     }
 
-    /// A verdict on every device, cheapest first. A back end is not probed if that would take
-    /// longer than `patience` and this call together.
+    /// A verdict on every device, cheapest first.
     fn rank(&self, spec: &Spec, patience: f64) -> Vec<Verdict> {
+        let mut verdicts = self.ask(spec, patience);
+        self.history.sort(spec, &mut verdicts);
+        verdicts
+    }
+
+    /// A verdict on every device. A back end is not probed if that would take longer than
+    /// `patience` and this call together.
+    fn ask(&self, spec: &Spec, patience: f64) -> Vec<Verdict> {
         let mut verdicts = Vec::new();
         let mut best = f64::INFINITY;
         for &library in &self.libraries {
@@ -195,7 +230,6 @@ impl Chooser {
                 }
             }
         }
-        self.history.sort(spec, &mut verdicts);
         verdicts
     }
 
@@ -218,10 +252,15 @@ impl Chooser {
 
 /// Whether another device can redo a failed call: its C is as it was, or is not read.
 fn can_move(spec: &Spec, error: &Error) -> bool {
-    error.output_untouched() || spec.beta() == 0.0
+    error.output_untouched() || !spec.reads(Role::C)
 }
 
 /// The products along both batch axes.
 fn items(spec: &Spec) -> usize {
     spec.outer_batch().saturating_mul(spec.batch())
+}
+
+/// The devices of `library` that open.
+pub(crate) fn open_devices(library: Library) -> impl Iterator<Item = Device> {
+    (0..library.device_count().unwrap_or(0)).filter_map(move |at| library.device(at).ok())
 }

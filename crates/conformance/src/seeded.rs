@@ -65,13 +65,17 @@ fn dot(a: &[f64], b: &[f64], compensate: bool) -> (f64, f64) {
     (sum + lost, magnitude)
 }
 
-const _: () = assert!(Activation::ALL.len() == 4, "give the new activation an arm below");
+const _: () = assert!(Activation::ALL.len() == 5, "give the new activation an arm below");
 
 fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Relu => x.max(0.0),
         Activation::Gelu => 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2),
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::GeluTanh => {
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+            0.5 * x * (1.0 + inner.tanh())
+        }
         Activation::None => x,
         _ => unreachable!(),
     }

@@ -106,6 +106,12 @@ pub struct Problem {
     pub a_outer_stride: i64,
     pub b_outer_stride: i64,
     pub c_outer_stride: i64,
+    pub residual: Operand,
+    pub residual_outer_stride: i64,
+    pub up: Operand,
+    pub up_outer_stride: i64,
+    pub up_bias: Operand,
+    pub batch_invariant: u64,
 }
 
 #[repr(C)]

@@ -87,5 +87,7 @@ named_enum! {
         Gelu = 2, "gelu";
         /// x/(1 + e⁻ˣ).
         Silu = 3, "silu";
+        /// x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2, the approximation of GELU that GPT-2 and Gemma use.
+        GeluTanh = 4, "gelu_tanh";
     }
 }

@@ -4,7 +4,7 @@ use crate::backend::{Features, Problem, Role, Spec};
 use crate::view::View;
 use crate::{Activation, Device, Error, MatMut, MatRef, Precision, Result, Stream, validate};
 
-/// C = activation(alpha·A·B + beta·C + bias), and how to compute it.
+/// C = activation(alpha·A·B + beta·C + bias) + residual, and how to compute it.
 ///
 /// A is m×k, B is k×n and C is m×n. An input with a batch of 1 is used for every matrix of C, and
 /// likewise along an outer batch.
@@ -15,6 +15,9 @@ pub struct Product<'a> {
     pub(crate) b: View<'a>,
     pub(crate) c: View<'a>,
     pub(crate) bias: Option<View<'a>>,
+    pub(crate) residual: Option<View<'a>>,
+    pub(crate) gated: bool,
+    pub(crate) batch_invariant: bool,
     pub(crate) alpha: f64,
     pub(crate) beta: f64,
     pub(crate) activation: Activation,
@@ -37,6 +40,9 @@ impl<'a> Product<'a> {
             b: b.into().0,
             c: c.into().0,
             bias: None,
+            residual: None,
+            gated: false,
+            batch_invariant: false,
             alpha: 1.0,
             beta: 0.0,
             activation: Activation::None,
@@ -63,8 +69,32 @@ impl<'a> Product<'a> {
 
     /// Adds a vector of n elements, 1×n or n×1, to every row.
     pub fn bias<T: 'a>(mut self, bias: impl Into<MatRef<'a, T>>) -> Self {
-        let (bias, column) = (bias.into(), [1, 1, self.c.layout.cols(), 1]);
+        let (bias, column) = (bias.into(), [1, 1, self.b.layout.cols(), 1]);
         self.bias = Some(if bias.layout().shape == column { bias.t().0 } else { bias.0 });
+        self
+    }
+
+    /// Adds an m×n matrix after the activation, before the one rounding. It is broadcast as an input
+    /// is, and has any type that C could have. A view from `from_raw` may be exactly C.
+    pub fn residual<T: 'a>(mut self, residual: impl Into<MatRef<'a, T>>) -> Self {
+        self.residual = Some(residual.into().0);
+        self
+    }
+
+    /// Makes C = activation(gate) ∘ up, as in SwiGLU and GeGLU, where the gate is the first half of
+    /// the columns of alpha·A·B + bias and up is the second. B and the bias then have twice the
+    /// columns of C, and beta must be 0.
+    #[inline]
+    pub fn gated(mut self) -> Self {
+        self.gated = true;
+        self
+    }
+
+    /// Asks that on one device the bits of a row of C depend on that row's inputs and the weights,
+    /// and not on m, the batch, the row's place or the number of threads.
+    #[inline]
+    pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
+        self.batch_invariant = batch_invariant;
         self
     }
 
@@ -142,6 +172,7 @@ impl<'a> Product<'a> {
     #[inline(always)]
     pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> {
         let required = [(Role::A, &self.a), (Role::B, &self.b), (Role::C, &self.c)];
-        required.into_iter().chain(self.bias.iter().map(|bias| (Role::Bias, bias)))
+        let optional = [(Role::Bias, &self.bias), (Role::Residual, &self.residual)].into_iter();
+        required.into_iter().chain(optional.filter_map(|(role, view)| Some((role, view.as_ref()?))))
     }
 }

@@ -13,23 +13,53 @@ const MAX_INT8_K: usize = (1 << 17) - 1;
 #[inline(always)]
 pub(crate) fn product<'a>(product: &Product<'a>) -> Result<Spec<'a>> {
     let Product { a, b, c, .. } = product;
-    let spec = Spec::from_operands(operand(a)?, operand(b)?, operand(c)?)?;
+    let (mut right, mut bias) = (operand(b)?, product.bias.as_ref().map(operand).transpose()?);
+    let (mut up, mut up_bias) = (None, None);
+    if product.gated {
+        up = Some(second_half(&mut right, Role::B, c.layout)?);
+        up_bias = bias.as_mut().map(|bias| second_half(bias, Role::Bias, c.layout)).transpose()?;
+    }
+    let spec = Spec::from_operands(operand(a)?, right, operand(c)?)?;
     let mut spec = options(spec, product)
+        .with_batch_invariant(product.batch_invariant)
         .with_kernel(product.kernel)
         .with_stream(product.stream.map_or(0, |stream| stream.raw()));
-    if let Some(bias) = &product.bias {
-        spec = spec.with_bias(operand(bias)?)?;
+    if let Some(bias) = bias {
+        spec = spec.with_bias(bias)?;
+    }
+    if let Some(up) = up {
+        spec = spec.with_up(up, up_bias)?;
+    }
+    if let Some(residual) = &product.residual {
+        spec = spec.with_residual(operand(residual)?)?;
     }
     if c.dtype == DType::I32 {
         integer_options(spec.k(), [product.alpha, product.beta], product.activation)?;
     }
     // Only a raw view can share memory with another.
     for (role, input) in product.views().filter(|(_, input)| input.raw || c.raw) {
-        if role != Role::C && spec.reads(role) && collide(input, c) {
+        let is_c = role == Role::C || (role == Role::Residual && spec.adds_in_place());
+        if !is_c && spec.reads(role) && collide(input, c) {
             return Err(overlap_error(role.row().name));
         }
     }
     Ok(spec)
+}
+
+/// Leaves the gate's columns in `whole`, a gated product's B or bias, and returns those of up.
+fn second_half(whole: &mut Operand, role: Role, c: Layout) -> Result<Operand> {
+    let (layout, n) = (whole.layout, c.cols());
+    let is_vector = layout.shape[..3] == [1; 3];
+    if n.checked_mul(2) != Some(layout.cols()) || (role == Role::Bias && !is_vector) {
+        return Err(Error::invalid(format!(
+            "{} is {layout}, but a gated product with an output of {c} needs twice its {n} columns",
+            role.row().name
+        )));
+    }
+    whole.layout.shape[3] = n;
+    let step = layout.col_stride().wrapping_mul(whole.dtype.size() as isize);
+    let bytes = if whole.memory == Memory::Packed { 0 } else { step.wrapping_mul(n as isize) };
+    Ok(whole.at(whole.first.wrapping_offset(bytes), whole.memory))
 }
 
 /// The spec of a product that these few comparisons prove valid, and that every back end may be
@@ -43,6 +73,9 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
         b,
         c,
         bias: None,
+        residual: None,
+        gated: false,
+        batch_invariant: false,
         alpha,
         beta: _,
         activation: Activation::None | Activation::Relu | Activation::Gelu | Activation::Silu,
@@ -154,24 +187,55 @@ fn type_error(a: DType, b: DType, c: DType) -> Error {
 
 /// Checks a bias against the output that it is added to.
 pub(crate) fn bias(bias: Operand, spec: &Spec) -> Result<()> {
-    let (layout, n, c) = (bias.layout(), spec.n(), spec.c());
+    let (layout, n) = (bias.layout(), spec.n());
     if layout.shape != [1, 1, 1, n] {
         return Err(Error::invalid(format!(
             "the bias is {layout}, but the output has {n} columns; it must be a vector of {n}"
         )));
     }
-    if c.dtype() == DType::I32 {
-        return Err(Error::invalid("an i8 product takes no bias"));
+    addend("bias", bias, spec)
+}
+
+/// Checks a residual against the output that it is added to.
+pub(crate) fn residual(residual: Operand, spec: &Spec) -> Result<()> {
+    let (layout, c) = (residual.layout, spec.c().layout);
+    // A spec keeps no trace of which batch axis is empty.
+    if layout.shape[2..] != c.shape[2..] || !(broadcasts(layout, c) || c.batch() == 0) {
+        return Err(Error::invalid(format!("the residual is {layout}, but the output is {c}")));
     }
-    let signature = Signature::find(spec.a().dtype, spec.b().dtype, c.dtype);
-    if !signature.is_some_and(|signature| signature.outputs.contains(&bias.dtype)) {
-        let (bias, c) = (bias.dtype(), c.dtype());
-        return Err(Error::invalid(format!("cannot add a bias of {bias} to an output of {c}")));
+    addend("residual", residual, spec)
+}
+
+/// Checks the type and place of something that is added to the product.
+fn addend(name: &str, addend: Operand, spec: &Spec) -> Result<()> {
+    let (dtype, c) = (addend.dtype, spec.c().dtype);
+    if c == DType::I32 {
+        return Err(Error::invalid(format!("an i8 product takes no {name}")));
     }
-    if bias.memory() == Memory::Packed {
+    let signature = Signature::find(spec.a().dtype, spec.b().dtype, c);
+    if !signature.is_some_and(|signature| signature.outputs.contains(&dtype)) {
+        return Err(Error::invalid(format!("cannot add a {name} of {dtype} to an output of {c}")));
+    }
+    if addend.memory == Memory::Packed {
         return Err(Error::invalid("weights can only be the right operand, B"));
     }
     Ok(())
+}
+
+/// Checks a call that has been given `up` and `up_bias`.
+pub(crate) fn gated(spec: &Spec, up: Operand, up_bias: Option<Operand>) -> Result<()> {
+    let form = |it: Option<Operand>| it.map(|it| (it.dtype, it.memory, it.layout));
+    let alike =
+        form(spec.up()) == form(Some(spec.b())) && form(spec.up_bias()) == form(spec.bias());
+    let has_n_columns = [up].iter().chain(&up_bias).all(|it| it.layout.cols() == spec.n());
+    Err(Error::invalid(match () {
+        _ if spec.c().dtype == DType::I32 => "an i8 product cannot be gated",
+        _ if spec.beta() != 0.0 => "a gated product takes no beta; give the old C as a residual",
+        _ if !(alike && has_n_columns) => {
+            "up must be laid out as B is, and its bias as the bias is"
+        }
+        _ => return Ok(()),
+    }))
 }
 
 fn integer_options(k: usize, scalars: [f64; 2], activation: Activation) -> Result<()> {

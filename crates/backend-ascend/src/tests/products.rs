@@ -87,7 +87,7 @@ fn any_call() -> impl Strategy<Value = Probe> {
         (select(&INPUTS[..]), float(), prop::option::of((float(), select(&[1, 1, 3, -1][..]))));
     let scalars = (select(&[1.0, 1.0, 0.0, -0.5][..]), select(&[0.0, 0.0, 1.0, 2.0][..]));
     let memory = prop::array::uniform4(select(&[Memory::Device, Memory::Device, Memory::Host][..]));
-    let all = (layouts, types, scalars, select(Activation::ALL), memory);
+    let all = (layouts, types, scalars, select(&Activation::ALL[..4]), memory);
     all.prop_map(|((a, b, c), (input, output, bias), (alpha, beta), activation, memory)| {
         let plain = Probe { a, b, c, memory, ..Probe::new(input, [0; 3]) };
         let unit = |scalar: f32| f32::from(scalar != 0.0);

@@ -144,7 +144,7 @@ fn epilogue(cases: &mut Vec<Case>, types: Types) {
         // An eighth keeps integer sums where the activations bend.
         let biased = |shape, dtype| case(shape).bias(dtype, Spacing::Dense).scalars(0.125, 0.0);
         cases.push(biased(ODD, types.input).quick_if(turn != 3));
-        cases.push(biased(VECTORS, wide).order(TRANSPOSES[turn]).scalars(0.125, 2.0));
+        cases.push(biased(VECTORS, wide).order(TRANSPOSES[turn % 4]).scalars(0.125, 2.0));
         cases.push(biased([37, 70, 51], wide).order(b"nnt").route(Route::Host));
         cases.push(biased([256, 256, 64], types.input).spaced(Spacing::Dense).scalars(1.0, 0.0));
         cases.push(biased([1, 264, 512], types.input).route(Route::Packed));

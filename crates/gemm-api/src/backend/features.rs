@@ -29,6 +29,14 @@ bitflags::bitflags! {
         const UNALIGNED = 1 << 7;
         /// A [`Spec::outer_batch`] above 1. Other back ends are called in a loop.
         const OUTER_BATCH = 1 << 8;
+        /// [`Spec::residual`]. For other back ends the front end finishes a plain product.
+        const RESIDUAL = 1 << 9;
+        /// [`Spec::up`], likewise.
+        const GATED = 1 << 10;
+        /// [`Activation::GeluTanh`], likewise.
+        const GELU_TANH = 1 << 11;
+        /// [`Spec::batch_invariant`]. On other back ends the call is unsupported.
+        const BATCH_INVARIANT = 1 << 12;
     }
 }
 
@@ -52,12 +60,14 @@ impl Spec<'_> {
         needs |= match self.activation() {
             Activation::None => Features::empty(),
             Activation::Relu | Activation::Gelu | Activation::Silu => Features::EPILOGUE,
+            Activation::GeluTanh => Features::GELU_TANH,
         };
         needs |= match self.precision() {
             Precision::Native | Precision::Tf32 => Features::empty(),
             Precision::Reproducible => Features::REPRODUCIBLE,
         };
         needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
+        needs.set(Features::BATCH_INVARIANT, self.batch_invariant());
         for (role, operand) in self.operands() {
             needs |= role.row().feature;
             if operand.is_misaligned() {

@@ -15,6 +15,12 @@ pub enum Role {
     C,
     /// The vector that is added to every row.
     Bias,
+    /// The matrix that is added last.
+    Residual,
+    /// The second right input of a gated product.
+    Up,
+    /// The bias of that second product.
+    UpBias,
 }
 
 /// The length of an operand's rows or columns.
@@ -36,7 +42,8 @@ pub(crate) struct RoleRow {
 
 impl Role {
     /// Every role, in the order of `role as usize`.
-    pub const ALL: &[Self] = &[Self::A, Self::B, Self::C, Self::Bias];
+    pub const ALL: &[Self] =
+        &[Self::A, Self::B, Self::C, Self::Bias, Self::Residual, Self::Up, Self::UpBias];
     /// The number of roles, which later releases raise.
     pub const COUNT: usize = Self::ALL.len();
 
@@ -48,6 +55,9 @@ impl Role {
             Self::B => ("B", [K, N], Features::empty()),
             Self::C => ("C", [M, N], Features::empty()),
             Self::Bias => ("the bias", [One, N], Features::EPILOGUE),
+            Self::Residual => ("the residual", [M, N], Features::RESIDUAL),
+            Self::Up => ("B", [K, N], Features::GATED),
+            Self::UpBias => ("the bias", [One, N], Features::GATED),
         };
         RoleRow { name, sides, feature }
     }

@@ -12,7 +12,8 @@ use super::{Memory, Spec};
 /// - every element of the inputs can be read, and every element of C read and written, in
 ///   the memory that its operand names, at an address aligned to its type (but see
 ///   [`Features::UNALIGNED`](super::Features::UNALIGNED));
-/// - no element of C shares an address with another, or with an input;
+/// - no element of C shares an address with another, or with an input, unless that is a residual
+///   which [is C itself](Spec::adds_in_place);
 /// - the stream is alive and belongs to the device.
 ///
 /// It is not `Sync`, so that safe code cannot run it twice at once. Share the `Spec` with workers.

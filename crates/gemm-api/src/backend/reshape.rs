@@ -72,7 +72,9 @@ impl Spec<'_> {
                 !varies[from]
             }
         };
-        if outside == 1 || !self.operands().all(is_even) {
+        // A row's bits may depend on n.
+        let alters_bits = into == COLS && self.batch_invariant();
+        if outside == 1 || alters_bits || !self.operands().all(is_even) {
             return None;
         }
         (extent[from], extent[into]) = (1, outside.checked_mul(inside)?);

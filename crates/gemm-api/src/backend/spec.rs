@@ -8,6 +8,8 @@ use crate::{Activation, DType, Error, Precision, Result, abi, validate};
 
 /// The shapes, types, addresses and options of a call: what a planner needs.
 ///
+/// C = activation(alpha·A·B + beta·C + bias) ∘ (alpha·A·up + up_bias) + residual, rounded once.
+///
 /// Every matrix has the call's batch axes, with a stride of 0 where it is broadcast. The stride
 /// of a length-1 axis is that of a dense matrix. Alpha is 0 exactly when k is.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +29,9 @@ macro_rules! fields {
             Role::B => ($($raw)+.b, Some($($raw)+.b_outer_stride)),
             Role::C => ($($raw)+.c, Some($($raw)+.c_outer_stride)),
             Role::Bias => ($($raw)+.bias, None),
+            Role::Residual => ($($raw)+.residual, Some($($raw)+.residual_outer_stride)),
+            Role::Up => ($($raw)+.up, Some($($raw)+.up_outer_stride)),
+            Role::UpBias => ($($raw)+.up_bias, None),
         }
     };
 }
@@ -117,6 +122,41 @@ impl<'a> Spec<'a> {
         Ok(self.with_operand(Role::Bias, bias))
     }
 
+    /// Adds an m×n residual.
+    pub fn with_residual(self, residual: Operand) -> Result<Self> {
+        validate::residual(residual, &self)?;
+        Ok(self.with_operand(Role::Residual, residual))
+    }
+
+    /// Makes the call gated. `up` is like B but for its address, and `up_bias` like the bias. Set
+    /// the bias and the scalars first.
+    pub fn with_up(self, up: Operand, up_bias: Option<Operand>) -> Result<Self> {
+        let gated = self.with_operand(Role::Up, up);
+        let gated = up_bias.map_or(gated, |bias| gated.with_operand(Role::UpBias, bias));
+        validate::gated(&gated, up, up_bias).map(|()| gated)
+    }
+
+    /// The same product with nothing but alpha applied to it, written to `sums`.
+    pub(crate) fn without_epilogue(mut self, sums: Operand) -> Self {
+        for &role in Role::ALL.iter().filter(|role| !matches!(role, Role::A | Role::B)) {
+            let (operand, outer_stride) = fields!(role, &mut self.0);
+            // SAFETY: zeros are an absent operand.
+            *operand = unsafe { std::mem::zeroed() };
+            outer_stride.into_iter().for_each(|stride| *stride = 0);
+        }
+        self.0.beta = 0.0;
+        let plain = self.with_extent(sums.layout.shape).with_activation(Activation::None);
+        plain.with_operand(Role::C, sums)
+    }
+
+    /// Asks that the bits of a row depend on nothing but that row and the weights.
+    #[inline]
+    #[must_use]
+    pub fn with_batch_invariant(mut self, batch_invariant: bool) -> Self {
+        self.0.batch_invariant = batch_invariant.into();
+        self
+    }
+
     /// Sets the activation.
     #[inline]
     #[must_use]
@@ -200,10 +240,11 @@ impl<'a> Spec<'a> {
         self.0.batch == 0 || self.0.m == 0 || self.0.n == 0
     }
 
-    /// Floating-point operations: 2·k for each element of C.
+    /// Floating-point operations: 2·k for each element of C, and twice that if it is gated.
     #[inline]
     pub fn flops(&self) -> f64 {
-        self.extent().iter().fold(2.0, |flops, &len| flops * len as f64) * self.k() as f64
+        let each = if self.up().is_some() { 4.0 } else { 2.0 };
+        self.extent().iter().fold(each, |flops, &len| flops * len as f64) * self.k() as f64
     }
 
     /// The factor of A·B, to be rounded to the accumulator's type.
@@ -212,7 +253,7 @@ impl<'a> Spec<'a> {
         self.0.alpha
     }
 
-    /// The factor of the old C. At 0, C may not be read.
+    /// The factor of the old C. At 0, C may be read only as the residual.
     #[inline]
     pub fn beta(&self) -> f64 {
         self.0.beta
@@ -234,7 +275,14 @@ impl<'a> Spec<'a> {
     #[inline]
     pub fn reads(&self, role: Role) -> bool {
         let has_elements = self.operand(role).is_some_and(|operand| !operand.layout.is_empty());
-        has_elements && (role != Role::C || self.beta() != 0.0)
+        has_elements && (role != Role::C || self.beta() != 0.0 || self.adds_in_place())
+    }
+
+    /// Whether the residual is C itself. Each element must then be read before it is written.
+    #[inline]
+    pub fn adds_in_place(&self) -> bool {
+        let whole = |it: Operand| (it.first, it.dtype, it.memory, it.layout);
+        self.residual().is_some_and(|residual| whole(residual) == whole(self.c()))
     }
 
     #[inline(always)]
@@ -282,7 +330,34 @@ impl<'a> Spec<'a> {
         self.operand(Role::Bias)
     }
 
-    /// The function applied last, before the rounding.
+    /// The m×n matrix that is added after the activation and the gating.
+    #[inline(always)]
+    pub fn residual(&self) -> Option<Operand> {
+        self.operand(Role::Residual)
+    }
+
+    /// The second right input, if the call is gated; beta is then 0. It has B's shape, type, memory
+    /// and strides. If B is packed, this is the same pack: B's n columns, and then its own.
+    #[inline(always)]
+    pub fn up(&self) -> Option<Operand> {
+        self.operand(Role::Up)
+    }
+
+    /// The bias of A·up, which a gated call with a bias has. It is like the bias but for its address.
+    #[inline(always)]
+    pub fn up_bias(&self) -> Option<Operand> {
+        self.operand(Role::UpBias)
+    }
+
+    /// Whether the back end must see to it that the bits of a row do not depend on m, the batch, the
+    /// row's place or the threads. Exact sums do that by themselves, so it is false for those.
+    #[inline]
+    pub fn batch_invariant(&self) -> bool {
+        let exact = || self.precision() == Precision::Reproducible || self.c().dtype == DType::I32;
+        self.0.batch_invariant != 0 && !exact()
+    }
+
+    /// The function applied after the bias.
     #[inline]
     pub fn activation(&self) -> Activation {
         Activation::from_code(self.0.activation as u32).unwrap_or_default()

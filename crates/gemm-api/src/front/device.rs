@@ -6,7 +6,7 @@ use once_cell::race::OnceBool;
 
 use super::call::{Shared, call, call_for_facts, call_with_sink};
 use super::storage::Storage;
-use super::{Library, gate, stream};
+use super::{Library, compose, gate, stream};
 use crate::abi::{self, Handle, Str, Table};
 use crate::backend::{Engine, Estimate, Problem, Spec};
 use crate::{Error, Facts, Precision, Product, Result, validate};
@@ -116,7 +116,8 @@ impl Device {
             return Ok(Estimate::new(0.0));
         }
         gate::folded_first(spec, |spec| {
-            let (spec, calls) = self.library().stand_in(spec)?;
+            let elements: f64 = spec.extent().iter().map(|&len| len as f64).product();
+            let gate::StandIn { spec, calls, composed } = self.library().stand_in(spec)?;
             let mut out = abi::Estimate { seconds: f64::INFINITY, startup_seconds: 0.0 };
             if let Some(estimate) = self.table().estimate {
                 // SAFETY: the engine is this table's, and an estimate reads no operand.
@@ -125,7 +126,8 @@ impl Device {
             }
             // A negative time or NaN would win or upset every comparison.
             let sane = |seconds: f64| if seconds >= 0.0 { seconds } else { f64::INFINITY };
-            let seconds = sane(out.seconds) * calls as f64;
+            let epilogue = if composed { elements * compose::SECONDS_PER_ELEMENT } else { 0.0 };
+            let seconds = sane(out.seconds) * calls as f64 + epilogue;
             Ok(Estimate::new(seconds).with_startup(sane(out.startup_seconds)))
         })
     }
@@ -154,13 +156,12 @@ impl Device {
         if product.device().is_some() {
             self.admit(product)?;
         }
-        let kernel = match spec.is_empty() {
-            true => Str::new("none"),
-            // SAFETY: the product borrows the operands, exclusively for C; they are validated, and
-            // they are on the host or on this device. Folding changes no element's address.
-            false => gate::folded_first(spec, |spec| unsafe { self.multiply(spec) })?,
-        };
-        Ok(Report { device: self, kernel: StaticStr(kernel) })
+        if spec.is_empty() {
+            return Ok(Report::new(self, "none"));
+        }
+        // SAFETY: the product borrows the operands, exclusively for C; they are validated, and they
+        // are on the host or on this device. Folding changes no element's address.
+        gate::folded_first(spec, |spec| unsafe { self.multiply(spec) })
     }
 
     /// The door for tiny products, which take less time than the general checks and the C table do.
@@ -172,23 +173,23 @@ impl Device {
         // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
         let problem = unsafe { Problem::new(validate::tiny(product)?) };
         match engine.gemm(&problem) {
-            Ok(kernel) => Some(Ok(Report { device: self, kernel: StaticStr(Str::new(kernel)) })),
+            Ok(kernel) => Some(Ok(Report::new(self, kernel))),
             Err(error) if error.output_untouched() => None,
             Err(error) => Some(Err(error.context(self))),
         }
     }
 
-    /// Calls the table's `gemm`, and returns the kernel's name.
+    /// Calls the table's `gemm`.
     ///
     /// # Safety
     ///
     /// All that a `Problem` proves holds for `spec` on this device, and it lacks no feature here.
-    pub(super) unsafe fn call_gemm(self, spec: &Spec) -> Result<Str> {
+    pub(super) unsafe fn call_gemm(self, spec: &Spec) -> Result<Report> {
         let mut kernel = Str::new("none");
-        let Some(gemm) = self.table().gemm else { return Ok(kernel) };
+        let Some(gemm) = self.table().gemm else { return Ok(Report::new(self, "none")) };
         // SAFETY: the caller's promise.
         match call(self.name(), |text| unsafe { gemm(self.engine(), &spec.0, &mut kernel, text) }) {
-            Ok(()) => Ok(kernel),
+            Ok(()) => Ok(Report { device: self, kernel: StaticStr(kernel), composed: false }),
             // SAFETY: the header requires a kernel's name to be static.
             Err(error) if unsafe { kernel.get() } == abi::UNTOUCHED => {
                 Err(error.with_output_untouched())
@@ -252,9 +253,25 @@ unsafe impl Sync for StaticStr {}
 pub struct Report {
     device: Device,
     kernel: StaticStr,
+    composed: bool,
 }
 
 impl Report {
+    #[inline]
+    pub(super) fn new(device: Device, kernel: &'static str) -> Self {
+        Self { device, kernel: StaticStr(Str::new(kernel)), composed: false }
+    }
+
+    pub(super) fn composed(self) -> Self {
+        Self { composed: true, ..self }
+    }
+
+    /// Whether the kernel gave only the plain product, and the epilogue was added on the host. That
+    /// is slower than a fused one, and waits for the device.
+    pub fn is_composed(&self) -> bool {
+        self.composed
+    }
+
     /// The device.
     pub fn device(&self) -> Device {
         self.device
@@ -270,6 +287,7 @@ impl Report {
 impl fmt::Debug for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Report");
-        fields.field("device", &self.device).field("kernel", &self.kernel()).finish()
+        fields.field("device", &self.device).field("kernel", &self.kernel());
+        fields.field("composed", &self.composed).finish()
     }
 }

@@ -2,13 +2,25 @@
 
 use std::mem::offset_of;
 
-use super::{Device, Library, aligned};
-use crate::abi::{self, Str};
+use super::{Device, Library, Report, aligned, compose};
+use crate::abi;
 use crate::backend::{Features, Spec};
-use crate::{Error, ErrorKind, Result};
+use crate::{Activation, Error, ErrorKind, Result};
+
+/// The epilogues that the front end can add to a plain product.
+const COMPOSED: Features = Features::RESIDUAL.union(Features::GATED).union(Features::GELU_TANH);
 
 /// The features that the front end can make up for.
-const SUPPLIED: Features = Features::UNALIGNED.union(Features::OUTER_BATCH);
+const SUPPLIED: Features = COMPOSED.union(Features::UNALIGNED).union(Features::OUTER_BATCH);
+
+/// What a back end would be given for a call.
+pub(super) struct StandIn<'a> {
+    pub spec: Spec<'a>,
+    /// How many such calls there are.
+    pub calls: usize,
+    /// Whether the front end adds the epilogue.
+    pub composed: bool,
+}
 
 /// Offers `spec` with its batch axes folded. A back end may decline the strides that this gives, and
 /// is then offered the call as it came.
@@ -26,7 +38,18 @@ impl Library {
     /// the front end has to make up for. Every entry that takes a problem comes through here.
     #[inline]
     pub(super) fn gate(self, spec: &Spec) -> Result<Features> {
-        let lacking = spec.features() - self.features() - Features::ALWAYS_OFFERED;
+        let needs = spec.features();
+        let mut lacking = needs - self.features() - Features::ALWAYS_OFFERED;
+        // Reproducible bits are the same everywhere because one piece of code finishes them.
+        if needs.contains(Features::REPRODUCIBLE) && needs.intersects(COMPOSED) {
+            let activation = spec.activation();
+            if !matches!(activation, Activation::None | Activation::Relu) {
+                let why =
+                    format!("the reproducible precision has no {activation}; use relu or none");
+                return Err(Error::unsupported(why).context(self.name()));
+            }
+            lacking |= needs & COMPOSED;
+        }
         let known = self.table().problem_size as usize;
         let too_old = (known < offset_of!(abi::Problem, activation) && spec.bias().is_some())
             || (known < offset_of!(abi::Problem, outer_batch) && spec.0.activation != 0);
@@ -45,14 +68,19 @@ impl Library {
         Error::unsupported(format!("{}: {why}", self.name()))
     }
 
-    /// For plans and estimates: the call that the back end would be given, and how many times.
-    pub(super) fn stand_in<'a>(self, spec: &Spec<'a>) -> Result<(Spec<'a>, usize)> {
+    /// What plans and estimates are asked about.
+    pub(super) fn stand_in<'a>(self, spec: &Spec<'a>) -> Result<StandIn<'a>> {
         let (lacking, mut spec, mut calls) = (self.gate(spec)?, *spec, 1);
+        let composed = lacking.intersects(COMPOSED);
+        if composed {
+            let products = compose::plain_products(&spec, std::ptr::null_mut());
+            (spec, calls) = (products[0], products.len());
+        }
         if lacking.contains(Features::OUTER_BATCH) {
             spec = spec.shorter_axis_outside();
-            (spec, calls) = (one_batch(&spec, 0), spec.outer_batch());
+            (spec, calls) = (one_batch(&spec, 0), calls.saturating_mul(spec.outer_batch()));
         }
-        Ok((spec, calls))
+        Ok(StandIn { spec, calls, composed })
     }
 }
 
@@ -61,25 +89,27 @@ fn one_batch<'a>(spec: &Spec<'a>, outer: usize) -> Spec<'a> {
 }
 
 impl Device {
-    /// Computes `spec` in calls that the back end can be given, and names the kernel.
+    /// Computes `spec` in calls that the back end can be given.
     ///
     /// # Safety
     ///
     /// All that a `Problem` proves holds for `spec` on this device.
-    pub(super) unsafe fn multiply(self, spec: &Spec) -> Result<Str> {
+    pub(super) unsafe fn multiply(self, spec: &Spec) -> Result<Report> {
         let lacking = self.library().gate(spec)?;
         // SAFETY: the caller's promise covers every part of the call. A call with a host operand
         // returns only when it is done, so the copies outlive it.
         unsafe {
-            if lacking.contains(Features::UNALIGNED) {
+            if lacking.intersects(COMPOSED) {
+                compose::multiply(self, spec)
+            } else if lacking.contains(Features::UNALIGNED) {
                 aligned::with_copies(spec, |spec| self.multiply(spec))
             } else if lacking.contains(Features::OUTER_BATCH) {
                 let spec = spec.shorter_axis_outside();
-                let kernel = self.call_gemm(&one_batch(&spec, 0))?;
+                let report = self.call_gemm(&one_batch(&spec, 0))?;
                 for outer in 1..spec.outer_batch() {
                     self.call_gemm(&one_batch(&spec, outer)).map_err(Error::after_writing)?;
                 }
-                Ok(kernel)
+                Ok(report)
             } else {
                 self.call_gemm(spec)
             }

@@ -2,6 +2,7 @@
 
 mod aligned;
 mod call;
+mod compose;
 mod device;
 mod gate;
 mod library;

@@ -37,7 +37,8 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
         layout!(Operand = crossgemm_operand: data dtype memory batch_stride row_stride col_stride),
         layout!(Problem = crossgemm_problem:
             size batch m n k alpha beta a b c kernel stream threads precision bias activation
-            outer_batch a_outer_stride b_outer_stride c_outer_stride),
+            outer_batch a_outer_stride b_outer_stride c_outer_stride residual residual_outer_stride
+            up up_outer_stride up_bias batch_invariant),
         layout!(Estimate = crossgemm_estimate: seconds startup_seconds),
         layout!(Sink = crossgemm_sink: context emit),
         layout!(Table = crossgemm_backend:

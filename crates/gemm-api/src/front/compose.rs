@@ -1,0 +1,201 @@
+//! The epilogues that a back end does not fuse. It computes the plain product, a panel at a time,
+//! into host memory of the accumulator's type, and the rest is done here.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+use std::iter::repeat;
+
+use half::{bf16, f16};
+
+use super::{Device, Report, gate};
+use crate::backend::{Memory, Operand, Role, Spec};
+use crate::strided::{self, Strides};
+use crate::{Activation, DType, Error, ErrorKind, Layout, Result};
+
+/// The elements of C in a panel, unless one row has more. Each takes up to 48 bytes of scratch.
+const PANEL_ELEMENTS: usize = 1 << 20;
+
+/// Assumed, not measured: the time that this module takes for an element of C.
+pub(super) const SECONDS_PER_ELEMENT: f64 = 1e-8;
+
+/// The plain products that give the sums of `spec`: those of B and, beside them, those of up.
+pub(super) fn plain_products<'a>(spec: &Spec<'a>, first: *mut u8) -> Vec<Spec<'a>> {
+    let dtype = spec.a().dtype().accumulator();
+    let both = Operand::new(dtype, Layout::dense(shape_of_sums(spec))).at(first, Memory::Host);
+    let Some(up) = spec.up().filter(|up| up.memory != Memory::Packed) else {
+        // A pack is multiplied whole.
+        return vec![spec.without_epilogue(both)];
+    };
+    let mut gate = both;
+    gate.layout.shape[3] = spec.n();
+    let beside = gate.at(first.wrapping_add(spec.n().wrapping_mul(dtype.size())), Memory::Host);
+    vec![spec.without_epilogue(gate), spec.without_epilogue(beside).with_operand(Role::B, up)]
+}
+
+fn shape_of_sums(spec: &Spec) -> [usize; 4] {
+    let [outer, batch, m, n] = spec.extent();
+    [outer, batch, m, if spec.up().is_some() { n.saturating_mul(2) } else { n }]
+}
+
+/// Computes `spec` on `device`.
+///
+/// # Safety
+///
+/// All that a `Problem` proves holds for `spec` on that device.
+#[cold]
+pub(super) unsafe fn multiply(device: Device, spec: &Spec) -> Result<Report> {
+    let [outers, batch, m, n] = spec.extent();
+    let keeps_batch = spec.b().memory == Memory::Packed && spec.varies(Role::B)[1];
+    let items = if keeps_batch { batch } else { (PANEL_ELEMENTS / (m * n)).clamp(1, batch) };
+    let rows = (PANEL_ELEMENTS / (items * n)).clamp(1, m);
+    let cuts = |len: usize, step| (0..len).step_by(step).map(move |at| at..len.min(at + step));
+
+    let boxes = cuts(outers, 1).flat_map(|outer| {
+        let within = cuts(batch, items).flat_map(move |it| cuts(m, rows).zip(repeat(it)));
+        within.map(move |(rows, items)| [outer.clone(), items, rows, 0..n])
+    });
+    let mut report = Report::new(device, "none");
+    for (index, ranges) in boxes.enumerate() {
+        let panel = Panel { device, spec: spec.part(ranges) };
+        // SAFETY: the caller's promise covers every part of the call.
+        let outcome = unsafe { panel.run() };
+        report = outcome.map_err(|error| if index > 0 { error.after_writing() } else { error })?;
+    }
+    Ok(report.composed())
+}
+
+/// A part of the call. Its methods need all that a `Problem` proves to hold for it.
+struct Panel<'a> {
+    device: Device,
+    spec: Spec<'a>,
+}
+
+impl Panel<'_> {
+    unsafe fn run(&self) -> Result<Report> {
+        // SAFETY: the caller's promise, and the result has C's type and shape.
+        unsafe {
+            let (report, mut result) = self.compute().map_err(Error::with_output_untouched)?;
+            self.copy(result.operand(), self.spec.c()).map(|()| report)
+        }
+    }
+
+    /// Its part of the new C. Nothing is written yet.
+    unsafe fn compute(&self) -> Result<(Report, Dense)> {
+        let (spec, n) = (&self.spec, self.spec.n());
+        let mut sums = Dense::new(spec.a().dtype().accumulator(), shape_of_sums(spec))?;
+        let mut report = Report::new(self.device, "none");
+        for plain in plain_products(spec, sums.operand().first) {
+            // SAFETY: A and B are the panel's, and C is the scratch memory.
+            report = gate::folded_first(&plain, |plain| unsafe { self.device.multiply(plain) })?;
+        }
+        let fetch = |role| {
+            let operand = spec.operand(role).filter(|_| role != Role::C || spec.beta() != 0.0);
+            let fetch = |operand: Operand| {
+                let mut copy = Dense::new(operand.dtype, operand.layout.shape)?;
+                // SAFETY: the operand can be read, and the copy has its type and shape.
+                unsafe { self.copy(operand, copy.operand()) }.map(|()| copy)
+            };
+            operand.map(fetch).transpose()
+        };
+        let (old, residual) = (fetch(Role::C)?, fetch(Role::Residual)?);
+        let (bias, up_bias) = (fetch(Role::Bias)?, fetch(Role::UpBias)?);
+        let or_zero = |it: &Option<Dense>, index| it.as_ref().map_or(0.0, |it| it.get(index));
+
+        let mut result = Dense::new(spec.c().dtype, spec.extent())?;
+        let (beta, activation, width) = (spec.beta(), spec.activation(), sums.shape[3]);
+        for row in 0..spec.batch() * spec.m() {
+            for col in 0..n {
+                let (index, sum) = (row * n + col, row * width + col);
+                let gate = sums.get(sum) + beta * or_zero(&old, index) + or_zero(&bias, col);
+                let up = if width > n { sums.get(sum + n) + or_zero(&up_bias, col) } else { 1.0 };
+                result.set(index, activate(activation, gate) * up + or_zero(&residual, index));
+            }
+        }
+        Ok((report, result))
+    }
+
+    /// Copies between operands of one type and shape, with one batch axis. The table has no way to
+    /// copy at a caller's own device address, but every back end can multiply by one.
+    unsafe fn copy(&self, from: Operand, to: Operand) -> Result<()> {
+        if from.memory == Memory::Host && to.memory == Memory::Host {
+            let (shape, size) = (from.layout.shape, from.dtype.size());
+            let walk = Strides { shape, from: from.layout.strides, to: to.layout.strides };
+            // SAFETY: the caller's promise; one of the two is scratch memory.
+            unsafe { walk.copy(size, walk.all(), from.first, to.first) };
+            return Ok(());
+        }
+        let mut one = Dense::new(from.dtype, [1; 4])?;
+        one.set(0, 1.0);
+        // Each row becomes a matrix of one column.
+        let columns = |mut operand: Operand| {
+            operand.layout.shape.rotate_left(1);
+            operand.layout.strides.rotate_left(1);
+            operand
+        };
+        let product = Spec::from_operands(columns(from), one.operand(), columns(to))?;
+        let product = product.with_stream(self.spec.stream()).with_threads(self.spec.threads());
+        // SAFETY: the caller's promise. With a host operand, the call is done when it returns.
+        gate::folded_first(&product, |product| unsafe { self.device.multiply(product) }).map(drop)
+    }
+}
+
+fn activate(activation: Activation, x: f64) -> f64 {
+    let times_logistic = |of: f64| x / (1.0 + (-of).exp());
+    match activation {
+        Activation::None => x,
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::Relu => x,
+        Activation::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+        Activation::Silu => times_logistic(x),
+        Activation::GeluTanh => {
+            times_logistic(SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))
+        }
+    }
+}
+
+/// Dense scratch matrices in host memory.
+struct Dense {
+    dtype: DType,
+    shape: [usize; 4],
+    words: Vec<u64>,
+}
+
+impl Dense {
+    fn new(dtype: DType, shape: [usize; 4]) -> Result<Self> {
+        let bytes = shape.into_iter().fold(dtype.size(), usize::saturating_mul);
+        let words = bytemuck::try_zeroed_vec(bytes.div_ceil(8))
+            .map_err(|()| Error::new(ErrorKind::OutOfMemory, "no host memory for an epilogue"))?;
+        Ok(Self { dtype, shape, words })
+    }
+
+    fn operand(&mut self) -> Operand {
+        let layout = Layout { shape: self.shape, strides: strided::dense(self.shape) };
+        Operand::new(self.dtype, layout).at(self.words.as_mut_ptr().cast(), Memory::Host)
+    }
+
+    #[inline]
+    fn get(&self, index: usize) -> f64 {
+        match self.dtype {
+            DType::F16 => bytemuck::cast_slice::<_, f16>(&self.words)[index].to_f32().into(),
+            DType::BF16 => bytemuck::cast_slice::<_, bf16>(&self.words)[index].to_f32().into(),
+            DType::F32 => bytemuck::cast_slice::<_, f32>(&self.words)[index].into(),
+            DType::F64 => f64::from_bits(self.words[index]),
+            DType::I8 | DType::I32 => unreachable!("an i8 product has no epilogue"),
+        }
+    }
+
+    /// Rounds as an accumulator is rounded. A zero loses its sign, as it may in a copy by a device.
+    #[inline]
+    fn set(&mut self, index: usize, value: f64) {
+        fn put<T: bytemuck::Pod + PartialEq>(words: &mut [u64], index: usize, value: T) {
+            let value = if value == T::zeroed() { T::zeroed() } else { value };
+            bytemuck::cast_slice_mut(words)[index] = value;
+        }
+        match self.dtype {
+            DType::F16 => put(&mut self.words, index, f16::from_f32(value as f32)),
+            DType::BF16 => put(&mut self.words, index, bf16::from_f32(value as f32)),
+            DType::F32 => put(&mut self.words, index, value as f32),
+            DType::F64 => put(&mut self.words, index, value),
+            DType::I8 | DType::I32 => unreachable!("an i8 product has no epilogue"),
+        }
+    }
+}
