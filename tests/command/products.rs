@@ -38,6 +38,8 @@ fn empty_arrays_multiply() {
     folder.save("flat.npy", "<f8", &[2, 0], &[]);
     assert_eq!(folder.product("none.npy b.npy"), array("<f4", &[0, 2], &[]));
     assert_eq!(folder.product("flat.npy none.npy"), array("<f8", &[2, 3], &[0.; 6]));
+    folder.save("no-items.npy", "<f4", &[0, 4, 3], &[]);
+    assert_eq!(folder.product("no-items.npy b.npy"), array("<f4", &[0, 4, 2], &[]));
     let scaled = folder.product("flat.npy none.npy --beta 2 --c a.npy");
     assert_eq!(scaled.values, A.map(|x| 2. * x));
 }
@@ -56,6 +58,17 @@ fn c_is_scaled_and_broadcast() {
     let sum = folder.product("a.npy b.npy --alpha -1e0 --beta 2 --c column.npy");
     assert_eq!(sum, array("<f4", &[2, 2], &[142., 136., 261., 246.]));
     assert_eq!(folder.product("a.npy b.npy --beta 0 --c nan.npy").values, AB);
+}
+
+#[test]
+fn c_is_broadcast_along_some_of_the_batch_axes() {
+    let folder = Folder::new();
+    folder.save("x.npy", "<f4", &[2, 3, 1, 1], &A);
+    folder.save("inner.npy", "<f4", &[3, 1, 1], &[10., 20., 30.]);
+    folder.save("outer.npy", "<f4", &[2, 1, 1, 1], &[10., 20.]);
+    let sum = |c: &str| folder.product(&format!("x.npy x.npy --beta 1 --c {c}.npy")).values;
+    assert_eq!(sum("inner"), [11., 24., 39., 26., 45., 66.]);
+    assert_eq!(sum("outer"), [11., 14., 19., 36., 45., 56.]);
 }
 
 #[test]

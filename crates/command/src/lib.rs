@@ -5,11 +5,10 @@
 
 #![allow(missing_docs, reason = "items are public only for the two commands")]
 
-pub mod blocks;
 pub mod flags;
 pub mod inventory;
-pub mod job;
 pub mod junit;
 pub mod output;
+pub mod run;
 pub mod selection;
 pub mod signals;

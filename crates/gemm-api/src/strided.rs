@@ -1,6 +1,9 @@
 //! Copying between two strided arrays of one shape. It is an internal part of crossgemm.
 
+use std::cmp::Reverse;
 use std::ops::Range;
+
+use crate::Layout;
 
 /// A shape with its strides in a source and in a target, in elements. The last axis is walked
 /// fastest, and elements are numbered in that order.
@@ -20,7 +23,52 @@ pub fn dense<const N: usize>(shape: [usize; N]) -> [isize; N] {
     std::array::from_fn(|axis| shape[axis + 1..].iter().fold(1, step))
 }
 
+/// The lengths and strides of a layout's outer batch, batch, rows and columns.
+pub fn axes(layout: Layout) -> ([usize; 4], [isize; 4]) {
+    (layout.shape, layout.strides)
+}
+
+/// The layout with these [`axes`].
+pub fn layout(shape: [usize; 4], strides: [isize; 4]) -> Layout {
+    Layout { shape, strides }
+}
+
+impl Strides<4> {
+    /// From one layout to another of the same shape.
+    pub fn between(from: Layout, to: Layout) -> Self {
+        Self { shape: from.shape, from: from.strides, to: to.strides }
+    }
+
+    /// The copy that closes the gaps of `layout`, and the layout that results. The order of the
+    /// axes is kept, and what is broadcast is copied once.
+    pub fn compacting(layout: Layout) -> (Self, Layout) {
+        let Layout { shape, strides } = layout;
+        let once = |axis: usize| if strides[axis] == 0 { shape[axis].min(1) } else { shape[axis] };
+        let (order, mut compact) = (source_order(strides), layout);
+        let to = dense(order.map(once));
+        for (axis, stride) in order.into_iter().zip(to).filter(|&(axis, _)| strides[axis] != 0) {
+            compact.strides[axis] = stride;
+        }
+        (Self { shape: order.map(once), from: order.map(|axis| strides[axis]), to }, compact)
+    }
+}
+
+/// The axes from the slowest to the fastest. One that is broadcast counts as slow.
+fn source_order<const N: usize>(strides: [isize; N]) -> [usize; N] {
+    let mut order = std::array::from_fn(|axis| axis);
+    order.sort_by_key(|&axis| (strides[axis] != 0, Reverse(strides[axis].unsigned_abs())));
+    order
+}
+
 impl<const N: usize> Strides<N> {
+    /// The same copy, walked in the order in which the source lies in memory.
+    #[must_use]
+    pub fn in_source_order(&self) -> Self {
+        let order = source_order(self.from);
+        let [from, to] = [self.from, self.to].map(|strides| order.map(|axis| strides[axis]));
+        Self { shape: order.map(|axis| self.shape[axis]), from, to }
+    }
+
     /// The numbers of all its elements.
     pub fn all(&self) -> Range<usize> {
         0..if self.shape.contains(&0) { 0 } else { self.shape.iter().product() }

@@ -6,7 +6,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crossgemm_api::{DType, Error, Result};
+use crossgemm_api::strided::{self, Strides};
+use crossgemm_api::{DType, Error, Layout, Result};
 use crossgemm_broadcast::Strided;
 use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
@@ -161,6 +162,16 @@ impl Writer {
             Err(Error::invalid(format!("has no room for {} bytes at {offset}", bytes.len())))
         };
         written.map_err(about(&self.name))
+    }
+
+    /// Writes `dense`, in C order, as the matrices of `layout` whose first element is at `offset`.
+    pub fn write_block(&self, offset: usize, layout: Layout, dense: &[u8]) -> Result<()> {
+        let ((shape, to), size) = (strided::axes(layout), self.extent.element);
+        let strides = Strides { shape, from: strided::dense(shape), to };
+        strides.runs(strides.all()).try_for_each(|(from, to, len)| {
+            let run = &dense[from as usize * size..][..len * size];
+            self.write_at(offset.wrapping_add_signed(to), run)
+        })
     }
 
     /// Lets the disk start on what was written so far, which shortens [`Writer::sync`].

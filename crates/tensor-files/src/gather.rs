@@ -4,8 +4,8 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use crossgemm_api::strided::Strides;
 use crossgemm_api::{DType, Result};
-use crossgemm_broadcast::Strided;
 
 use crate::convert::convert;
 use crate::header::{Header, unreadable};
@@ -16,67 +16,39 @@ const WINDOW: usize = 32 << 10;
 /// Reading through a gap of this many elements is cheaper than another system call.
 const GAP: usize = 1 << 10;
 
-#[derive(Clone, Copy)]
-struct Axis {
-    len: usize,
-    from: usize,
-    to: usize,
-}
-
 /// The block is not empty, and lies within the array and the target.
 pub(crate) fn copy(
     file: &File,
     header: &Header,
     offset: usize,
-    from: &Strided,
+    strides: Strides<4>,
     dtype: DType,
     target: &mut [u8],
-    to: &Strided,
 ) -> Result<()> {
-    let (run, outer) = runs(from, to);
-    let end = offset + from.span().map_or(0, |span| span.end as usize);
-    let read_ahead = outer.first().is_some_and(|next| next.from <= run.len + GAP);
+    let strides = strides.in_source_order().merged();
+    let Strides { shape, from, to } = strides;
+    let end =
+        offset + 1 + (0..4).map(|axis| (shape[axis] - 1) * from[axis] as usize).sum::<usize>();
+    // A run is adjacent in the file.
+    let (run, next) = if from[3] == 1 { (shape[3], from[2]) } else { (1, from[3]) };
+    let read_ahead = next as usize <= run + GAP;
     let mut window = Window { file, header, held: 0..0, bytes: Vec::new() };
-    let mut position = vec![0; outer.len()];
-    let (mut source, mut place) = (offset, 0);
-    loop {
-        for done in (0..run.len).step_by(WINDOW) {
-            let wanted = source + done..source + run.len.min(done + WINDOW);
-            let limit = if read_ahead { end.min(wanted.start + WINDOW) } else { wanted.end };
-            let target = &mut target[(place + done * run.to) * dtype.size()..];
-            convert(window.get(wanted, limit)?, header.stored, target, dtype, run.to.max(1))?;
+    for (source, place, len) in strides.lines(strides.all()) {
+        for done in (0..len).step_by(run.min(WINDOW)) {
+            let first = offset + source as usize + done * from[3] as usize;
+            let wanted = first..first + run.min(WINDOW).min(len - done);
+            let limit = if read_ahead { end.min(first + WINDOW) } else { wanted.end };
+            let target = &mut target[(place as usize + done * to[3] as usize) * dtype.size()..];
+            convert(
+                window.get(wanted, limit)?,
+                header.stored,
+                target,
+                dtype,
+                to[3].max(1) as usize,
+            )?;
         }
-        let Some(carry) = (0..outer.len()).find(|&axis| position[axis] + 1 < outer[axis].len)
-        else {
-            return Ok(());
-        };
-        for (axis, index) in outer.iter().zip(&mut position).take(carry) {
-            (source, place) = (source - *index * axis.from, place - *index * axis.to);
-            *index = 0;
-        }
-        position[carry] += 1;
-        (source, place) = (source + outer[carry].from, place + outer[carry].to);
     }
-}
-
-/// The longest run of elements that are adjacent in the file, and the other axes, fastest first.
-fn runs(from: &Strided, to: &Strided) -> (Axis, Vec<Axis>) {
-    let axes = from.axes().zip(to.strides());
-    let axes = axes.map(|((len, from), &to)| Axis { len, from: from as usize, to: to as usize });
-    let mut axes: Vec<_> = axes.filter(|axis| axis.len > 1).collect();
-    axes.sort_by_key(|axis| (axis.from == 0, axis.from));
-    let mut run = Axis { len: 1, from: 1, to: 1 };
-    while let Some(&next) = axes.first().filter(|next| next.from == run.len && next.to > 0) {
-        if run.len == 1 {
-            run = next;
-        } else if next.to == run.len * run.to {
-            run.len *= next.len;
-        } else {
-            break;
-        }
-        axes.remove(0);
-    }
-    (run, axes)
+    Ok(())
 }
 
 /// The elements that were read last, in the machine's byte order.

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crossgemm_api::strided::{self, Strides};
 use crossgemm_api::{DType, Error, Layout, Result};
 use crossgemm_broadcast::Strided;
 use memmap2::{Mmap, MmapOptions};
@@ -133,25 +134,13 @@ impl Tensor {
     /// Only the result stays in memory. It comes with its layout, which is dense in the file's
     /// order of axes and keeps any stride of 0.
     pub fn read(&self, offset: usize, layout: Layout, dtype: DType) -> Result<(Buffer, Layout)> {
-        let stored = Strided::from(layout);
-        let mut axes: Vec<_> = stored.axes().collect();
-        let (mut order, mut count) = ([2, 1, 0], usize::from(!layout.is_empty()));
-        order.sort_by_key(|&axis| axes[axis].1);
-        for axis in order {
-            let (len, stride) = &mut axes[axis];
-            if *stride == 0 {
-                *len = (*len).min(1);
-            } else {
-                (*stride, count) = (count as isize, count.saturating_mul(*len));
-            }
-        }
-        let from = Strided::new(axes.iter().zip(stored.strides()).map(|(to, &from)| (to.0, from)));
-        let to = Strided::new(axes.iter().copied());
-        let buffer = Buffer::zeroed(count.saturating_mul(dtype.size()));
-        let mut buffer = buffer.map_err(|error| error.context(format!("{self} as {dtype}")))?;
-        self.read_into(offset, &from, dtype, &mut buffer, &to)?;
-        let dense = Layout::strided(layout.rows(), layout.cols(), axes[1].1, axes[2].1);
-        Ok((buffer, dense.batched(layout.batch(), axes[0].1)))
+        let (Strides { shape, from, to }, dense) = Strides::compacting(layout);
+        let bytes = shape.iter().fold(dtype.size(), |bytes, &len| bytes.saturating_mul(len));
+        let mut buffer =
+            Buffer::zeroed(bytes).map_err(|it| it.context(format!("{self} as {dtype}")))?;
+        let [from, to] = [from, to].map(|strides| strided::layout(shape, strides));
+        self.read_into(offset, from, dtype, &mut buffer, to)?;
+        Ok((buffer, dense))
     }
 
     /// Reads the elements `from`, of which the first is at `offset`, converts them to `dtype`, and
@@ -159,23 +148,23 @@ impl Tensor {
     pub fn read_into(
         &self,
         offset: usize,
-        from: &Strided,
+        from: Layout,
         dtype: DType,
         target: &mut [u8],
-        to: &Strided,
+        to: Layout,
     ) -> Result<()> {
-        let within = |axes: &Strided, offset: usize, count: usize| {
+        let within = |axes: Layout, offset: usize, count: usize| {
             let end = axes.span().filter(|span| span.start == 0).map(|span| span.end as usize);
             end.and_then(|end| end.checked_add(offset)).is_some_and(|end| end <= count)
         };
-        if from.shape() == to.shape() && from.count() == Some(0) {
+        if from.is_empty() && to.is_empty() {
             return Ok(());
         }
         let fits = within(from, offset, self.count()) && within(to, 0, target.len() / dtype.size());
-        if from.shape() != to.shape() || !fits {
+        if strided::axes(from).0 != strided::axes(to).0 || !fits {
             return Err(Error::invalid(format!("{self} has no block {from:?} at {offset}")));
         }
-        gather::copy(&self.file, &self.header, offset, from, dtype, target, to)
+        gather::copy(&self.file, &self.header, offset, Strides::between(from, to), dtype, target)
             .map_err(about(&self.operand))
     }
 }

@@ -1,7 +1,7 @@
 //! Aligned copies of host inputs, for a back end that does not read them at any address.
 
 use crate::backend::{Memory, Operand, Spec};
-use crate::strided::{Strides, dense};
+use crate::strided::Strides;
 use crate::{Error, ErrorKind, Layout, Result};
 
 /// Calls `body` with `spec`, in which a copy stands for each misaligned input.
@@ -25,17 +25,8 @@ pub(super) unsafe fn with_copies<T>(
     body(&aligned)
 }
 
-/// The copy keeps the order of the axes, and those that are broadcast stay so.
 unsafe fn dense_copy(input: Operand) -> Result<(Vec<u64>, Layout)> {
-    let (Layout { shape, strides }, size) = (input.layout(), input.dtype().size());
-    let mut axes = [0, 1, 2, 3];
-    axes.sort_by_key(|&axis| std::cmp::Reverse(strides[axis].unsigned_abs()));
-    let lengths = axes.map(|axis| if strides[axis] == 0 { 1 } else { shape[axis] });
-    let walk = Strides { shape: lengths, from: axes.map(|axis| strides[axis]), to: dense(lengths) };
-    let mut layout = Layout { shape, strides: [0; 4] };
-    for (axis, stride) in axes.into_iter().zip(walk.to).filter(|&(axis, _)| strides[axis] != 0) {
-        layout.strides[axis] = stride;
-    }
+    let ((walk, layout), size) = (Strides::compacting(input.layout()), input.dtype().size());
     let mut memory: Vec<u64> = bytemuck::try_zeroed_vec((walk.all().len() * size).div_ceil(8))
         .map_err(|()| Error::new(ErrorKind::OutOfMemory, "no host memory for an aligned copy"))?;
     // SAFETY: the input can be read, and the copy holds each of its distinct elements.

@@ -1,7 +1,7 @@
 //! `crossgemm run`.
 
-mod grid;
-mod panels;
+mod compute;
+mod sizing;
 mod source;
 mod summary;
 
@@ -10,13 +10,13 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use crossgemm::Registry;
 use crossgemm_command::flags::Method;
-use crossgemm_command::job::{self, Formula, Job};
 use crossgemm_command::output::Progress;
+use crossgemm_command::run::{Formula, HELP, Job};
 use crossgemm_command::signals;
 use crossgemm_tensor_files::Buffer;
 
 #[derive(clap::Args)]
-#[command(after_help = job::HELP)]
+#[command(after_help = HELP)]
 pub struct Args {
     #[command(flatten)]
     formula: Formula,
@@ -43,18 +43,18 @@ pub struct Args {
 
 pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     signals::report_file_faults();
-    let job = Job::new(&args.formula, args.method.precision)?;
+    let job = Job::new(&args.formula, &args.method, args.kernel.as_deref())?;
     let gemm = crate::target::gemm(&args.method, args.backend.as_deref(), registry)?;
     let mut result = Buffer::zeroed(job.output_bytes()).with_context(|| job.describe_output())?;
     // A bad name or a full disk shows now. The real draft comes last, so that a process that is
     // killed while it computes leaves nothing behind, on any file system.
-    drop(job.draft(&args.formula)?);
+    drop(job.draft()?);
 
     let start = Instant::now();
-    let report = panels::multiply(&job, args, &gemm, &mut result)?;
+    let report = compute::multiply(&job, &gemm, args.verbose, &mut result)?;
     let seconds = start.elapsed().as_secs_f64();
 
-    let draft = job.draft(&args.formula)?;
+    let draft = job.draft()?;
     let progress = Progress::new(format!("writing {}", args.formula.output.display()), None);
     draft.writer().write_at(0, &result)?;
     draft.commit()?;

@@ -1,9 +1,8 @@
 //! The elements of an input, in the type that is multiplied.
 
-use std::ops::Deref;
-
 use anyhow::Result;
 use crossgemm::{DType, Layout, MatRef};
+use crossgemm_command::run::{Block, Elements};
 use crossgemm_tensor_files::{Buffer, Tensor};
 
 /// A converted input may take as much memory as mapping it would, within these limits.
@@ -13,9 +12,9 @@ pub struct Source<'a> {
     tensor: &'a Tensor,
     dtype: DType,
     /// The whole array with the file's strides: mapped, or else converted if that is in budget.
-    whole: Option<Box<dyn Deref<Target = [u8]>>>,
+    whole: Option<Elements>,
     /// Otherwise the last panel: its place in the file, its elements and their layout.
-    panel: Option<((usize, Layout), (Buffer, Layout))>,
+    panel: Option<(Block, (Buffer, Layout))>,
 }
 
 impl<'a> Source<'a> {
@@ -41,18 +40,14 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// The matrices that have `layout` in the file, from `offset` on.
-    pub fn view(&mut self, offset: usize, layout: Layout) -> Result<MatRef<'_>> {
+    pub fn view(&mut self, block @ Block { offset, layout }: Block) -> Result<MatRef<'_>> {
         if let Some(whole) = &self.whole {
             return Ok(MatRef::from_bytes(whole, self.dtype, offset, layout)?);
         }
         // The old panel is freed before the new one is read.
-        let (_, (elements, dense)) = match self.panel.take().filter(|old| old.0 == (offset, layout))
-        {
+        let (_, (elements, dense)) = match self.panel.take().filter(|old| old.0 == block) {
             Some(same) => self.panel.insert(same),
-            None => {
-                self.panel.insert(((offset, layout), self.tensor.read(offset, layout, self.dtype)?))
-            }
+            None => self.panel.insert((block, self.tensor.read(offset, layout, self.dtype)?)),
         };
         Ok(MatRef::from_bytes(elements, self.dtype, 0, *dense)?)
     }

@@ -1,7 +1,6 @@
 //! `crossgemm-cluster run`.
 
-mod files;
-mod panels;
+mod budget;
 mod schedule;
 mod summary;
 mod worker;
@@ -13,19 +12,18 @@ use bytesize::ByteSize;
 use crossgemm::{DType, Error, Layout};
 use crossgemm_broadcast::{Strided, Tuple};
 use crossgemm_command::flags::Method;
-use crossgemm_command::job::{self, Formula, Job};
 use crossgemm_command::output::Progress;
+use crossgemm_command::run::{Formula, HELP, Job};
 use crossgemm_command::signals;
 use crossgemm_tensor_files::{Draft, Tensor, Writer, available_memory};
 
 use super::RankArgs;
 use super::session::Session;
-use panels::Panels;
 use schedule::Schedule;
 use worker::Worker;
 
 #[derive(clap::Args)]
-#[command(after_help = job::HELP)]
+#[command(after_help = HELP)]
 #[command(mut_arg("threads", |threads| threads.help(
     "This rank's host threads [default: CROSSGEMM_THREADS, or its part of its cores]"
 )))]
@@ -61,12 +59,10 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     }
     let share = || Some(available_memory()? / 2 / session.group.neighbours().count() as u64);
     let budget = args.memory.map(|size| size.0).or_else(share).unwrap_or(1 << 30) as usize;
-    let (job, panels, terms) = session.step(|| {
-        let job = Job::new(&args.formula, args.method.precision)?;
-        let panels = Panels::fit(job.matmul.layouts(), job.dtype, job.element_bytes(), budget)?;
-        let terms = terms(args, &job)?;
-        Ok((job, panels, terms))
-    })?;
+    let job = session.step(|| Job::new(&args.formula, &args.method, args.kernel.as_deref()))?;
+    let sizes = [job.dtype.size(), job.out_dtype.size() + job.scratch_bytes()];
+    let (panels, terms) =
+        session.step(|| Ok((budget::fit(&job.matmul, sizes, budget)?, terms(args, &job)?)))?;
     let terms: Vec<_> = terms.iter().map(|(name, value)| (*name, value as _)).collect();
     session.group.require_same(&terms)?;
 
@@ -77,10 +73,8 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
 
     let start = Instant::now();
     let (draft, writer) = open_output(args, &job, session)?;
-    let [a, _, c] = job.matmul.layouts();
-    let rows = job.matmul.offsets().len() * c.batch() * c.rows();
-    let row_work = a.cols().saturating_mul(c.cols());
-    let mut schedule = Schedule::new(rows, c.rows(), row_work, session.group.size());
+    let ([.., m, n, k], rows) = (panels.0.whole, panels.0.rows());
+    let mut schedule = Schedule::new(rows, m, k.saturating_mul(n), session.group.size());
     let progress = session.leads().then(|| Progress::new("multiplying", Some(rows as u64)));
     let mut shown = 0;
     let work = session.serve(
@@ -113,7 +107,7 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(&'static str, String)>> {
     let operands = [
         (["A", "the contents of A"], Some(&job.a)),
         (["B", "the contents of B"], Some(&job.b)),
-        (["--c", "the contents of --c"], job.c.as_ref().map(|(c, _)| c)),
+        (["--c", "the contents of --c"], job.c.as_ref().map(|c| &c.tensor)),
         (["--bias", "the contents of --bias"], job.bias.as_ref()),
     ];
     let mut terms = Vec::new();
@@ -151,7 +145,7 @@ fn describe(tensor: &Tensor) -> Result<[String; 2]> {
 /// leave it behind, if all of them reach it that way.
 fn open_output(args: &Args, job: &Job, session: &Session) -> Result<(Option<Draft>, Writer)> {
     let leads = session.leads();
-    let mut draft = session.step(|| leads.then(|| job.draft(&args.formula)).transpose())?;
+    let mut draft = session.step(|| leads.then(|| job.draft()).transpose())?;
     let join = |draft: &Option<Draft>| {
         let address = session.group.exchange(&draft.as_ref().map(Draft::address)).swap_remove(0);
         let address = address.expect("rank 0 has the draft");

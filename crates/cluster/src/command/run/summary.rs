@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use crossgemm_broadcast::Tuple;
-use crossgemm_command::job::Job;
 use crossgemm_command::output::{self, Seconds};
+use crossgemm_command::run::Job;
 use crossgemm_tensor_files::Bytes;
 use serde_json::json;
 

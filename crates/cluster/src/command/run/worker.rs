@@ -3,19 +3,13 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
-use crossgemm::{
-    Activation, DType, Device, Error, ErrorKind, Layout, MatMut, MatRef, Product, Weights,
-};
-use crossgemm_command::blocks::{self, Block};
-use crossgemm_command::job::{Job, USE_FLOATS};
-
+use anyhow::Result;
+use crossgemm::{Device, Error, ErrorKind, Layout, MatRef, Weights};
+use crossgemm_command::run::{Block, Elements, Job, Panel, Panels};
 use crossgemm_tensor_files::{Buffer, Tensor, Writer};
 use serde::{Deserialize, Serialize};
 
 use super::Args;
-use super::files::{self, Elements};
-use super::panels::Panels;
 use super::schedule::{Order, Report};
 use crate::command::watch::{Line, pulse};
 use crate::placement::own_status;
@@ -55,8 +49,9 @@ enum Right {
 
 pub struct Worker<'a> {
     args: &'a Args,
-    job: &'a Job,
-    panels: Panels,
+    job: &'a Job<'a>,
+    panels: Panels<'a>,
+    may_pack: bool,
     device: Device,
     threads: usize,
     writer: &'a Writer,
@@ -68,12 +63,22 @@ impl<'a> Worker<'a> {
     pub fn new(
         args: &'a Args,
         job: &'a Job,
-        panels: Panels,
+        (panels, may_pack): (Panels<'a>, bool),
         device: Device,
         threads: usize,
         writer: &'a Writer,
     ) -> Self {
-        Self { args, job, panels, device, threads, writer, right: None, work: Work::default() }
+        Self {
+            args,
+            job,
+            panels,
+            may_pack,
+            device,
+            threads,
+            writer,
+            right: None,
+            work: Work::default(),
+        }
     }
 
     /// Takes orders until there are no more. What it reports as done is then on the disk.
@@ -104,28 +109,26 @@ impl<'a> Worker<'a> {
 
     fn piece(&mut self, rows: Range<usize>) -> Result<Report, Fault> {
         let (job, start) = (self.job, Instant::now());
-        let (mut loading, mut matrices) = (0.0, 0);
-        for strip in self.panels.strips(&job.matmul, rows.clone()) {
-            let mut a = None;
-            for (first_col, b, c) in self.panels.across(strip) {
-                // B comes first: packing it takes the room of A and C for a moment.
-                let began = Instant::now();
-                self.load(b)?;
-                loading += began.elapsed().as_secs_f64();
-                matrices += if first_col == 0 { b.1.batch() } else { 0 };
-                let (elements, layout) = match &mut a {
-                    Some(a) => a,
-                    None => a.insert(self.read(&job.a, strip.a, job.dtype)?),
-                };
-                let result = self.multiply(
-                    MatRef::from_bytes(elements, job.dtype, 0, *layout)?,
-                    c,
-                    first_col,
-                )?;
-                blocks::write(c, &result, job.out_dtype, |at, run| self.writer.write_at(at, run))?;
-                pulse();
+        let (mut loading, mut matrices, mut left) = (0.0, 0, None);
+        for panel in self.panels.of_rows(rows.clone()) {
+            // The old A is freed, and B comes first: packing it takes the room of A and C for a moment.
+            left = left.filter(|(block, _)| *block == panel.a);
+            let began = Instant::now();
+            self.load(panel.b)?;
+            loading += began.elapsed().as_secs_f64();
+            let b = panel.b.layout;
+            matrices += if panel.first_col == 0 { b.outer_batch() * b.batch() } else { 0 };
+            let (_, (elements, layout)) = match &mut left {
+                Some(same) => same,
+                None => left.insert((panel.a, self.read(&job.a, panel.a)?)),
+            };
+            let result =
+                self.multiply(MatRef::from_bytes(elements, job.dtype, 0, *layout)?, &panel)?;
+            self.writer.write_block(panel.c.offset, panel.c.layout, &result)?;
+            pulse();
+            if panel.first_col + b.cols() == self.panels.whole[3] {
+                self.writer.start_sync();
             }
-            self.writer.start_sync();
         }
         let (seconds, overhead) = (start.elapsed().as_secs_f64(), loading / matrices.max(1) as f64);
         self.work.rows += rows.len();
@@ -134,14 +137,9 @@ impl<'a> Worker<'a> {
         Ok(Report::Finished { seconds: seconds - overhead, overhead })
     }
 
-    fn read(
-        &mut self,
-        tensor: &Tensor,
-        block: Block,
-        dtype: DType,
-    ) -> Result<(Elements, Layout), Error> {
-        let (elements, layout) = files::read(tensor, block, dtype)?;
-        self.work.read_bytes += (elements.len() / dtype.size() * tensor.stored().size()) as u64;
+    fn read(&mut self, tensor: &Tensor, block: Block) -> Result<(Elements, Layout), Error> {
+        let (elements, layout) = block.read(tensor, self.job.dtype)?;
+        self.work.read_bytes += (block.count() * tensor.stored().size()) as u64;
         pulse();
         Ok((elements, layout))
     }
@@ -151,9 +149,10 @@ impl<'a> Worker<'a> {
         // The old panel is freed before the new one is read.
         let right = match self.right.take().filter(|(old, _)| *old == block) {
             None => {
-                let (elements, layout) = self.read(&self.job.b, block, self.job.dtype)?;
+                let (elements, layout) = self.read(&self.job.b, block)?;
                 // Weights are packed for one kernel, which need not be the forced one.
-                let may_pack = self.panels.may_pack && self.args.kernel.is_none();
+                let may_pack =
+                    self.may_pack && self.job.kernel.is_empty() && layout.outer_batch() == 1;
                 Right::Host { elements, layout, may_pack }
             }
             Some((_, Right::Host { elements, layout, may_pack: true })) => {
@@ -171,48 +170,30 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    /// The elements of the block `c` of the output, dense.
-    fn multiply(&mut self, a: MatRef, c: Block, first_col: usize) -> Result<Buffer, Fault> {
-        let (job, args) = (self.job, self.args);
-        let dense = Layout::row_major(c.1.rows(), c.1.cols()).stacked(c.1.batch());
-        let (count, out) = (c.1.batch() * c.1.rows() * c.1.cols(), job.device_dtype());
-        let (mut result, is_fused) = (Buffer::zeroed(count * out.size())?, !job.has_host_epilogue);
-        if let Some((tensor, axes)) = &job.c {
-            if is_fused {
-                blocks::read_addend(tensor, axes, c, out, &mut result)?;
-            }
+    /// The elements of the panel of the output, dense.
+    fn multiply(&mut self, a: MatRef, panel: &Panel) -> Result<Buffer, Fault> {
+        let (job, count) = (self.job, panel.c.count());
+        let mut result = Buffer::zeroed(count * job.out_dtype.size())?;
+        let addends = job.c.iter().map(|c| (&c.tensor, count));
+        for (tensor, count) in addends.chain(job.bias.iter().map(|it| (it, panel.b.layout.cols())))
+        {
             self.work.read_bytes += (count * tensor.stored().size()) as u64;
         }
-        let (row, wide) = (Layout::row_major(1, c.1.cols()), job.dtype.accumulator());
-        let bias = job.bias.as_ref().filter(|_| is_fused);
-        let bias = bias.map(|bias| self.read(bias, (first_col, row), wide)).transpose()?;
-        let bias =
-            bias.as_ref().map(|(bias, _)| MatRef::from_bytes(bias, wide, 0, row)).transpose()?;
         let b = match &self.right.as_ref().expect("B was loaded").1 {
             Right::Host { elements, layout, .. } => {
                 MatRef::from_bytes(elements, job.dtype, 0, *layout)?
             }
             Right::Resident(weights) => weights.into(),
         };
-        let product = Product::new(a, b, MatMut::from_bytes(&mut result, out, 0, dense)?)
-            .alpha(args.formula.alpha)
-            .beta(if is_fused { job.beta } else { 0.0 })
-            .activation(if is_fused { args.formula.activation } else { Activation::None })
-            .precision(args.method.precision)
-            .threads(self.threads)
-            .kernel(args.kernel.as_deref().unwrap_or(""));
-        let start = Instant::now();
-        let report = self.device.execute(bias.into_iter().fold(product, Product::bias));
-        self.work.device_seconds += start.elapsed().as_secs_f64();
-        let report = report.map_err(|error| match (error.kind(), job.dtype) {
-            (ErrorKind::InvalidInput, DType::I8) => Fault::Job(anyhow!("{error}; {USE_FLOATS}")),
-            (ErrorKind::InvalidInput, _) => error.into(),
-            _ => Fault::Device(error),
-        })?;
+        let mut is_devices_fault = false;
+        let report = job.multiply(panel, [a, b], (&mut result, panel.c.dense()), &mut |product| {
+            let start = Instant::now();
+            let report = self.device.execute(product.threads(self.threads));
+            self.work.device_seconds += start.elapsed().as_secs_f64();
+            report.inspect_err(|error| is_devices_fault = error.kind() != ErrorKind::InvalidInput)
+        });
+        let report = report.map_err(if is_devices_fault { Fault::Device } else { Fault::from })?;
         self.work.kernel = Some(report.kernel().to_owned());
-        if is_fused {
-            return Ok(result);
-        }
-        Ok(blocks::finish(job, args.formula.activation, c, first_col, &result)?)
+        Ok(result)
     }
 }

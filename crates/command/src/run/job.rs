@@ -6,7 +6,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
-use crate::flags;
+use super::blocks::Addend;
+use crate::flags::{self, Method};
 use crossgemm_api::{Activation, DType, Layout, Precision};
 
 pub const HELP: &str = "\
@@ -14,7 +15,7 @@ An operand is x.npy or x.safetensors:NAME; the name may be left out if the file 
 Shapes follow numpy.matmul. The result is activation(alpha·A·B + beta·C + bias).";
 
 /// How to get what an integer product cannot do.
-pub const USE_FLOATS: &str = "--dtype f32 or --dtype f64 computes in floating point instead";
+pub(super) const USE_FLOATS: &str = "--dtype f32 or --dtype f64 computes in floating point instead";
 
 // What is computed, from which files.
 #[derive(clap::Args)]
@@ -68,11 +69,15 @@ pub struct Formula {
     pub out_dtype: Option<DType>,
 }
 
-pub struct Job {
+pub struct Job<'a> {
+    pub formula: &'a Formula,
+    pub method: &'a Method,
+    /// The forced kernel, or nothing.
+    pub kernel: &'a str,
     pub a: Tensor,
     pub b: Tensor,
-    /// The operand that beta scales, unless by 0, and its strides when broadcast to the output.
-    pub c: Option<(Tensor, Strided)>,
+    /// The operand that beta scales, unless by 0.
+    pub c: Option<Addend>,
     pub bias: Option<Tensor>,
     pub beta: f64,
     pub dtype: DType,
@@ -80,12 +85,13 @@ pub struct Job {
     pub output: Strided,
     pub matmul: Matmul,
     /// Whether C or the bias has values that the device's epilogue would have to round first. The
-    /// device then gives only alpha·A·B, and [`finish`](crate::blocks::finish) does the rest.
+    /// device then gives only alpha·A·B, and the host does the rest.
     pub has_host_epilogue: bool,
 }
 
-impl Job {
-    pub fn new(args: &Formula, precision: Precision) -> Result<Self> {
+impl<'a> Job<'a> {
+    pub fn new(args: &'a Formula, method: &'a Method, kernel: Option<&'a str>) -> Result<Self> {
+        let (precision, kernel) = (method.precision, kernel.unwrap_or(""));
         let (a, b) = (Tensor::open(&args.a)?, Tensor::open(&args.b)?);
         let c = args.c.as_ref().map(Tensor::open).transpose()?;
         let bias = args.bias.as_ref().map(Tensor::open).transpose()?;
@@ -104,16 +110,16 @@ impl Job {
         if let Some(bias) = &bias {
             check_bias(bias, matmul.layouts()[2])?;
         }
-        let broadcast = |c: Tensor| {
-            let axes = c.axes().broadcast_to(output.shape());
-            anyhow::Ok((axes.with_context(|| format!("--c {c} does not fit the result"))?, c))
+        let addend = |flag: &str, tensor: Tensor| {
+            let axes = tensor.axes().broadcast_to(output.shape());
+            let axes = axes.with_context(|| format!("{flag} {tensor} does not fit the result"))?;
+            anyhow::Ok(Addend { tensor, axes })
         };
-        let c = c.map(broadcast).transpose()?.map(|(axes, c)| (c, axes));
-        let c = c.filter(|_| beta != 0.0);
+        let c = c.map(|c| addend("--c", c)).transpose()?.filter(|_| beta != 0.0);
 
         // The bits of a reproducible product are specified with the bias in the accumulator's type.
         let own_bias = bias.iter().filter(|_| precision != Precision::Reproducible);
-        let addends = c.iter().map(|(c, _)| (c, out_dtype));
+        let addends = c.iter().map(|c| (&c.tensor, out_dtype));
         let mut has_host_epilogue = false;
         for (addend, held_as) in addends.chain(own_bias.map(|bias| (bias, dtype.accumulator()))) {
             has_host_epilogue |= dtype.accumulator() == DType::F32 && !addend.fits(held_as)?;
@@ -126,25 +132,33 @@ impl Job {
             );
         }
         has_host_epilogue &= output.count() != Some(0);
-        Ok(Self { a, b, c, bias, beta, dtype, out_dtype, output, matmul, has_host_epilogue })
+        Ok(Self {
+            formula: args,
+            method,
+            kernel,
+            a,
+            b,
+            c,
+            bias,
+            beta,
+            dtype,
+            out_dtype,
+            output,
+            matmul,
+            has_host_epilogue,
+        })
     }
 
     /// Starts the output file.
-    pub fn draft(&self, args: &Formula) -> Result<Draft> {
-        let c = self.c.as_ref().map(|(c, _)| c);
+    pub fn draft(&self) -> Result<Draft> {
+        let c = self.c.as_ref().map(|c| &c.tensor);
         let inputs = Vec::from_iter([&self.a, &self.b].into_iter().chain(c).chain(&self.bias));
-        Ok(Draft::create(&args.output, self.out_dtype, self.output.shape(), &inputs)?)
+        Ok(Draft::create(&self.formula.output, self.out_dtype, self.output.shape(), &inputs)?)
     }
 
-    /// The type of the device's result.
-    pub fn device_dtype(&self) -> DType {
-        if self.has_host_epilogue { self.dtype.accumulator() } else { self.out_dtype }
-    }
-
-    /// The memory for one element of a dense block of the output.
-    pub fn element_bytes(&self) -> usize {
-        let sums = self.dtype.accumulator().size() + size_of::<f64>();
-        self.out_dtype.size() + if self.has_host_epilogue { sums } else { 0 }
+    /// The memory that [`Job::multiply`] takes for each element of a panel of the output.
+    pub fn scratch_bytes(&self) -> usize {
+        if self.has_host_epilogue { size_of::<f32>() + size_of::<f64>() } else { 0 }
     }
 
     pub fn output_bytes(&self) -> usize {

@@ -1,0 +1,10 @@
+//! A product of arrays in files: a [`Job`] is cut into [`Panels`], and each is multiplied by itself.
+
+mod blocks;
+mod job;
+mod multiply;
+mod panels;
+
+pub use blocks::{Block, Elements};
+pub use job::{Formula, HELP, Job};
+pub use panels::{Panel, Panels, Sides};

@@ -1,0 +1,68 @@
+//! Computing the output panel by panel, all on one device.
+
+use anyhow::Result;
+use crossgemm::{Device, ErrorKind, Gemm, Precision, Report};
+use crossgemm_command::output::{self, Progress};
+use crossgemm_command::run::{Job, Panels};
+
+use super::sizing::{fit_memory, fit_time};
+use super::source::Source;
+
+/// The most memory for what a panel needs beside A, B and the output.
+const SCRATCH_BYTES: usize = 32 << 20;
+
+/// Fills `result`, which holds zeros, and tells where the last panel ran.
+pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Result<Report> {
+    let reading = Progress::new("reading", None);
+    let (mut a, mut b) = (Source::new(&job.a, job.dtype)?, Source::new(&job.b, job.dtype)?);
+    drop(reading);
+
+    let mut device = choose(job, gemm, verbose)?;
+    let mut panels = Panels::whole(&job.matmul);
+    if job.bias.is_some() {
+        panels.size[3] = panels.size[3].min(SCRATCH_BYTES / size_of::<f64>());
+    }
+    // Partial sums wait in the output, which must lose nothing of them.
+    let may_split_k = job.out_dtype == job.dtype.accumulator()
+        && job.method.precision != Precision::Reproducible
+        && !job.has_host_epilogue;
+    let most_of_c = SCRATCH_BYTES.checked_div(job.scratch_bytes()).unwrap_or(usize::MAX);
+    fit_memory(&mut panels, [a.max_elements(), b.max_elements(), most_of_c], may_split_k);
+    if let Some(device) = device {
+        fit_time(&mut panels, &|part| Some(device.estimate(&job.spec(part).ok()?).ok()?.seconds()));
+    }
+
+    let steps = panels.all().count();
+    let progress = Progress::new("multiplying", (steps > 1).then_some(steps as u64));
+    let mut last = None;
+    for panel in panels.all() {
+        let inputs = [a.view(panel.a)?, b.view(panel.b)?];
+        let target = &mut result[panel.c.offset * job.out_dtype.size()..];
+        let mut multiply = |gemm: &Gemm| {
+            job.multiply(&panel, inputs, (target, panel.c.layout), &mut |it| gemm.execute(it))
+        };
+        let report = match device.map(|device| multiply(&device.into())) {
+            // An estimate is no promise. Nothing is written yet, so another device may take over.
+            Some(Err(error)) if error.kind() == ErrorKind::Unsupported && last.is_none() => {
+                multiply(gemm)
+            }
+            Some(outcome) => outcome,
+            None => multiply(gemm),
+        }?;
+        (device, last) = (Some(report.device()), Some(report));
+        progress.working_on(report.device().name());
+        progress.advance(1);
+    }
+    Ok(last.expect("even an empty output is one panel"))
+}
+
+/// The device for the whole product. A choice for each panel would miss that start-up can pay.
+fn choose(job: &Job, gemm: &Gemm, verbose: bool) -> Result<Option<Device>> {
+    let calls = job.matmul.offsets().len();
+    let all = |it: crossgemm::Layout| it.outer_batched(it.outer_batch() * calls, it.outer_stride());
+    let verdicts = gemm.explain_spec(&job.spec(job.matmul.layouts().map(all))?)?;
+    if verbose {
+        verdicts.iter().for_each(output::note);
+    }
+    Ok(verdicts.iter().find(|verdict| verdict.is_chosen()).and_then(|verdict| verdict.device()))
+}
