@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::*;
-use crate::backend::{Backend, Engine, Estimate, Problem};
+use crate::backend::{Backend, Engine, Estimate, Features, Problem};
 use crate::{Matrix, Product};
 
 /// How a modelled back end behaves. Each test has types of its own, and so fresh devices.
@@ -33,6 +33,7 @@ impl<M: Model> Backend for Modelled<M> {
     const VERSION: &'static str = "0";
     const EXPLICIT_ONLY: bool = M::EXPLICIT_ONLY;
     const PROBE_SECONDS: f64 = M::PROBE;
+    const FEATURES: Features = Features::all();
     type Engine = Self;
 
     fn device_count() -> Result<u32> {
@@ -260,4 +261,33 @@ fn resident_work_goes_to_the_fastest_device_whatever_its_start_up() {
     let doubles = model!(ONLY: Option<DType> = Some(DType::F64));
     assert_eq!(among(&[doubles], false).fastest().unwrap().name(), "gpu:0");
     assert!(among(&[], false).fastest().unwrap_err().to_string().contains("no back end"));
+}
+
+#[test]
+fn a_batch_invariant_call_has_one_device_whatever_its_size() {
+    let libraries = [model!(NAME: &str = "npu", ESTIMATE: f64 = 1e-3), model!(), host()];
+    for (forbid_cpu, wanted) in [(false, "cpu:0"), (true, "npu:0")] {
+        let chooser = among(&libraries, forbid_cpu);
+        for side in [TINY, LARGE] {
+            with_product(side, 0.0, |product, spec| {
+                let invariant = spec.with_batch_invariant(true);
+                // SAFETY: the spec is the product's own.
+                let report = chooser.run(&invariant, |it| unsafe { it.launch(product, spec) });
+                assert_eq!(report.unwrap().device().name(), wanted);
+                assert_eq!(chooser.explain(&invariant)[0].name(), wanted);
+            });
+        }
+    }
+}
+
+#[test]
+fn a_failed_call_that_added_to_c_in_place_does_not_move() {
+    let chooser =
+        among(&[host(), model!(FAILS: Option<ErrorKind> = Some(ErrorKind::Device))], false);
+    with_product(LARGE, 0.0, |product, spec| {
+        let in_place = spec.with_residual(spec.c()).unwrap();
+        // SAFETY: the spec is the product's own.
+        let outcome = chooser.run(&in_place, |it| unsafe { it.launch(product, spec) });
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Device);
+    });
 }

@@ -3,6 +3,7 @@
 
 mod busy_gpu;
 mod discovery;
+mod layers;
 mod limits;
 mod misaligned;
 mod process;

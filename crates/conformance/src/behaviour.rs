@@ -7,11 +7,12 @@ use crate::run::Miss;
 use crate::threads::side_by_side;
 use crate::trial::Trial;
 
-type Checked<T = ()> = Result<T, Miss>;
+pub(crate) type Checked<T = ()> = Result<T, Miss>;
 
 pub(crate) struct Behaviour {
     pub name: &'static str,
-    pub run: fn(Device) -> Checked,
+    /// It is told whether the run is a quick one.
+    pub run: fn(Device, bool) -> Checked,
 }
 
 pub(crate) const ALL: &[Behaviour] = &[
@@ -22,6 +23,7 @@ pub(crate) const ALL: &[Behaviour] = &[
     Behaviour { name: "behaviour/chain-across-streams", run: chain_across_streams },
     Behaviour { name: "behaviour/fresh-memory-is-zero", run: fresh_memory_is_zero },
     Behaviour { name: "behaviour/unknown-kernel", run: unknown_kernel },
+    Behaviour { name: "behaviour/batch-invariance", run: crate::invariance::check },
 ];
 
 const INPUTS: [DType; 5] = [DType::F32, DType::F64, DType::F16, DType::BF16, DType::I8];
@@ -34,7 +36,7 @@ fn run_once(trial: &mut Trial) -> Checked {
 }
 
 /// The first failure; otherwise a pass, unless everything was declined.
-fn combine(results: impl IntoIterator<Item = Checked>) -> Checked {
+pub(crate) fn combine(results: impl IntoIterator<Item = Checked>) -> Checked {
     let rank = |result: &Checked| match result {
         Err(Miss::Failed(_)) => 0,
         Ok(()) => 1,
@@ -47,7 +49,7 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     side_by_side([work]).remove(0)
 }
 
-fn concurrent_callers(device: Device) -> Checked {
+fn concurrent_callers(device: Device, _quick: bool) -> Checked {
     let caller = |index: usize| {
         // Deep and narrow, so that any scratch memory for splitting k is fought over.
         let shape = if index < 10 { [70 + index, 90, 130] } else { [8, 24 + index, 4096] };
@@ -59,7 +61,7 @@ fn concurrent_callers(device: Device) -> Checked {
     combine(side_by_side((0..16).map(|index| move || caller(index))))
 }
 
-fn context_per_thread(device: Device) -> Checked {
+fn context_per_thread(device: Device, _quick: bool) -> Checked {
     combine(INPUTS.map(|input| {
         let case = Case::new("", Types::of(input), [33, 40, 48]).route(Route::Stream);
         let mut trial = on_new_thread(|| Trial::new(&case, device))?;
@@ -69,7 +71,7 @@ fn context_per_thread(device: Device) -> Checked {
     }))
 }
 
-fn plan_of_another_alignment(device: Device) -> Checked {
+fn plan_of_another_alignment(device: Device, _quick: bool) -> Checked {
     let run = |input, k| {
         let case = Case::new("", Types::of(input), [64, 64, k]).order(b"ntn");
         run_once(&mut Trial::new(&case.spaced(crate::case::Spacing::Dense), device)?)
@@ -91,7 +93,7 @@ fn expect_all(matrix: &crossgemm_api::DeviceMatrix<f32>, wanted: f32) -> Checked
     })
 }
 
-fn inputs_dropped_while_queued(device: Device) -> Checked {
+fn inputs_dropped_while_queued(device: Device, _quick: bool) -> Checked {
     let (a, b) = (device.upload(&filled(1.0)?)?, device.pack(&filled(2.0)?)?);
     let (mut c, stream) = (device.zeros::<f32>(SIDE, SIDE)?, device.stream()?);
     for _ in 0..8 {
@@ -104,7 +106,7 @@ fn inputs_dropped_while_queued(device: Device) -> Checked {
     expect_all(&c, 16.0 * SIDE as f32)
 }
 
-fn chain_across_streams(device: Device) -> Checked {
+fn chain_across_streams(device: Device, _quick: bool) -> Checked {
     let mut doubling = filled(0.0)?;
     doubling.as_mut_slice().iter_mut().step_by(SIDE + 1).for_each(|element| *element = 2.0);
     let doubling = device.upload(&doubling)?;
@@ -118,13 +120,13 @@ fn chain_across_streams(device: Device) -> Checked {
     expect_all(&x, 256.0)
 }
 
-fn fresh_memory_is_zero(device: Device) -> Checked {
+fn fresh_memory_is_zero(device: Device, _quick: bool) -> Checked {
     drop(device.upload(&filled(7.0)?)?);
     expect_all(&device.zeros(SIDE, SIDE)?, 0.0)
 }
 
 /// A back end that ignores the name would pass for every kernel while running one.
-fn unknown_kernel(device: Device) -> Checked {
+fn unknown_kernel(device: Device, _quick: bool) -> Checked {
     combine(INPUTS.map(|input| {
         let case = Case::new("", Types::of(input), [16, 16, 16]);
         match Trial::new(&case, device)?.launch("no-such-kernel") {

@@ -15,6 +15,10 @@ pub(crate) trait Values: Send + Sync {
     /// The old C. It is asked for only if beta is not 0.
     fn c(&self, item: usize, row: usize, col: usize) -> f64;
     fn bias(&self, col: usize) -> f64;
+    /// It is asked for only if the case has one.
+    fn residual(&self, _item: usize, _row: usize, _col: usize) -> f64 {
+        0.0
+    }
     fn expected(&self, item: usize, row: usize, col: usize) -> Expected;
 }
 
@@ -189,6 +193,17 @@ impl Types {
     }
 }
 
+/// Where the residual of a case is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Residual {
+    /// A matrix of its own for each item: its type, `n` or `t` as for the others, and its spacing.
+    Apart(DType, u8, Spacing),
+    /// One such matrix by rows, for all the items.
+    Shared(DType),
+    /// C itself.
+    InPlace,
+}
+
 /// One product and how it is presented to the back end.
 #[derive(Clone)]
 pub(crate) struct Case {
@@ -211,6 +226,10 @@ pub(crate) struct Case {
     /// The bias's type and spacing.
     pub bias: Option<(DType, Spacing)>,
     pub activation: Activation,
+    pub residual: Option<Residual>,
+    /// Whether B and the bias have 2n columns: the gate's, then those of up.
+    pub gated: bool,
+    pub batch_invariant: bool,
     pub threads: usize,
     pub data: Data,
 }
@@ -243,6 +262,9 @@ impl Case {
             beta: 0.0,
             bias: None,
             activation: Activation::None,
+            residual: None,
+            gated: false,
+            batch_invariant: false,
             threads: 0,
             data: Data::Seeded(Draw::Integers),
         }
@@ -250,6 +272,7 @@ impl Case {
 
     setters!(tier: Tier, batches: [usize; 2], spacing: [Spacing; 3], route: Route);
     setters!(outer_batches: [usize; 2], activation: Activation, threads: usize, data: Data);
+    setters!(gated: bool, batch_invariant: bool);
 
     pub fn order(self, order: &[u8; 3]) -> Self {
         Self { order: *order, ..self }
@@ -274,6 +297,15 @@ impl Case {
 
     pub fn bias(self, dtype: DType, spacing: Spacing) -> Self {
         Self { bias: Some((dtype, spacing)), ..self }
+    }
+
+    pub fn residual(self, residual: Residual) -> Self {
+        Self { residual: Some(residual), ..self }
+    }
+
+    /// The columns of B and the bias.
+    pub fn width(&self) -> usize {
+        self.n << usize::from(self.gated)
     }
 
     /// Uses real numbers, which are held to the bound.
@@ -311,7 +343,7 @@ impl Case {
 
     /// Multiply-adds.
     pub fn work(&self) -> usize {
-        self.items() * self.m * self.n * self.k
+        self.items() * self.m * self.width() * self.k
     }
 
     /// The layouts of A, B and C.
@@ -319,7 +351,7 @@ impl Case {
         let Self { m, n, k, batches, outer_batches, types, .. } = *self;
         let [outer, batch] = self.batch_axes();
         let input = |side: usize, rows, cols| [outer_batches[side], batches[side], rows, cols];
-        let shapes = [input(0, m, k), input(1, k, n), [outer, batch, m, n]];
+        let shapes = [input(0, m, k), input(1, k, self.width()), [outer, batch, m, n]];
         std::array::from_fn(|operand| {
             let [outer, batch, rows, cols] = shapes[operand];
             let dtype = if operand == 2 { types.output } else { types.input };
@@ -331,15 +363,30 @@ impl Case {
     }
 
     pub fn bias_layout(&self) -> Option<Layout> {
-        self.bias.map(|(dtype, spacing)| spacing.layout(dtype, [1, 1, 1, self.n]))
+        self.bias.map(|(dtype, spacing)| spacing.layout(dtype, [1, 1, 1, self.width()]))
+    }
+
+    /// The type, layout and spacing of a residual that is not C itself.
+    pub fn residual_layout(&self) -> Option<(DType, Layout, Spacing)> {
+        let ([outer, batch], m, n) = (self.batch_axes(), self.m, self.n);
+        let (dtype, spacing, layout) = match self.residual? {
+            Residual::Apart(dtype, b't', it) => {
+                (dtype, it, it.layout(dtype, [outer, batch, n, m]).t())
+            }
+            Residual::Apart(dtype, _, it) => (dtype, it, it.layout(dtype, [outer, batch, m, n])),
+            Residual::Shared(dtype) => (dtype, Spacing::Dense, Layout::row_major(m, n)),
+            Residual::InPlace => return None,
+        };
+        Some((dtype, layout, spacing))
     }
 
     /// The product of A and B, without an epilogue, with every operand in `memory`.
     pub fn spec(&self, memory: Memory) -> Result<Spec<'static>> {
-        let ([a, b, c], Types { input, output, precision }) = (self.layouts(), self.types);
+        let Types { input, output, precision } = self.types;
+        let [a, b, c] = Self { n: self.width(), gated: false, ..self.clone() }.layouts();
         let operand = |dtype, layout| Operand::new(dtype, layout).at(std::ptr::null_mut(), memory);
         let spec = Spec::from_operands(operand(input, a), operand(input, b), operand(output, c))?;
-        Ok(spec.with_precision(precision))
+        Ok(spec.with_precision(precision).with_batch_invariant(self.batch_invariant))
     }
 
     /// The features that oblige a back end to run it. The front end supplies any others.
@@ -379,6 +426,15 @@ impl Case {
             (self.beta != 0.0).then(|| format!("beta{}", self.beta)),
             self.bias.map(|(dtype, spacing)| format!("bias-{dtype}-{}", spacing.name())),
             (self.activation != Activation::None).then(|| self.activation.to_string()),
+            self.gated.then(|| "gated".to_owned()),
+            self.residual.map(|residual| match residual {
+                Residual::Apart(dtype, order, spacing) => {
+                    format!("residual-{dtype}-{}-{}", char::from(order), spacing.name())
+                }
+                Residual::Shared(dtype) => format!("residual-{dtype}-shared"),
+                Residual::InPlace => "residual-in-place".to_owned(),
+            }),
+            self.batch_invariant.then(|| "batch-invariant".to_owned()),
             (self.threads != 0).then(|| format!("threads{}", self.threads)),
             matches!(self.data, Data::Seeded(Draw::Reals)).then(|| "reals".to_owned()),
         ];

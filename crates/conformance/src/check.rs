@@ -7,7 +7,7 @@ use crate::case::{Case, Expected, Values};
 use crate::threads::side_by_side;
 
 /// The c of the bound c·(|alpha|·Σ|a||b| + |beta·c| + |bias|) on the error before the rounding.
-fn bound_factor(case: &Case) -> f64 {
+pub(crate) fn bound_factor(case: &Case) -> f64 {
     // A whole unit in the last place per term, because matrix units truncate their sums.
     let epsilon = match case.types.input {
         DType::F64 => f64::EPSILON,

@@ -15,6 +15,7 @@ mod buffer;
 mod case;
 mod cases;
 mod check;
+mod invariance;
 mod junit;
 mod outcome;
 mod run;

@@ -81,10 +81,10 @@ impl<'a> Runner<'a> {
         });
     }
 
-    pub fn behaviour(&self, behaviour: &Behaviour) {
+    pub fn behaviour(&self, behaviour: &Behaviour, quick: bool) {
         if let Some(unforced) = self.kernels.iter().position(|name| name == UNFORCED) {
             (self.observe)(Event::Running { case: behaviour.name, kernel: UNFORCED });
-            self.record(unforced, "behaviour", behaviour.name, (behaviour.run)(self.device));
+            self.record(unforced, "behaviour", behaviour.name, (behaviour.run)(self.device, quick));
         }
         (self.observe)(Event::Finished);
     }

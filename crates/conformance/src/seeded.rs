@@ -7,7 +7,8 @@
 use crossgemm_api::{Activation, DType};
 
 use crate::buffer::round;
-use crate::case::{Case, Expected, Values};
+use crate::case::{Case, Expected, Residual, Values};
+use crate::check::bound_factor;
 
 const DISTINCT_ROWS: usize = 61;
 const DISTINCT_COLS: usize = 67;
@@ -84,7 +85,7 @@ fn activate(activation: Activation, x: f64) -> f64 {
 impl Seeded {
     pub fn new(case: &Case, draw: Draw) -> Self {
         let (k, input) = (case.k, case.types.input);
-        let counts = [case.items_of(0) * case.m, case.items_of(1) * case.n];
+        let counts = [case.items_of(0) * case.m, case.items_of(1) * case.width()];
         let distinct = [counts[0].min(DISTINCT_ROWS), counts[1].min(DISTINCT_COLS)];
         let seed = (case.m * 31 + case.n) * 31 + k;
         let lines = [0, 1].map(|side| {
@@ -110,7 +111,7 @@ impl Seeded {
     }
 
     fn pick(&self, side: usize, item: usize, line: usize) -> usize {
-        usize::from(self.picks[side][item * [self.case.m, self.case.n][side] + line])
+        usize::from(self.picks[side][item * [self.case.m, self.case.width()][side] + line])
     }
 }
 
@@ -132,18 +133,43 @@ impl Values for Seeded {
         self.case.bias.map_or(0.0, |(dtype, _)| number(self.draw, dtype, hash(6, col)))
     }
 
+    fn residual(&self, item: usize, row: usize, col: usize) -> f64 {
+        let (dtype, item) = match self.case.residual {
+            None => return 0.0,
+            Some(Residual::InPlace) => return self.c(item, row, col),
+            Some(Residual::Apart(dtype, ..)) => (dtype, item),
+            Some(Residual::Shared(dtype)) => (dtype, 0),
+        };
+        number(self.draw, dtype, hash(7, (item * self.case.m + row) * self.case.n + col))
+    }
+
     fn expected(&self, item: usize, row: usize, col: usize) -> Expected {
         let Case { alpha, beta, activation, .. } = self.case;
         let [a, b] = self.case.inputs_of(item);
-        let (sum, magnitude) =
-            self.sums[self.pick(0, a, row) * DISTINCT_COLS + self.pick(1, b, col)];
+        let sums = &self.sums[self.pick(0, a, row) * DISTINCT_COLS..];
+        let biased = |col| {
+            let ((sum, magnitude), bias) = (sums[self.pick(1, b, col)], self.bias(col));
+            (alpha * sum + bias, alpha.abs() * magnitude + bias.abs())
+        };
         let old = if beta == 0.0 { 0.0 } else { beta * self.c(item, row, col) };
-        let bias = self.bias(col);
-        let value = activate(activation, alpha * sum + old + bias);
-        if self.draw == Draw::Integers && matches!(activation, Activation::None | Activation::Relu)
-        {
-            return Expected::Exact(value);
+        let (gate, magnitude) = biased(col);
+        let (mut value, mut magnitude) = (activate(activation, gate + old), magnitude + old.abs());
+        let mut is_exact = self.draw == Draw::Integers
+            && matches!(activation, Activation::None | Activation::Relu);
+        let residual = self.residual(item, row, col);
+        if self.case.gated {
+            let (up, of_up) = biased(self.case.n + col);
+            magnitude *= up.abs() + bound_factor(&self.case) * of_up;
+            magnitude += value.abs() * of_up;
+            value *= up;
+            // The product of two sums can outgrow f32's integers.
+            is_exact &= [value, value + residual].iter().all(|&it| round(DType::F32, it) == it);
         }
-        Expected::Near { value, magnitude: alpha.abs() * magnitude + old.abs() + bias.abs() }
+        match is_exact {
+            true => Expected::Exact(value + residual),
+            false => {
+                Expected::Near { value: value + residual, magnitude: magnitude + residual.abs() }
+            }
+        }
     }
 }

@@ -129,7 +129,7 @@ impl Suite {
         let runner = Runner::new(device, &kernels, observe);
         // More workers than this only queue for the device, each holding a case's memory.
         runner.cases(&cases, if self.jobs == 0 { cores.min(32) } else { self.jobs });
-        behaviours.into_iter().for_each(|behaviour| runner.behaviour(behaviour));
+        behaviours.into_iter().for_each(|behaviour| runner.behaviour(behaviour, self.quick));
         runner.cases(&huge, 1);
 
         let (mut kernels, lost) = runner.finish();

@@ -1,11 +1,12 @@
 //! One case set up on a device, ready to run with one kernel after another.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use crossgemm_api::{Device, DeviceMatrix, MatRef, Product, Result, Stream, Weights};
+use crossgemm_api::{Device, DeviceMatrix, MatMut, MatRef, Product, Result, Stream, Weights};
 
 use crate::buffer::Buffer;
-use crate::case::{Case, Expected, Route, Values};
+use crate::case::{Case, Expected, Residual, Route, Values};
 use crate::check;
 
 /// An input with its guards, and their copy on the device if it is resident.
@@ -32,6 +33,7 @@ pub(crate) struct Trial<'a> {
     a: Input,
     b: Input,
     bias: Option<Input>,
+    residual: Option<Input>,
     packed: Option<Weights>,
     stream: Option<Stream>,
     /// C as every run finds it.
@@ -53,7 +55,7 @@ impl<'a> Trial<'a> {
             a = a.filled(|item, row, inner| values.a(item, row, inner));
             b = b.filled(|item, inner, col| values.b(item, inner, col));
         }
-        if case.beta != 0.0 {
+        if case.beta != 0.0 || case.residual == Some(Residual::InPlace) {
             initial = initial.filled(|item, row, col| values.c(item, row, col));
         }
         let bias = case.bias.zip(case.bias_layout()).map(|((dtype, spacing), layout)| {
@@ -61,8 +63,16 @@ impl<'a> Trial<'a> {
             let resident = !matches!(route, Route::Host | Route::HostB | Route::PackedHost);
             Input::new(bias.filled(|_, _, col| values.bias(col)), device, resident)
         });
+        let residual = case.residual_layout().map(|(dtype, layout, spacing)| {
+            let residual = Buffer::guarded(dtype, layout, spacing)?;
+            let residual = residual.filled(|item, row, col| values.residual(item, row, col));
+            // On the mixed routes it is where C is not.
+            let mixed = matches!(route, Route::HostB | Route::ResidentB);
+            Input::new(residual, device, route.is_resident() != mixed)
+        });
         Ok(Self {
             case,
+            residual: residual.transpose()?,
             device,
             packed: route.is_packed().then(|| device.pack(b.view()?)).transpose()?,
             stream: (route == Route::Stream).then(|| device.stream()).transpose()?,
@@ -79,19 +89,51 @@ impl<'a> Trial<'a> {
 
     /// Makes the call and waits for it. An empty `kernel` leaves the choice to the back end.
     pub fn launch(&mut self, kernel: &str) -> Result<&'static str> {
+        self.launch_rows(kernel, 0..self.case.m, self.case.threads)
+    }
+
+    /// Like [`Trial::launch`], for some rows of each matrix.
+    pub fn launch_rows(
+        &mut self,
+        kernel: &str,
+        rows: Range<usize>,
+        threads: usize,
+    ) -> Result<&'static str> {
         let case = self.case;
+        let Buffer { dtype, layout, offset, .. } = self.c;
         let b = self.packed.as_ref().map_or_else(|| self.b.view(), |packed| Ok(packed.into()))?;
+        let mut residual = self.residual.as_ref().map(Input::view).transpose()?;
         let c = match &mut self.resident_c {
-            Some(copy) => copy.view_mut_as(self.c.offset, self.c.layout)?,
+            _ if case.residual == Some(Residual::InPlace) => {
+                let (start, device) = match &self.resident_c {
+                    Some(copy) => (copy.as_ptr(), Some(self.device)),
+                    None => (self.c.bytes_mut().as_mut_ptr().cast(), None),
+                };
+                let first = start.wrapping_byte_add(offset * dtype.size());
+                // SAFETY: both views are the output, which nothing else uses until the wait below.
+                unsafe {
+                    residual = Some(MatRef::from_raw(first, dtype, layout, device)?);
+                    MatMut::from_raw(first, dtype, layout, device)?
+                }
+            }
+            Some(copy) => copy.view_mut_as(offset, layout)?,
             None => self.c.view_mut()?,
         };
-        let mut product = Product::new(self.a.view()?, b, c)
+        let a = self.a.view()?.slice_rows(rows.clone())?;
+        let mut product = Product::new(a, b, c.slice_rows(rows.clone())?)
             .alpha(case.alpha)
             .beta(case.beta)
             .activation(case.activation)
             .precision(case.types.precision)
-            .threads(case.threads)
+            .batch_invariant(case.batch_invariant)
+            .threads(threads)
             .kernel(kernel);
+        if case.gated {
+            product = product.gated();
+        }
+        if let Some(residual) = residual {
+            product = product.residual(residual.slice_rows(rows)?);
+        }
         if let Some(bias) = &self.bias {
             product = product.bias(bias.view()?);
         }
@@ -140,6 +182,11 @@ impl<'a> Trial<'a> {
     /// Whether right outputs can differ, so that a second run says something.
     pub fn has_rounding(&self) -> bool {
         !self.c.layout.is_empty() && matches!(self.values.expected(0, 0, 0), Expected::Near { .. })
+    }
+
+    /// Whether the fetched output has the bits of the one that last passed [`Trial::check`].
+    pub fn is_as_accepted(&self) -> bool {
+        self.accepted.as_ref().is_some_and(|accepted| accepted.bytes() == self.c.bytes())
     }
 
     /// Compares the fetched output with the one that last passed [`Trial::check`].

@@ -2,6 +2,7 @@
 
 mod field;
 mod golden;
+mod layers;
 mod reproducible;
 mod sweeps;
 
@@ -38,6 +39,7 @@ pub(crate) fn all() -> Vec<Case> {
     field::add(&mut cases);
     reproducible::add(&mut cases);
     sweeps::add(&mut cases);
+    layers::add(&mut cases);
     cases
 }
 

@@ -6,9 +6,9 @@ use super::{MAIN, RARE, TRANSPOSES, USUAL};
 use crate::case::{Case, Route, Spacing, Types};
 
 /// Ragged in every direction against any tile.
-const ODD: [usize; 3] = [67, 131, 73];
+pub(super) const ODD: [usize; 3] = [67, 131, 73];
 /// Ragged against tiles of 32 and more, but a whole number of 16-byte vectors in every type.
-const VECTORS: [usize; 3] = [144, 80, 112];
+pub(super) const VECTORS: [usize; 3] = [144, 80, 112];
 
 pub(super) fn add(cases: &mut Vec<Case>) {
     for types in USUAL {

@@ -25,6 +25,8 @@ pub const KERNELS: &[&str] = &[
     "repeats-rows-past-128",
     "bias-by-row",
     "tanh-gelu",
+    "residual-before-activation",
+    "swaps-gate-and-up",
     "varies-by-run",
     "writes-then-declines",
     "declines-all",
@@ -40,6 +42,8 @@ pub const SPARE: usize = 2;
 pub const IDLE: usize = 3;
 /// The ordinal of a device that declines bf16, which the back end declares.
 pub const LOSES_BF16: usize = 4;
+/// The ordinal of a device whose last bits change when a call has 17 rows.
+pub const VARIES_WITH_M: usize = 5;
 
 pub struct Faulty {
     ordinal: usize,
@@ -51,11 +55,14 @@ impl Backend for Faulty {
     const NAME: &'static str = "faulty";
     const VERSION: &'static str = "0";
     const EXPLICIT_ONLY: bool = true;
-    const FEATURES: Features = Features::BF16;
+    const FEATURES: Features = Features::BF16
+        .union(Features::RESIDUAL)
+        .union(Features::GATED)
+        .union(Features::BATCH_INVARIANT);
     type Engine = Self;
 
     fn device_count() -> Result<u32> {
-        Ok(5)
+        Ok(6)
     }
 
     fn open(ordinal: u32) -> Result<Self> {
@@ -174,7 +181,8 @@ impl Faulty {
         let get = |of: Operand, at, beyond| unsafe { load(of.dtype(), address(of, at, beyond)) };
         // SAFETY: as above.
         let set = |at, beyond, value| unsafe { store(output, address(c, at, beyond), value) };
-        let is_odd_run = fault == "varies-by-run" && self.runs.fetch_add(1, Relaxed) % 2 == 1;
+        let is_odd_run = (fault == "varies-by-run" && self.runs.fetch_add(1, Relaxed) % 2 == 1)
+            || (self.ordinal == VARIES_WITH_M && m == 17);
 
         for item in 0..problem.batch() {
             let b_item = if fault == "ignores-batch-stride" { 0 } else { item };
@@ -197,7 +205,18 @@ impl Faulty {
                     }
                     let bias_col = if fault == "bias-by-row" { row % n } else { col };
                     x += problem.bias().map_or(0.0, |bias| get(bias, [0, 0, bias_col], 0));
-                    x = activate(fault, problem.activation(), x);
+                    let mut up = problem.up().map_or(1.0, |up| {
+                        let terms = (0..k).map(|inner| a[inner] * get(up, [item, inner, col], 0));
+                        let bias = problem.up_bias().map_or(0.0, |it| get(it, [0, 0, col], 0));
+                        problem.alpha() * terms.sum::<f64>() + bias
+                    });
+                    let mut residual = problem.residual().map_or(0.0, |it| get(it, at, 0));
+                    match fault {
+                        "swaps-gate-and-up" => std::mem::swap(&mut x, &mut up),
+                        "residual-before-activation" => x += std::mem::take(&mut residual),
+                        _ => {}
+                    }
+                    x = activate(fault, problem.activation(), x) * up + residual;
                     match fault {
                         "skips-corner" if [row + 1, col + 1] == [m, n] && n % 8 != 0 => {}
                         "truncates-output" if output == DType::BF16 => set(at, 0, chop(x, 16)),

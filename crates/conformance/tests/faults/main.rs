@@ -59,6 +59,8 @@ faults! {
     a_misplaced_tile: "repeats-rows-past-128" on "tiles/bf16/" says "within C[128, 0] to C[255, 255]";
     a_bias_along_the_wrong_axis: "bias-by-row" on "epilogue/f32/" says "elements are wrong";
     the_other_gelu: "tanh-gelu" on "golden/epilogue/f32/" says "elements are wrong";
+    a_residual_too_early: "residual-before-activation" on "residual/f32/" says "elements are wrong";
+    gate_and_up_swapped: "swaps-gate-and-up" on "gated/bf16/" says "elements are wrong";
     bits_that_vary_by_run: "varies-by-run" on "golden/normal/f64" says "different bits in C[0, 0]";
     a_decline_after_writing: "writes-then-declines" on "ragged/f32/67" says "changed C, then declined";
     a_panic: "panics" on "ragged/f32/" says "k is 75";
@@ -105,6 +107,12 @@ fn a_back_end_that_loses_a_type_which_it_declares_fails() {
     assert!(outcome.passed() > 0 && !outcome.is_success(), "{outcome}");
     let lost = |it: &Failure| it.case().contains("/bf16/") && it.message().contains("it declares");
     assert!(outcome.failures().all(lost), "{outcome}");
+}
+
+#[test]
+fn bits_that_depend_on_m_are_not_batch_invariant() {
+    let outcome = quick().kernel("default").case("invariance").run(device(faulty::VARIES_WITH_M));
+    assert!(outcome.failures().next().unwrap().message().starts_with("17 rows from"), "{outcome}");
 }
 
 #[test]
