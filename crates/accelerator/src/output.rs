@@ -22,6 +22,10 @@ impl Output {
         })
     }
 
+    pub(crate) fn is_touched(&self) -> bool {
+        self.touched.load(Relaxed)
+    }
+
     /// Notes that C may change from now on.
     pub fn touch(&self) {
         self.touched.store(true, Relaxed);

@@ -14,22 +14,14 @@
 
 namespace crossgemm {
 
-// Element types, numbered as `type_code` in src/kernel.rs.
-constexpr int kF16 = 0;
-constexpr int kBf16 = 1;
-constexpr int kF32 = 2;
-constexpr int kI8 = 3;
-constexpr int kI32 = 4;
-
-// Activations, numbered as `activation_code` in src/kernel.rs.
-constexpr int kIdentity = 0;
-constexpr int kRelu = 1;
-constexpr int kGelu = 2;
-constexpr int kSilu = 3;
+// Numbered as `TYPES` and `ACTIVATIONS` in src/kernel.rs, and followed by their count. Code that tells
+// them apart asserts the count, so that a new one is not taken for an old one.
+enum : int { kF16, kBf16, kF32, kI8, kI32, kTypes };
+enum : int { kNone, kRelu, kGelu, kSilu, kActivations };
 
 // A batch of row-major matrices. Pitches count elements.
 struct MatrixLayout {
-    int64_t type, rowPitch, batchPitch;
+    int64_t dtype, rowPitch, batchPitch;
 };
 
 // bisheng compiles a source once for the host and once for each kind of core.

@@ -20,6 +20,9 @@ namespace {
 
 using namespace pto;
 
+static_assert(kTypes == 5, "handle the new type in Combine, Finish and Apply");
+static_assert(kActivations == 4, "handle the new activation in Finish");
+
 constexpr int kRows = 16;
 constexpr int kCols = 256;
 
@@ -29,7 +32,7 @@ using Block = Tile<TileType::Vec, T, kRows, kCols, BLayout::RowMajor, DYNAMIC, D
 // Places in the unified buffer. Inputs, work and output are apart so that the three pipes overlap.
 enum Region { kProduct, kOld, kBias, kValue, kTempA, kTempB, kTempC, kOut };
 
-struct Place {
+struct TileCoord {
     int64_t item, row, col;
     uint32_t rows, cols;
 };
@@ -43,14 +46,14 @@ AICORE inline Block<T> At(Region region, uint32_t rows, uint32_t cols)
 }
 
 template <typename T>
-AICORE inline RowMajor<T> Window(__gm__ uint8_t* matrix, const MatrixLayout& layout, const Place& p)
+AICORE inline RowMajor<T> Window(__gm__ uint8_t* matrix, const MatrixLayout& layout, const TileCoord& p)
 {
     return RowMajor<T>((__gm__ T*)matrix + p.item * layout.batchPitch + p.row * layout.rowPitch + p.col,
                        Extent(p.rows, p.cols), RowPitch(layout.rowPitch));
 }
 
 template <typename T>
-AICORE inline void Load(Region region, __gm__ uint8_t* matrix, const MatrixLayout& layout, const Place& p)
+AICORE inline void Load(Region region, __gm__ uint8_t* matrix, const MatrixLayout& layout, const TileCoord& p)
 {
     Block<T> block = At<T>(region, p.rows, p.cols);
     RowMajor<T> window = Window<T>(matrix, layout, p);
@@ -58,7 +61,7 @@ AICORE inline void Load(Region region, __gm__ uint8_t* matrix, const MatrixLayou
 }
 
 template <typename T>
-AICORE inline void Store(__gm__ uint8_t* matrix, const MatrixLayout& layout, const Place& p)
+AICORE inline void Store(__gm__ uint8_t* matrix, const MatrixLayout& layout, const TileCoord& p)
 {
     Block<T> block = At<T>(kOut, p.rows, p.cols);
     RowMajor<T> window = Window<T>(matrix, layout, p);
@@ -130,7 +133,7 @@ AICORE inline void Scale(Block<int32_t>& to, Block<int32_t>& from, float) { TADD
 
 // Sums the loaded terms into `x`.
 template <typename Acc>
-AICORE inline void Combine(Block<Acc>& x, const EpilogueArgs& e, const Place& p)
+AICORE inline void Combine(Block<Acc>& x, const EpilogueArgs& e, const TileCoord& p)
 {
     if (e.hasProduct) {
         Block<Acc> product = At<Acc>(kProduct, p.rows, p.cols);
@@ -140,15 +143,15 @@ AICORE inline void Combine(Block<Acc>& x, const EpilogueArgs& e, const Place& p)
         TEXPANDS(x, e.hasOld ? Acc(-0.0f) : Acc(0));
     }
     if (e.hasOld) {
-        const bool narrow = e.old.type == kF16 || e.old.type == kBf16;
+        const bool narrow = e.old.dtype == kF16 || e.old.dtype == kBf16;
         Block<Acc> old = At<Acc>(narrow ? kTempA : kOld, p.rows, p.cols);
         Block<Acc> scaled = At<Acc>(kTempA, p.rows, p.cols);
         if constexpr (std::is_same_v<Acc, float>) {
-            if (e.old.type == kF16) {
+            if (e.old.dtype == kF16) {
                 Block<half> stored = At<half>(kOld, p.rows, p.cols);
                 TCVT(old, stored, RoundMode::CAST_NONE);
                 pipe_barrier(PIPE_V);
-            } else if (e.old.type == kBf16) {
+            } else if (e.old.dtype == kBf16) {
                 Block<bfloat16_t> stored = At<bfloat16_t>(kOld, p.rows, p.cols);
                 TCVT(old, stored, RoundMode::CAST_NONE);
                 pipe_barrier(PIPE_V);
@@ -165,16 +168,16 @@ AICORE inline void Combine(Block<Acc>& x, const EpilogueArgs& e, const Place& p)
     }
 }
 
-AICORE inline void Finish(Block<int32_t>& x, const EpilogueArgs&, const Place& p)
+AICORE inline void Finish(Block<int32_t>& x, const EpilogueArgs&, const TileCoord& p)
 {
     Block<int32_t> out = At<int32_t>(kOut, p.rows, p.cols);
     Scale(out, x, 1.0f);
 }
 
 // Activates `x` and rounds it into the output region.
-AICORE inline void Finish(Block<float>& x, const EpilogueArgs& e, const Place& p)
+AICORE inline void Finish(Block<float>& x, const EpilogueArgs& e, const TileCoord& p)
 {
-    if (e.activation != kIdentity) {
+    if (e.activation != kNone) {
         Block<float> a = At<float>(kTempA, p.rows, p.cols);
         Block<float> b = At<float>(kTempB, p.rows, p.cols);
         Block<float> c = At<float>(kTempC, p.rows, p.cols);
@@ -187,10 +190,10 @@ AICORE inline void Finish(Block<float>& x, const EpilogueArgs& e, const Place& p
         }
         pipe_barrier(PIPE_V);
     }
-    if (e.out.type == kF16) {
+    if (e.out.dtype == kF16) {
         Block<half> out = At<half>(kOut, p.rows, p.cols);
         TCVT(out, x, RoundMode::CAST_RINT);
-    } else if (e.out.type == kBf16) {
+    } else if (e.out.dtype == kBf16) {
         Block<bfloat16_t> out = At<bfloat16_t>(kOut, p.rows, p.cols);
         TCVT(out, x, RoundMode::CAST_RINT);
     } else {
@@ -208,7 +211,7 @@ AICORE inline void Apply(__gm__ uint8_t* product, __gm__ uint8_t* old, __gm__ ui
     set_flag(PIPE_V, PIPE_MTE2, Flag(0));
     set_flag(PIPE_MTE3, PIPE_V, Flag(0));
     for (int64_t piece = Worker(); piece < e.batch * down * across; piece += Workers(e.blocks)) {
-        Place p;
+        TileCoord p;
         p.item = piece / across / down;
         p.row = piece / across % down * kRows;
         p.col = piece % across * kCols;
@@ -220,14 +223,14 @@ AICORE inline void Apply(__gm__ uint8_t* product, __gm__ uint8_t* old, __gm__ ui
         if (e.hasProduct) {
             Load<Acc>(kProduct, product, e.product, p);
         }
-        if (e.hasOld && (e.old.type == kF16 || e.old.type == kBf16)) {
+        if (e.hasOld && (e.old.dtype == kF16 || e.old.dtype == kBf16)) {
             Load<half>(kOld, old, e.old, p);
         } else if (e.hasOld) {
             Load<Acc>(kOld, old, e.old, p);
         }
         if (e.hasBias) {
             const MatrixLayout oneRow = {0, kCols, 0};
-            const Place columns = {0, 0, p.col, 1, p.cols};
+            const TileCoord columns = {0, 0, p.col, 1, p.cols};
             Load<Acc>(kBias, bias, oneRow, columns);
         }
         set_flag(PIPE_MTE2, PIPE_V, Flag(0));
@@ -243,7 +246,7 @@ AICORE inline void Apply(__gm__ uint8_t* product, __gm__ uint8_t* old, __gm__ ui
         pipe_barrier(PIPE_V);
 
         wait_flag(PIPE_V, PIPE_MTE3, Flag(0));
-        if (e.out.type == kF16 || e.out.type == kBf16) {
+        if (e.out.dtype == kF16 || e.out.dtype == kBf16) {
             Store<half>(out, e.out, p);
         } else {
             Store<Acc>(out, e.out, p);
@@ -266,7 +269,7 @@ __global__ AICORE void CrossgemmEpilogue(__gm__ uint8_t* product, __gm__ uint8_t
     using namespace crossgemm;
     ResetModes();
     set_vector_mask(-1, -1);
-    if (e.out.type == kI32) {
+    if (e.out.dtype == kI32) {
         Apply<int32_t>(product, old, bias, out, e);
     } else {
         Apply<float>(product, old, bias, out, e);

@@ -30,9 +30,9 @@ struct GemmArgs {
     int64_t hasBias, relu;
     int64_t stepK;
     int64_t cores;
-    // Tile order: swizzled in bands of `band` tile rows, or if that is 0 a grid of `gridM` core rows
+    // The raster: swizzled in groups of `groupM` tile rows, or if that is 0 a grid of `gridM` core rows
     // in which each core owns a rectangle of tiles.
-    int64_t band;
+    int64_t groupM;
     int64_t gridM, coreTilesM, coreTilesN;
 };
 
@@ -41,6 +41,7 @@ namespace {
 
 using namespace pto;
 
+static_assert(kTypes == 5 && INPUT >= kF16 && INPUT <= kI8, "handle the new type in In and Store");
 using In = std::conditional_t<INPUT == kF16, half,
            std::conditional_t<INPUT == kBf16, bfloat16_t,
            std::conditional_t<INPUT == kF32, float, int8_t>>>;
@@ -73,10 +74,10 @@ using BiasTable = Tile<TileType::Bias, Acc, 1, BASE_N, BLayout::RowMajor, DYNAMI
 // The cube derives the fractal pitch from the run-time sizes. Only compact tiles do the same.
 using Left = TileLeftCompact<In, BASE_M, BASE_K, DYNAMIC, DYNAMIC>;
 using Right = TileRightCompact<In, BASE_K, BASE_N, DYNAMIC, DYNAMIC>;
-using Sum = TileAccCompact<Acc, BASE_M, BASE_N, DYNAMIC, DYNAMIC>;
+using Accumulator = TileAccCompact<Acc, BASE_M, BASE_N, DYNAMIC, DYNAMIC>;
 
 // One tile of C.
-struct Place {
+struct TileCoord {
     int64_t item, row, col;
     uint32_t rows, cols;
 };
@@ -87,13 +88,13 @@ struct Slots {
 };
 
 // Finds this core's `index`-th tile, or returns false when it has no more.
-AICORE inline bool FindTile(const GemmArgs& g, int64_t index, Place& place)
+AICORE inline bool FindTile(const GemmArgs& g, int64_t index, TileCoord& tile)
 {
     const int64_t core = get_block_idx();
     const int64_t tilesM = Blocks(g.m, BASE_M);
     const int64_t tilesN = Blocks(g.n, BASE_N);
     int64_t i, j;
-    if (g.band == 0) {
+    if (g.groupM == 0) {
         const int64_t top = core % g.gridM * g.coreTilesM;
         const int64_t left = core / g.gridM * g.coreTilesN;
         const int64_t height = Min(g.coreTilesM, tilesM - top);
@@ -101,25 +102,25 @@ AICORE inline bool FindTile(const GemmArgs& g, int64_t index, Place& place)
         if (height <= 0 || width <= 0) {
             return false;
         }
-        place.item = index / (height * width);
+        tile.item = index / (height * width);
         i = top + index / width % height;
         j = left + index % width;
     } else {
-        // Tiles are dealt down the columns of a band, so the cores share few panels at a time.
-        // Odd bands run backwards, starting on the panels of B that L2 saw last.
+        // Tiles are dealt down the columns of a group, so the cores share few panels at a time.
+        // Odd groups run backwards, starting on the panels of B that L2 saw last.
         const int64_t dealt = index * g.cores + core;
-        place.item = dealt / (tilesM * tilesN);
-        const int64_t band = dealt % (tilesM * tilesN) / (g.band * tilesN);
-        const int64_t inBand = dealt % (tilesM * tilesN) % (g.band * tilesN);
-        const int64_t height = Min(g.band, tilesM - band * g.band);
-        i = band * g.band + inBand % height;
-        j = band % 2 == 0 ? inBand / height : tilesN - 1 - inBand / height;
+        tile.item = dealt / (tilesM * tilesN);
+        const int64_t group = dealt % (tilesM * tilesN) / (g.groupM * tilesN);
+        const int64_t inGroup = dealt % (tilesM * tilesN) % (g.groupM * tilesN);
+        const int64_t height = Min(g.groupM, tilesM - group * g.groupM);
+        i = group * g.groupM + inGroup % height;
+        j = group % 2 == 0 ? inGroup / height : tilesN - 1 - inGroup / height;
     }
-    place.row = i * BASE_M;
-    place.col = j * BASE_N;
-    place.rows = Min(BASE_M, g.m - place.row);
-    place.cols = Min(BASE_N, g.n - place.col);
-    return place.item < g.batch;
+    tile.row = i * BASE_M;
+    tile.col = j * BASE_N;
+    tile.rows = Min(BASE_M, g.m - tile.row);
+    tile.cols = Min(BASE_N, g.n - tile.col);
+    return tile.item < g.batch;
 }
 
 // Loads the part of an input that starts at (row, col) and has the panel's valid size.
@@ -142,29 +143,29 @@ AICORE inline void LoadPanel(PanelTile& panel, __gm__ In* input, const InputLayo
 }
 
 template <bool kAByColumns, bool kBByColumns>
-AICORE inline void Accumulate(Sum& sum, __gm__ In* a, __gm__ In* b, __gm__ Acc* bias, const GemmArgs& g,
-                              const Place& place, Slots& slots)
+AICORE inline void Accumulate(Accumulator& acc, __gm__ In* a, __gm__ In* b, __gm__ Acc* bias, const GemmArgs& g,
+                              const TileCoord& tile, Slots& slots)
 {
     // The cube orders successive sums into one accumulator by itself only from ten fractals up.
-    const bool small = (place.rows / 16) * (place.cols / 16) < 10;
-    BiasTable biasTable(1, place.cols);
+    const bool small = (tile.rows / 16) * (tile.cols / 16) < 10;
+    BiasTable biasTable(1, tile.cols);
     TASSIGN(biasTable, 0);
 
     for (int64_t panelStart = 0; panelStart < g.k; panelStart += g.stepK * BASE_K) {
         const uint32_t depth = Min(g.stepK * BASE_K, g.k - panelStart);
-        Panel<kAByColumns, BASE_M, kPanelK> panelA(place.rows, depth);
-        Panel<kBByColumns, kPanelK, BASE_N> panelB(depth, place.cols);
-        BiasPanel biasPanel(1, place.cols);
+        Panel<kAByColumns, BASE_M, kPanelK> panelA(tile.rows, depth);
+        Panel<kBByColumns, kPanelK, BASE_N> panelB(depth, tile.cols);
+        BiasPanel biasPanel(1, tile.cols);
         TASSIGN(panelA, slots.l1 * kL1SlotBytes);
         TASSIGN(panelB, slots.l1 * kL1SlotBytes + kPanelABytes);
         TASSIGN(biasPanel, slots.l1 * kL1SlotBytes + kPanelABytes + kPanelBBytes);
 
         wait_flag(PIPE_MTE1, PIPE_MTE2, Flag(slots.l1));
-        LoadPanel<kAByColumns>(panelA, a, g.a, place.item, place.row, panelStart);
+        LoadPanel<kAByColumns>(panelA, a, g.a, tile.item, tile.row, panelStart);
         set_flag(PIPE_MTE2, PIPE_MTE1, Flag(slots.l1));
-        LoadPanel<kBByColumns>(panelB, b, g.b, place.item, panelStart, place.col);
+        LoadPanel<kBByColumns>(panelB, b, g.b, tile.item, panelStart, tile.col);
         if (g.hasBias && panelStart == 0) {
-            RowMajor<Acc> source(bias + place.col, Extent(1, place.cols), RowPitch(BASE_N));
+            RowMajor<Acc> source(bias + tile.col, Extent(1, tile.cols), RowPitch(BASE_N));
             TLOAD(biasPanel, source);
         }
         set_flag(PIPE_MTE2, PIPE_MTE1, Flag(kPanelBFull + slots.l1));
@@ -173,8 +174,8 @@ AICORE inline void Accumulate(Sum& sum, __gm__ In* a, __gm__ In* b, __gm__ Acc* 
             const bool first = panelStart == 0 && offset == 0;
             // The cube ignores what lies past the exact k, so a tail needs no zeros.
             const uint32_t k = Min(BASE_K, depth - offset);
-            Left left(place.rows, k);
-            Right right(k, place.cols);
+            Left left(tile.rows, k);
+            Right right(k, tile.cols);
             TASSIGN(left, slots.l0 * kL0SlotBytes);
             TASSIGN(right, slots.l0 * kL0SlotBytes);
             // Transposing f32 writes k in steps of 16, where the cube would otherwise assume 8.
@@ -200,12 +201,12 @@ AICORE inline void Accumulate(Sum& sum, __gm__ In* a, __gm__ In* b, __gm__ Acc* 
                 if (small) {
                     pipe_barrier(PIPE_M);
                 }
-                TMATMUL_ACC(sum, sum, left, right);
+                TMATMUL_ACC(acc, acc, left, right);
             } else if (g.hasBias) {
-                TMATMUL_BIAS(sum, left, right, biasTable);
+                TMATMUL_BIAS(acc, left, right, biasTable);
                 set_flag(PIPE_M, PIPE_MTE1, Flag(kBiasTableFree));
             } else {
-                TMATMUL(sum, left, right);
+                TMATMUL(acc, left, right);
             }
             set_flag(PIPE_M, PIPE_MTE1, Flag(slots.l0));
             slots.l0 ^= 1;
@@ -216,28 +217,28 @@ AICORE inline void Accumulate(Sum& sum, __gm__ In* a, __gm__ In* b, __gm__ Acc* 
 }
 
 template <typename Out>
-AICORE inline void StoreAs(Sum& sum, __gm__ uint8_t* c, const GemmArgs& g, const Place& place)
+AICORE inline void StoreAs(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g, const TileCoord& tile)
 {
-    __gm__ Out* first = (__gm__ Out*)c + place.item * g.c.batchPitch + place.row * g.c.rowPitch + place.col;
-    RowMajor<Out> target(first, Extent(place.rows, place.cols), RowPitch(g.c.rowPitch));
+    __gm__ Out* first = (__gm__ Out*)c + tile.item * g.c.batchPitch + tile.row * g.c.rowPitch + tile.col;
+    RowMajor<Out> target(first, Extent(tile.rows, tile.cols), RowPitch(g.c.rowPitch));
     if (g.relu) {
-        TSTORE<Sum, RowMajor<Out>, AtomicType::AtomicNone, ReluPreMode::NormalRelu>(target, sum);
+        TSTORE<Accumulator, RowMajor<Out>, AtomicType::AtomicNone, ReluPreMode::NormalRelu>(target, acc);
     } else {
-        TSTORE(target, sum);
+        TSTORE(target, acc);
     }
 }
 
-AICORE inline void Store(Sum& sum, __gm__ uint8_t* c, const GemmArgs& g, const Place& place)
+AICORE inline void Store(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g, const TileCoord& tile)
 {
 #if INPUT != 3 // an i32 sum does not narrow
-    if (g.c.type == kF16) {
-        return StoreAs<half>(sum, c, g, place);
+    if (g.c.dtype == kF16) {
+        return StoreAs<half>(acc, c, g, tile);
     }
-    if (g.c.type == kBf16) {
-        return StoreAs<bfloat16_t>(sum, c, g, place);
+    if (g.c.dtype == kBf16) {
+        return StoreAs<bfloat16_t>(acc, c, g, tile);
     }
 #endif
-    StoreAs<Acc>(sum, c, g, place);
+    StoreAs<Acc>(acc, c, g, tile);
 }
 
 template <bool kAByColumns, bool kBByColumns>
@@ -253,18 +254,18 @@ AICORE inline void Multiply(__gm__ uint8_t* a, __gm__ uint8_t* b, __gm__ uint8_t
     set_flag(PIPE_M, PIPE_MTE1, Flag(kBiasTableFree));
 
     Slots slots = {0, 0, 0};
-    Place place;
-    for (int64_t index = 0; FindTile(g, index, place); ++index) {
-        Sum sum(place.rows, place.cols);
-        TASSIGN(sum, slots.acc * kAccBytes);
+    TileCoord tile;
+    for (int64_t index = 0; FindTile(g, index, tile); ++index) {
+        Accumulator acc(tile.rows, tile.cols);
+        TASSIGN(acc, slots.acc * kAccBytes);
 
         wait_flag(PIPE_FIX, PIPE_M, Flag(slots.acc));
-        Accumulate<kAByColumns, kBByColumns>(sum, (__gm__ In*)a, (__gm__ In*)b, (__gm__ Acc*)bias, g, place,
+        Accumulate<kAByColumns, kBByColumns>(acc, (__gm__ In*)a, (__gm__ In*)b, (__gm__ Acc*)bias, g, tile,
                                              slots);
         set_flag(PIPE_M, PIPE_FIX, Flag(slots.acc));
 
         wait_flag(PIPE_M, PIPE_FIX, Flag(slots.acc));
-        Store(sum, c, g, place);
+        Store(acc, c, g, tile);
         set_flag(PIPE_FIX, PIPE_M, Flag(slots.acc));
         slots.acc = (slots.acc + 1) % kAccSlots;
     }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString, c_void};
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,10 +14,7 @@ use crossgemm_api::{Error, ErrorKind, Result};
 use crossgemm_cache::{Cache, Key};
 use libloading::Library;
 
-use crate::kernel::Kernel;
-
-/// `crossgemm_launch` of a kernel's library: blocks, stream, addresses, argument struct.
-pub type Entry = unsafe extern "C" fn(u32, *mut c_void, *const usize, *const c_void);
+use crate::acl::Entry;
 
 /// A file's relative path and its text.
 pub type File = (&'static str, Cow<'static, str>);
@@ -65,7 +62,7 @@ pub struct Toolchain {
     find_compiler: Box<dyn Fn() -> Result<Compiler> + Send + Sync>,
     compiler: OnceLock<Result<Compiler>>,
     cache: Cache,
-    loaded: Mutex<HashMap<Kernel, Entry>>,
+    loaded: Mutex<HashMap<String, Entry>>,
 }
 
 impl Toolchain {
@@ -96,24 +93,18 @@ impl Toolchain {
         self.compiler().map(drop).or_else(|_| self.code(unit).map(drop))
     }
 
-    /// The kernel's entry point. Its library stays loaded.
-    pub fn entry(&self, kernel: Kernel) -> Result<Entry> {
+    /// The entry point of a unit that exports `crossgemm_launch`. Its library stays loaded.
+    pub fn entry(&self, unit: &Unit) -> Result<Entry> {
         let mut loaded = lock(&self.loaded);
-        if let Some(&entry) = loaded.get(&kernel) {
+        if let Some(&entry) = loaded.get(&unit.name) {
             return Ok(entry);
         }
-        let entry = self.load_entry(&kernel.unit())?;
-        loaded.insert(kernel, entry);
-        Ok(entry)
-    }
-
-    /// Compiles and loads a unit that exports `crossgemm_launch`.
-    pub fn load_entry(&self, unit: &Unit) -> Result<Entry> {
         // The runtime keeps pointers into a library whose kernels it has registered.
         let library = Box::leak(Box::new(self.load(unit)?));
         // SAFETY: every kernel source defines this function with the type of `Entry`.
         let entry = unsafe { library.get::<Entry>(c"crossgemm_launch") };
-        entry.map(|symbol| *symbol).map_err(|e| unavailable(&unit.name, "loaded", &cause(&e)))
+        let entry = entry.map_err(|e| unavailable(&unit.name, "loaded", &cause(&e)))?;
+        Ok(*loaded.entry(unit.name.clone()).or_insert(*entry))
     }
 
     /// Compiles `unit` unless it is stored, and loads it.
@@ -260,6 +251,7 @@ fn load_from_memory(_: &[u8]) -> Option<Library> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernel::Kernel;
 
     #[test]
     #[cfg(target_os = "linux")]

@@ -11,12 +11,12 @@ use crate::cann::VISIBLE_DEVICES;
 use crate::chip::Chip;
 use crate::kernel::BLOCKS;
 use crate::npu::Npu;
-use crate::plan::{Plan, Target};
+use crate::plan::model::LINK_BYTES_PER_SECOND;
+use crate::plan::{Plan, STREAMING, Target};
 use crate::reproducible;
 
-/// Assumed, not measured: copies from pageable memory over PCIe 4.0 ×16, the allocations and waits
-/// of a call with host operands, and compiling and testing a kernel.
-pub const LINK_BYTES_PER_SECOND: f64 = 10e9;
+/// Assumed, not measured: the allocations and waits of a call with host operands, and compiling and
+/// testing a kernel.
 const ROUND_TRIP_SECONDS: f64 = 500e-6;
 const KERNEL_STARTUP_SECONDS: f64 = 5.0;
 
@@ -94,11 +94,11 @@ impl Engine for AscendEngine {
                 deferred.facts.iter().for_each(|(key, value)| facts.set(key, value.clone()));
             }
             State::Started(npu) => {
-                if let Ok((free, total)) = npu.context.memory() {
+                if let Ok((free, total)) = npu.launcher.context.memory() {
                     facts.set("memory_bytes", total);
                     facts.set("free_memory_bytes", free);
                 }
-                if let Some(version) = npu.context.runtime().version() {
+                if let Some(version) = npu.launcher.context.runtime().version() {
                     facts.set("acl_version", version);
                 }
                 facts.set("compiler", guarded(|| Ok(npu.toolchain.version())).unwrap_or("none"));
@@ -117,11 +117,12 @@ impl Engine for AscendEngine {
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
         if crossgemm_reproducible::applies(spec) {
-            return reproducible::estimate(self, spec);
+            return reproducible::estimate(spec, |int8| self.estimate(int8));
         }
         let (_inside, (npu, target)) = (enter()?, self.so_far());
-        let plan = Plan::new(spec, target)?;
-        npu.map_or(Ok(()), |npu| npu.context.check_health())?;
+        let (staged, copied_bytes) = STREAMING.at_once(spec);
+        let plan = Plan::new(&staged, target)?;
+        npu.map_or(Ok(()), |npu| npu.launcher.context.check_health())?;
         let mut kernels: Vec<_> = plan.steps.iter().map(|step| step.call.kernel()).collect();
         kernels.dedup();
         let mut startup = 0.0;
@@ -131,26 +132,24 @@ impl Engine for AscendEngine {
             }
         }
         let mut seconds = plan.seconds();
-        let [a, b, bias, c] = plan.staging.map(|staging| staging.map_or(0, |s| s.bytes()));
-        let copied = a + b + bias + if spec.beta() == 0.0 { c } else { 2 * c };
-        if copied > 0 {
-            seconds += ROUND_TRIP_SECONDS + copied as f64 / LINK_BYTES_PER_SECOND;
+        if copied_bytes > 0.0 {
+            seconds += ROUND_TRIP_SECONDS + copied_bytes / LINK_BYTES_PER_SECOND;
         }
         Ok(Estimate::new(seconds).with_startup(startup))
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.so_far().0.map_or(Ok(()), |npu| npu.context.synchronize())
+        self.so_far().0.map_or(Ok(()), |npu| npu.launcher.context.synchronize())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
-        let mut buffer = guarded(|| self.npu()?.context.buffer(bytes))?;
+        let mut buffer = guarded(|| self.npu()?.launcher.context.buffer(bytes))?;
         buffer.clear()?;
         Ok(Box::new(buffer))
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(guarded(|| self.npu()?.context.stream())?))
+        Ok(Box::new(guarded(|| self.npu()?.launcher.context.stream())?))
     }
 }
 

@@ -79,7 +79,7 @@ impl Kernel {
         };
         let options = match self {
             Self::Gemm(input, block) => vec![
-                format!("-DINPUT={}", type_code(input)),
+                format!("-DINPUT={}", type_code(input).unwrap_or(-1)),
                 format!("-DBASE_M={}", block.m),
                 format!("-DBASE_N={}", block.n),
                 format!("-DBASE_K={}", block.k(input)),
@@ -102,16 +102,17 @@ impl fmt::Display for Kernel {
     }
 }
 
-/// A type as `common.hpp` numbers it. The planner has declined the others.
-pub fn type_code(dtype: DType) -> i64 {
-    let types = [DType::F16, DType::BF16, DType::F32, DType::I8, DType::I32];
-    types.iter().position(|&known| known == dtype).map_or(-1, |code| code as i64)
+/// The types and activations of `common.hpp`, in its order. The planner declines any other.
+pub const TYPES: [DType; 5] = [DType::F16, DType::BF16, DType::F32, DType::I8, DType::I32];
+pub const ACTIVATIONS: [Activation; 4] =
+    [Activation::None, Activation::Relu, Activation::Gelu, Activation::Silu];
+
+pub fn type_code(dtype: DType) -> Option<i64> {
+    TYPES.iter().position(|&known| known == dtype).map(|code| code as i64)
 }
 
-/// An activation as `common.hpp` numbers it, if the epilogue has it.
 pub fn activation_code(activation: Activation) -> Option<i64> {
-    let all = [Activation::None, Activation::Relu, Activation::Gelu, Activation::Silu];
-    all.iter().position(|&known| known == activation).map(|code| code as i64)
+    ACTIVATIONS.iter().position(|&known| known == activation).map(|code| code as i64)
 }
 
 /// `kSegment` in `gemm_performance.cpp`.
@@ -142,7 +143,7 @@ pub struct GemmArgs {
     pub relu: i64,
     pub step_k: i64,
     pub cores: i64,
-    pub band: i64,
+    pub group_m: i64,
     pub grid_m: i64,
     pub core_tiles_m: i64,
     pub core_tiles_n: i64,

@@ -13,6 +13,7 @@ mod chip;
 mod compile;
 mod engine;
 mod kernel;
+mod launch;
 mod npu;
 mod plan;
 mod probe;
@@ -21,7 +22,6 @@ mod selftest;
 mod sim;
 #[cfg(test)]
 mod tests;
-mod transfer;
 
 use std::path::Path;
 use std::sync::LazyLock;

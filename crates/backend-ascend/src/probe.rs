@@ -4,7 +4,7 @@ use crossgemm_api::backend::{Buffer as _, Memory, Operand, Problem, Spec};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Layout, Result, bf16, f16};
 
 use crate::acl::Buffer;
-use crate::npu::{Entries, Npu};
+use crate::launch::{Entries, Launcher};
 use crate::plan::Target;
 
 /// Rows of A and columns of B repeat with these periods, so the reference costs little. They
@@ -17,9 +17,9 @@ const FILLER: u8 = 0xff;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
-    pub input: DType,
+    pub ilaunchert: DType,
     pub output: DType,
-    /// These have the same batch; an input that is shared has a batch stride of 0.
+    /// These have the same batch; an ilaunchert that is shared has a batch stride of 0.
     pub a: Layout,
     pub b: Layout,
     pub c: Layout,
@@ -37,10 +37,10 @@ pub struct Probe {
 
 impl Probe {
     /// C = A·B, all row-major and on the device.
-    pub fn new(input: DType, [m, n, k]: [usize; 3]) -> Self {
+    pub fn new(ilaunchert: DType, [m, n, k]: [usize; 3]) -> Self {
         Self {
-            input,
-            output: input.accumulator(),
+            ilaunchert,
+            output: ilaunchert.accumulator(),
             a: Layout::row_major(m, k),
             b: Layout::row_major(k, n),
             c: Layout::row_major(m, n),
@@ -54,19 +54,23 @@ impl Probe {
     }
 
     /// Runs the call. The outer error is the device's, and the inner one names a wrong element.
-    pub fn run(&self, npu: &Npu, target: Target, entries: Entries) -> Result<Result<()>> {
+    pub fn run(&self, launcher: &Launcher, target: Target, entries: Entries) -> Result<Result<()>> {
         let (bias_type, stride) = self.bias.unwrap_or((self.output, 1));
         let bias = Layout::strided(1, self.c.cols(), 0, stride);
         let old = |at| if self.beta == 0.0 { f64::NAN } else { old_value(at) };
         let mut stores = [
-            Store::new(self.input, self.a, &|[item, row, p]| self.a_value(row_kind(item, row), p)),
-            Store::new(self.input, self.b, &|[item, p, col]| self.b_value(p, col_kind(item, col))),
+            Store::new(self.ilaunchert, self.a, &|[item, row, p]| {
+                self.a_value(row_kind(item, row), p)
+            }),
+            Store::new(self.ilaunchert, self.b, &|[item, p, col]| {
+                self.b_value(p, col_kind(item, col))
+            }),
             Store::new(bias_type, bias, &|[.., col]| bias_value(col)),
             Store::new(self.output, self.c, &old),
         ];
         let mut operands = Vec::new();
         for (store, memory) in stores.iter_mut().zip(self.memory) {
-            operands.push(store.operand(npu, memory)?);
+            operands.push(store.operand(launcher, memory)?);
         }
         let mut spec = Spec::from_operands(operands[0], operands[1], operands[3])?
             .with_scalars(self.alpha.into(), self.beta.into())
@@ -75,8 +79,8 @@ impl Probe {
             spec = spec.with_bias(operands[2])?;
         }
         // SAFETY: each operand lies within a store of its own, which outlives the call.
-        npu.run(&unsafe { Problem::new(spec) }, target, entries)?;
-        npu.context.synchronize()?;
+        launcher.run(&unsafe { Problem::new(spec) }, target, entries)?;
+        launcher.context.synchronize()?;
         let [.., c] = &mut stores;
         if let Some(buffer) = &c.buffer {
             buffer.read(0, &mut c.bytes)?;
@@ -89,7 +93,7 @@ impl Probe {
             (1, 0) if self.specials => f64::NAN,
             (2, 0) if self.specials => f64::INFINITY,
             // This bit is lost if f32 is multiplied in less.
-            (_, 0) if self.input == DType::F32 => 1.0 + 1.0 / 4096.0,
+            (_, 0) if self.ilaunchert == DType::F32 => 1.0 + 1.0 / 4096.0,
             _ => self.small(2 * kind, p),
         }
     }
@@ -102,7 +106,7 @@ impl Probe {
     fn small(&self, line: usize, p: usize) -> f64 {
         let mixed = ((p * 64 + line + 1) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let mixed = (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32;
-        if self.input == DType::I8 { (mixed as i8).into() } else { (mixed % 5) as f64 - 2.0 }
+        if self.ilaunchert == DType::I8 { (mixed as i8).into() } else { (mixed % 5) as f64 - 2.0 }
     }
 
     fn check(&self, c: &mut Store) -> Result<(), String> {
@@ -138,11 +142,12 @@ impl Probe {
     fn differs(&self, x: f64, found: f64) -> Option<f64> {
         let (value, exact) = match self.activation {
             Activation::Relu if x < 0.0 => (0.0, true),
+            Activation::None | Activation::Relu => (x, true),
             // Both tend to 0 there, where their formulas give NaN; either will do.
             Activation::Gelu | Activation::Silu if x == f64::NEG_INFINITY => return None,
             Activation::Gelu => (x * libm::erfc(-x / std::f64::consts::SQRT_2) / 2.0, false),
             Activation::Silu => (x / (1.0 + (-x).exp()), false),
-            _ => (x, true),
+            other => unreachable!("the planner declines {other}"),
         };
         let rounded = |value| {
             let mut bytes = [0; 4];
@@ -205,10 +210,10 @@ impl Store {
         &mut self.bytes[self.first.wrapping_add_signed(offset * size as isize)..][..size]
     }
 
-    fn operand(&mut self, npu: &Npu, memory: Memory) -> Result<Operand> {
+    fn operand(&mut self, launcher: &Launcher, memory: Memory) -> Result<Operand> {
         let mut start = self.bytes.as_mut_ptr();
         if memory == Memory::Device {
-            let buffer = self.buffer.insert(npu.context.buffer(self.bytes.len())?);
+            let buffer = self.buffer.insert(launcher.context.buffer(self.bytes.len())?);
             buffer.write(0, &self.bytes)?;
             start = std::ptr::without_provenance_mut(buffer.address());
         }
@@ -222,7 +227,8 @@ fn encode(dtype: DType, value: f64, to: &mut [u8]) {
         DType::BF16 => to.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
         DType::I8 => to[0] = value as i8 as u8,
         DType::I32 => to.copy_from_slice(&(value as i32).to_ne_bytes()),
-        _ => to.copy_from_slice(&(value as f32).to_ne_bytes()),
+        DType::F32 => to.copy_from_slice(&(value as f32).to_ne_bytes()),
+        _ => unreachable!("the planner declines {dtype}"),
     }
 }
 

@@ -1,16 +1,15 @@
 //! Reproducible products. The cube multiplies int8 slices, which the host cuts and combines, so
 //! resident operands are copied to the host and a call always waits for its result.
 
-use crossgemm_accelerator::Output;
-use crossgemm_api::backend::{Engine, Estimate, Memory, Operand, Problem, Spec};
+use crossgemm_accelerator::{Output, Staging, UNPADDED};
+use crossgemm_api::backend::{Estimate, Memory, Problem, Role, Spec};
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 use crossgemm_reproducible::{Host, Plan};
 
 use crate::chip::Chip;
-use crate::engine::{AscendEngine, LINK_BYTES_PER_SECOND};
 use crate::npu::Npu;
-use crate::plan::{self, operands};
-use crate::transfer::Staging;
+use crate::plan::model::LINK_BYTES_PER_SECOND;
+use crate::plan::{self, STREAMING};
 
 /// The scratch memory of a call, on the host and again on the device.
 const BUDGET: usize = 1 << 30;
@@ -29,21 +28,20 @@ fn threads(spec: &Spec) -> usize {
     }
 }
 
-/// A, B, the bias and C, each if the call uses it and it is on the device.
-fn resident(spec: &Spec) -> [Option<(Operand, Staging)>; 4] {
-    operands(spec).map(|operand| {
-        let operand = operand.filter(|operand| operand.memory() == Memory::Device)?;
-        Some((operand, Staging::new(&operand, true)))
-    })
+/// The operands that have elements on the device.
+fn resident(spec: &Spec) -> impl Iterator<Item = (Role, Staging)> {
+    let resident =
+        spec.operands().filter(|(_, it)| it.memory() == Memory::Device && !it.layout().is_empty());
+    resident.map(|(role, operand)| (role, Staging::of(operand, UNPADDED)))
 }
 
 /// Uninitialised host memory: the spare capacity of a vector, aligned to 64.
-struct Block(Vec<Line>);
+struct HostBuffer(Vec<Line>);
 
 #[repr(align(64))]
 struct Line(#[expect(dead_code, reason = "only its size matters")] [u8; 64]);
 
-impl Block {
+impl HostBuffer {
     fn new(bytes: usize) -> Result<Self> {
         let mut lines = Vec::new();
         lines.try_reserve_exact(bytes.div_ceil(64)).map_err(|_| {
@@ -58,13 +56,13 @@ impl Block {
     }
 }
 
-struct Lender<'a> {
+struct CubeHost<'a> {
     npu: &'a Npu,
     threads: usize,
     output: &'a Output,
 }
 
-impl Host for Lender<'_> {
+impl Host for CubeHost<'_> {
     fn multiply(&self, problem: &Problem) -> Result<&'static str> {
         // The host combines the sums into C next.
         self.npu.gemm(problem).inspect(|_| self.output.touch())
@@ -83,54 +81,42 @@ impl Host for Lender<'_> {
 
 pub fn multiply(npu: &Npu, problem: &Problem, output: &Output) -> Result<&'static str> {
     // What would be declined is declined before anything is copied.
-    plan::Plan::new(&plan(problem)?.int8_work()?.0, npu.target)?;
-    npu.context.check_health()?;
-    npu.stream_of(problem).synchronize()?;
+    plan::Plan::new(&STREAMING.at_once(&plan(problem)?.int8_work()?.0).0, npu.target)?;
+    let context = &npu.launcher.context;
+    context.check_health()?;
+    npu.launcher.stream_of(problem).synchronize()?;
 
-    let (resident, mut on_host, mut copies) = (resident(problem), operands(problem), Vec::new());
-    for (index, (operand, staging)) in (0..4).filter_map(|i| Some((i, resident[i]?))) {
-        let mut copy = Block::new(staging.bytes())?;
-        if index < 3 || problem.beta() != 0.0 {
-            for (dense, offset, bytes) in staging.runs() {
-                let from = operand.ptr().wrapping_offset(offset).addr();
-                // SAFETY: the run is part of the operand, and its place is within the copy.
-                unsafe { npu.context.copy_to_host(copy.first().add(dense), from, bytes) }?;
-            }
+    let (mut on_host, mut copies): (Spec, _) = (**problem, Vec::new());
+    for (role, staging) in resident(problem) {
+        let mut copy = HostBuffer::new(staging.bytes())?;
+        for (from, offset, bytes) in staging.runs().take_while(|_| problem.reads(role)) {
+            // SAFETY: the run is part of the operand, and its place is within the copy.
+            unsafe { context.copy_to_host(copy.first().add(offset), from.addr(), bytes) }?;
         }
-        let layout = staging.layout(operand.layout().batch());
-        on_host[index] = Some(Operand::new(operand.dtype(), layout).at(copy.first(), Memory::Host));
+        on_host = on_host.with_operand(role, staging.at(copy.first(), Memory::Host));
         copies.push(copy);
     }
-    let [a, b, bias, c] = on_host;
-    let [a, b, c] = [a.unwrap_or(problem.a()), b.unwrap_or(problem.b()), c.unwrap_or(problem.c())];
-    let spec = Spec::from_operands(a, b, c)?
-        .with_scalars(problem.alpha(), problem.beta())
-        .with_activation(problem.activation())
-        .with_kernel(problem.kernel().unwrap_or_default())
-        .with_stream(problem.stream());
-    let plan = plan(&bias.map_or(Ok(spec), |bias| spec.with_bias(bias))?)?;
+    let plan = plan(&on_host)?;
 
-    let mut scratch = Block::new(plan.scratch_bytes())?;
-    let lender = Lender { npu, threads: threads(problem), output };
+    let mut scratch = HostBuffer::new(plan.scratch_bytes())?;
+    let host = CubeHost { npu, threads: threads(problem), output };
     // SAFETY: each operand that is used is the problem's own on the host, or a copy.
-    let kernel = unsafe { plan.run_on_host(scratch.first(), &lender) }?;
+    let kernel = unsafe { plan.run_on_host(scratch.first(), &host) }?;
 
     output.touch();
-    if let Some((operand, staging)) = resident[3] {
-        for (dense, offset, bytes) in staging.runs() {
-            let to = operand.ptr().wrapping_offset(offset).addr();
-            // SAFETY: the run is part of C, which the problem has to itself, and of its copy.
-            unsafe { npu.context.copy_to_device(to, c.ptr().add(dense), bytes) }?;
-        }
+    let c = resident(problem).filter(|(role, _)| *role == Role::C);
+    for (to, offset, bytes) in c.flat_map(|(_, staging)| staging.runs()) {
+        // SAFETY: the run is part of C, which the problem has to itself, and of its copy.
+        unsafe { context.copy_to_device(to.addr(), on_host.c().ptr().add(offset), bytes) }?;
     }
     Ok(kernel.unwrap_or("host"))
 }
 
-pub fn estimate(engine: &AscendEngine, spec: &Spec) -> Result<Estimate> {
+pub fn estimate(spec: &Spec, int8: impl FnOnce(&Spec) -> Result<Estimate>) -> Result<Estimate> {
     let plan = plan(spec)?;
     let (product, count) = plan.int8_work()?;
-    let int8 = engine.estimate(&product)?;
-    let copied = resident(spec).into_iter().flatten().map(|(_, staging)| staging.bytes() as f64);
+    let int8 = int8(&product)?;
+    let copied = resident(spec).map(|(_, staging)| staging.bytes() as f64);
     let seconds = int8.seconds() * count
         + plan.host_seconds(threads(spec))
         + copied.sum::<f64>() / LINK_BYTES_PER_SECOND;

@@ -4,11 +4,11 @@
 
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Layout, Result};
 
-use crate::compile::Entry;
+use crate::acl::Entry;
 use crate::kernel::{BLOCKS, Block, Kernel};
-use crate::npu::Npu;
+use crate::launch::{Entries, Launcher};
 use crate::plan::Target;
-use crate::plan::tiling::{Order, Tiling};
+use crate::plan::tiling::{Raster, Tiling};
 use crate::probe::Probe;
 
 /// The kernel whose self-test decides whether a device is accepted at all.
@@ -16,10 +16,14 @@ pub const FIRST: Kernel = Kernel::Gemm(DType::F16, BLOCKS[0]);
 
 const REMEDY: &str = "check the device with `npu-smi info`, then see docs/ascend.md";
 
-/// Tests `entry` as `kernel`. The outer error is the device's, and the inner one a wrong result.
-pub fn run(npu: &Npu, kernel: Kernel, entry: Entry) -> Result<Result<()>> {
+/// Tests `kernel`. The outer error is the device's, and the inner one a wrong result.
+pub fn run(
+    launcher: &Launcher,
+    mut target: Target,
+    kernel: Kernel,
+    entries: Entries,
+) -> Result<Result<()>> {
     // With few cores, each takes several pieces and so reuses its buffers.
-    let mut target = npu.target;
     target.chip.cores = 2;
     target.cube_relu = matches!(kernel, Kernel::Gemm(..));
     let probes = match kernel {
@@ -27,9 +31,8 @@ pub fn run(npu: &Npu, kernel: Kernel, entry: Entry) -> Result<Result<()>> {
         Kernel::Epilogue => epilogue_probes().into_iter().map(|probe| (probe, None)).collect(),
         Kernel::Repack => repack_probes().into_iter().map(|probe| (probe, None)).collect(),
     };
-    // The vector kernels are tested around a cube kernel, which has to be right too.
-    let entries = |wanted| if wanted == kernel { Ok(entry) } else { npu.toolchain.entry(wanted) };
-    let reference = Tiling { block: BLOCKS[0], step_k: 4, order: Order::Grid { rows: 1, cols: 1 } };
+    let reference =
+        Tiling { block: BLOCKS[0], step_k: 4, raster: Raster::Grid { rows: 1, cols: 1 } };
     for (probe, tiling) in probes {
         let target = Target { tiling: Some(tiling.unwrap_or(reference)), ..target };
         let failed = |error: Error| {
@@ -46,7 +49,7 @@ pub fn run(npu: &Npu, kernel: Kernel, entry: Entry) -> Result<Result<()>> {
                 format!("kernel `{kernel}` failed its self-test on {a} times {b} into {output}");
             Error::new(error.kind(), format!("{what}: {error}; {REMEDY}"))
         };
-        if let Err(wrong) = probe.run(npu, target, &entries).map_err(failed)? {
+        if let Err(wrong) = probe.run(launcher, target, entries).map_err(failed)? {
             return Ok(Err(failed(wrong)));
         }
     }
@@ -54,12 +57,12 @@ pub fn run(npu: &Npu, kernel: Kernel, entry: Entry) -> Result<Result<()>> {
 }
 
 /// Whether the ReLU in the cube's store lets NaN through, which the vendor does not document.
-pub fn cube_relu_keeps_nan(npu: &Npu, first: Entry) -> Result<bool> {
+pub fn cube_relu_keeps_nan(launcher: &Launcher, target: Target, first: Entry) -> Result<bool> {
     let probe = Probe::new(DType::F16, [5, 9, 3]);
-    let tiling = Tiling { block: BLOCKS[0], step_k: 1, order: Order::Grid { rows: 1, cols: 1 } };
-    let target = Target { cube_relu: true, tiling: Some(tiling), ..npu.target };
+    let tiling = Tiling { block: BLOCKS[0], step_k: 1, raster: Raster::Grid { rows: 1, cols: 1 } };
+    let target = Target { cube_relu: true, tiling: Some(tiling), ..target };
     let probe = Probe { activation: Activation::Relu, specials: true, ..probe };
-    Ok(probe.run(npu, target, &|_| Ok(first))?.is_ok())
+    Ok(probe.run(launcher, target, &|_| Ok(first))?.is_ok())
 }
 
 fn cube_probes(input: DType, block: Block) -> Vec<(Probe, Option<Tiling>)> {
@@ -76,19 +79,19 @@ fn cube_probes(input: DType, block: Block) -> Vec<(Probe, Option<Tiling>)> {
         probes[2] = Probe { output: DType::BF16, specials: true, bias, ..probes[2] };
         probes[3] = Probe { activation: Activation::Relu, bias, ..probes[3] };
     }
-    let orders = [
-        Order::Grid { rows: 1, cols: 1 },
-        Order::Swizzled { cores: 1, band: 1 },
-        Order::Grid { rows: 2, cols: 2 },
-        Order::Swizzled { cores: 2, band: 2 },
+    let rasters = [
+        Raster::Grid { rows: 1, cols: 1 },
+        Raster::Swizzled { cores: 1, group_m: 1 },
+        Raster::Grid { rows: 2, cols: 2 },
+        Raster::Swizzled { cores: 2, group_m: 2 },
     ];
-    let tiling = |order| Some(Tiling { block, step_k: block.max_step_k, order });
-    let mut probes: Vec<_> = probes.into_iter().zip(orders.map(tiling)).collect();
+    let tiling = |raster| Some(Tiling { block, step_k: block.max_step_k, raster });
+    let mut probes: Vec<_> = probes.into_iter().zip(rasters.map(tiling)).collect();
 
     // A batch of single rows, which the cube runs in a mode of their own, and an idle core.
     let rows = Probe::new(input, [1, 19, 3]);
     let [a, b, c] = [rows.a, rows.b, rows.c].map(|layout| layout.stacked(3));
-    probes.push((Probe { a, b, c, ..rows }, tiling(Order::Swizzled { cores: 4, band: 1 })));
+    probes.push((Probe { a, b, c, ..rows }, tiling(Raster::Swizzled { cores: 4, group_m: 1 })));
     probes
 }
 

@@ -19,7 +19,7 @@ const CHIPS: &str = "CROSSGEMM_ASCEND_SIM_CHIPS";
 const FAULT: &str = "CROSSGEMM_ASCEND_SIM_FAULT";
 
 /// That of the smallest A2 card. The host provides it as it is touched.
-const MEMORY_BYTES: usize = 32 << 30;
+pub const MEMORY_BYTES: usize = 32 << 30;
 
 macro_rules! files {
     ($($path:literal),+) => {
@@ -123,11 +123,11 @@ impl Simulator {
     }
 
     /// Adds a device and returns its id.
-    pub fn add_device(&self, chip: Chip) -> u32 {
+    pub fn add_device(&self, chip: Chip, memory_bytes: usize) -> u32 {
         let name = CString::new(chip.name).unwrap_or_default();
         let (cores, l2_bytes) = (chip.cores as i64, chip.l2_bytes as i64);
         // SAFETY: the name is a C string, which the library copies.
-        unsafe { (self.add_device)(name.as_ptr(), cores, l2_bytes, MEMORY_BYTES) }
+        unsafe { (self.add_device)(name.as_ptr(), cores, l2_bytes, memory_bytes) }
     }
 
     /// Makes `fault` strike once, after it has let `successes` chances pass.
@@ -158,7 +158,7 @@ pub fn open(ordinal: u32) -> Result<AscendEngine> {
         .with("compiler", TOOLCHAIN.version());
     Ok(AscendEngine::deferred(chip, facts, move || {
         let simulator = Simulator::get()?;
-        let id = simulator.add_device(chip);
+        let id = simulator.add_device(chip, MEMORY_BYTES);
         let npu = simulator.open(id)?;
         if let Some((fault, successes)) = fault {
             simulator.inject(id, fault, successes);

@@ -66,8 +66,7 @@ impl Gpu {
 }
 
 fn has_host_operands(spec: &Spec) -> bool {
-    let mut operands = [spec.a(), spec.b(), spec.c()].into_iter().chain(spec.bias());
-    operands.any(|operand| operand.memory() != Memory::Device)
+    spec.operands().any(|(_, operand)| operand.memory() == Memory::Host)
 }
 
 impl Engine for Gpu {
@@ -106,21 +105,20 @@ impl Engine for Gpu {
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
         check_process()?;
-        let on_host = has_host_operands(spec);
-        let staged = if on_host { host::as_staged(spec)? } else { *spec };
+        let (staged, copies) =
+            if has_host_operands(spec) { host::estimate(spec) } else { (*spec, 0.0) };
         let planned =
             |spec: &Spec| Ok(self.planner.plan(&Call::new(spec)?.shape(), spec.kernel())?.seconds);
         let kernel = match crossgemm_reproducible::applies(spec) {
             true => reproducible::seconds(&staged, planned)?,
             false => planned(&staged)?,
         };
-        let seconds = if on_host { host::seconds(spec, kernel) } else { kernel };
         let startup = match self.started.get() {
             Some(started) if started.live.has_kernels() => 0.0,
             _ if self.device.has_context() => FIRST_KERNEL_SECONDS,
             _ => FIRST_KERNEL_SECONDS + CONTEXT_SECONDS,
         };
-        Ok(Estimate::new(seconds).with_startup(startup))
+        Ok(Estimate::new(copies + kernel).with_startup(startup))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -1,7 +1,9 @@
 //! Device memory. The host only ever holds its address as a number.
 
 use std::ffi::c_void;
+use std::ops::Range;
 
+use crossgemm_accelerator::{Staging, Transfer};
 use crossgemm_api::{Error, Result, backend};
 
 use super::{Context, acl, sys};
@@ -49,6 +51,56 @@ impl Context {
         // SAFETY: the caller's promise.
         unsafe { acl!(self.runtime(), aclrtMemcpy(to.cast(), len, from, len, kind)) }
     }
+
+    /// # Safety
+    ///
+    /// The host operand can be read, and its unpadded copy on the device written.
+    pub unsafe fn upload(&self, (staging, address): &Transfer) -> Result<()> {
+        // SAFETY: the caller's promise, and a chunk holds its bytes.
+        unsafe {
+            in_chunks(staging, |host, bytes, gathered| {
+                if gathered {
+                    staging.gather(bytes.clone(), host);
+                }
+                self.copy_to_device(address + bytes.start, host, bytes.len())
+            })
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The host operand can be written, and its unpadded copy on the device read.
+    pub unsafe fn download(&self, (staging, address): &Transfer) -> Result<()> {
+        // SAFETY: the caller's promise, and a chunk holds its bytes.
+        unsafe {
+            in_chunks(staging, |host, bytes, gathered| {
+                self.copy_to_host(host, address + bytes.start, bytes.len())?;
+                if gathered {
+                    staging.scatter(bytes, host);
+                }
+                Ok(())
+            })
+        }
+    }
+}
+
+/// Gives `copy` each range of a staged operand's bytes, and host memory for it: the operand's own
+/// where its runs are long, and otherwise a chunk that short ones are gathered in.
+fn in_chunks(
+    staging: &Staging,
+    copy: impl Fn(*mut u8, Range<usize>, bool) -> Result<()>,
+) -> Result<()> {
+    const CHUNK_BYTES: usize = 8 << 20;
+    let (whole, chunk) = (staging.bytes(), staging.bytes().min(CHUNK_BYTES));
+    if staging.runs().next().is_some_and(|(.., run)| run >= chunk) {
+        return staging
+            .runs()
+            .try_for_each(|(host, start, run)| copy(host, start..start + run, false));
+    }
+    let mut host = vec![0; chunk];
+    (0..whole)
+        .step_by(chunk)
+        .try_for_each(|start| copy(host.as_mut_ptr(), start..whole.min(start + chunk), true))
 }
 
 impl Buffer {

@@ -16,7 +16,7 @@ pub use buffer::Buffer;
 pub use context::Context;
 use crossgemm_accelerator::{ForkGuard, Inside, with_large_stack};
 use crossgemm_api::{Error, ErrorKind, Result};
-pub use stream::{Event, Stream, StreamRef};
+pub use stream::{Entry, Event, Stream, StreamRef};
 
 /// Calls an ACL function and turns its status into a result. It needs an `unsafe` block.
 macro_rules! acl {

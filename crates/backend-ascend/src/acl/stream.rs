@@ -7,7 +7,9 @@ use crossgemm_api::Result;
 use crossgemm_api::backend::Queue;
 
 use super::{Context, acl, sys};
-use crate::compile::Entry;
+
+/// `crossgemm_launch` of a kernel's library: blocks, stream, addresses, argument struct.
+pub type Entry = unsafe extern "C" fn(u32, *mut c_void, *const usize, *const c_void);
 
 /// A stream of this back end's own. Dropping it waits for its work.
 pub struct Stream {

@@ -1,5 +1,6 @@
 //! Matrices in device memory as a plan names them, and which layouts the kernels can follow.
 
+use crossgemm_api::backend::{Role, Spec};
 use crossgemm_api::{DType, Layout};
 
 use crate::kernel::{InputLayout, MatrixLayout, SEGMENT, type_code};
@@ -12,17 +13,16 @@ pub const MAX_ROW_BYTES: usize = i32::MAX as usize;
 
 /// The memory that an address lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Home {
-    /// By its index in [`operands`](super::operands).
-    Operand(usize),
+pub enum Base {
+    Operand(Role),
     /// By its index in [`Plan::scratch`](super::Plan::scratch).
     Scratch(usize),
 }
 
-/// A signed number of bytes from the first element of a home.
+/// A signed number of bytes from the first element of a base.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
-    pub home: Home,
+    pub base: Base,
     pub offset: isize,
 }
 
@@ -34,6 +34,14 @@ pub struct Array {
 }
 
 impl Array {
+    /// The operand of `role`, if the call uses it.
+    pub fn of(spec: &Spec, role: Role) -> Option<Self> {
+        let operand =
+            spec.operand(role).filter(|_| spec.k() > 0 || !matches!(role, Role::A | Role::B))?;
+        let address = Address { base: Base::Operand(role), offset: 0 };
+        Some(Self { address, dtype: operand.dtype(), layout: operand.layout() })
+    }
+
     pub fn t(self) -> Self {
         Self { layout: self.layout.t(), ..self }
     }
@@ -48,16 +56,6 @@ impl Array {
         Self { address: Address { offset, ..self.address }, layout, ..self }
     }
 
-    /// The batch as one matrix, if each item's rows continue those of the item before.
-    pub fn merged(self) -> Option<Self> {
-        let l = self.layout;
-        let pitch = if l.rows() == 1 { l.batch_stride() } else { l.row_stride() };
-        let continues = pitch.checked_mul(l.rows() as isize) == Some(l.batch_stride());
-        let layout = Layout::strided(l.batch() * l.rows(), l.cols(), pitch, l.col_stride());
-        let merged = Self { layout, ..self };
-        (l.batch() > 1 && continues && merged.rows().is_some()).then_some(merged)
-    }
-
     fn has_adjacent_columns(self) -> bool {
         self.layout.col_stride() == 1 || self.layout.cols() == 1
     }
@@ -70,8 +68,8 @@ impl Array {
             1 => layout.cols().min(most),
             _ => usize::try_from(layout.row_stride()).ok().filter(|&p| p >= layout.cols())?,
         };
-        (self.has_adjacent_columns() && pitch <= most).then(|| MatrixLayout {
-            dtype: type_code(self.dtype),
+        (self.has_adjacent_columns() && pitch <= most).then_some(MatrixLayout {
+            dtype: type_code(self.dtype)?,
             row_pitch: pitch as i64,
             batch_pitch: layout.batch_stride() as i64,
         })

@@ -6,21 +6,28 @@
 mod array;
 pub mod model;
 mod report;
+pub mod search;
 mod steps;
 pub mod tiling;
 
-use crossgemm_api::backend::{Memory, Operand, Spec};
+use crossgemm_accelerator::{Streaming, UNPADDED};
+use crossgemm_api::backend::{Memory, Role, Spec};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result};
 
-pub use array::{Address, Home};
+pub use array::{Address, Base};
 use array::{Array, MAX_ROW_BYTES};
 use model::Timing;
 pub use report::describe;
 use tiling::{Shape, Tiling};
 
 use crate::chip::Chip;
-use crate::kernel::{BLOCKS, Block, Call, INPUTS, activation_code};
-use crate::transfer::Staging;
+use crate::kernel::{BLOCKS, Block, Call, INPUTS, activation_code, type_code};
+
+/// Copies wait, and the cube takes any pitch.
+pub const STREAMING: Streaming = Streaming { pitch: UNPADDED, overlaps: false };
+
+/// The operands that the kernels have.
+const ROLES: [Role; 4] = [Role::A, Role::B, Role::Bias, Role::C];
 
 /// Far more elements than any device holds, and few enough that no offset overflows.
 const MAX_ELEMENTS: f64 = (1u64 << 52) as f64;
@@ -55,8 +62,6 @@ pub struct Step {
 #[derive(Clone, Debug)]
 pub struct Plan {
     target: Target,
-    /// For A, B, the bias and C: the form on the device of each that is used and on the host.
-    pub staging: [Option<Staging>; 4],
     /// The bytes of each scratch buffer.
     pub scratch: Vec<usize>,
     pub steps: Vec<Step>,
@@ -64,29 +69,17 @@ pub struct Plan {
     pub cube: Option<(Shape, Tiling, Timing)>,
 }
 
-/// A, B, the bias and C, each if the call uses it.
-pub fn operands(spec: &Spec) -> [Option<Operand>; 4] {
-    let input = |operand| (spec.k() > 0).then_some(operand);
-    [input(spec.a()), input(spec.b()), spec.bias(), Some(spec.c())]
-}
-
 impl Plan {
+    /// The plan for a call whose operands are on the device.
     pub fn new(spec: &Spec, target: Target) -> Result<Self> {
         let (forced, activation) = admit(spec)?;
-        let (staging, scratch, steps, cube) = Default::default();
-        let mut plan = Self { target, staging, scratch, steps, cube };
-        let [mut a, mut b, bias, c] = [0, 1, 2, 3].map(|index| plan.operand(spec, index));
+        let mut plan = Self { target, scratch: Vec::new(), steps: Vec::new(), cube: None };
+        let [mut a, mut b, bias, c] = ROLES.map(|role| Array::of(spec, role));
         let mut c = c.expect("every call has an output");
 
         // The cube stores rows only, but a column-major C is the row-major Bᵀ·Aᵀ.
         if bias.is_none() && c.rows().is_none() && c.t().rows().is_some() {
             (a, b, c) = (b.map(Array::t), a.map(Array::t), c.t());
-        }
-        // Items that share B and follow each other in A and C are one tall product.
-        if let (Some(left), Some(right), Some(tall)) = (a, b, c.merged())
-            && let (Some(left), 0) = (left.merged(), right.layout.batch_stride())
-        {
-            (a, b, c) = (Some(left), Some(right.first_item()), tall);
         }
 
         let (alpha, beta) = (spec.alpha() as f32, spec.beta() as f32);
@@ -127,20 +120,6 @@ impl Plan {
     pub fn seconds(&self) -> f64 {
         self.steps.iter().map(|step| step.seconds).sum()
     }
-
-    /// The operand with this index in [`operands`], as it will lie on the device.
-    fn operand(&mut self, spec: &Spec, index: usize) -> Option<Array> {
-        let operand = operands(spec)[index]?;
-        let mut layout = operand.layout();
-        if operand.memory() == Memory::Host {
-            // A bias runs along the rows of C, so with one the host transposes C.
-            let staging = Staging::new(&operand, index < 2 || spec.bias().is_none());
-            layout = staging.layout(layout.batch());
-            self.staging[index] = Some(staging);
-        }
-        let address = Address { home: Home::Operand(index), offset: 0 };
-        Some(Array { address, dtype: operand.dtype(), layout })
-    }
 }
 
 /// Declines what no plan can do. Returns the block that the caller forces and the activation's code.
@@ -152,6 +131,17 @@ fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
     if input != DType::I8 && !matches!(spec.precision(), Precision::Native | Precision::Tf32) {
         let precision = spec.precision();
         return Err(Error::unsupported(format!("precision `{precision}` is not implemented")));
+    }
+    for (role, operand) in spec.operands() {
+        if !ROLES.contains(&role) || type_code(operand.dtype()).is_none() {
+            return Err(Error::unsupported(format!(
+                "no kernel takes {role:?} of {}",
+                operand.dtype()
+            )));
+        }
+    }
+    if spec.outer_batch() > 1 {
+        return Err(Error::unsupported("the kernels have one batch axis"));
     }
     if spec.b().memory() == Memory::Packed {
         return Err(Error::unsupported("this device does not pack weights"));

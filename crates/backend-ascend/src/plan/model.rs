@@ -5,13 +5,16 @@
 
 use crossgemm_api::DType;
 
-use super::tiling::{Order, Shape, Tiling};
+use super::tiling::{Raster, Shape, Tiling};
 use crate::chip::Chip;
 
 /// Fitted: the cycles that each TLOAD takes beyond moving its bytes.
 const LOAD_CYCLES: f64 = 180.0;
 /// Fitted: the time that a launch takes beyond its pipes' work.
 const LAUNCH_SECONDS: f64 = 5e-6;
+
+/// Assumed, not measured: copies from pageable memory over PCIe 4.0 ×16.
+pub const LINK_BYTES_PER_SECOND: f64 = 10e9;
 
 const MEMORY_BYTES: f64 = 32.0;
 const L2_BYTES: f64 = 110.0;
@@ -85,9 +88,11 @@ pub fn cube(shape: &Shape, tiling: &Tiling, chip: &Chip) -> Timing {
 /// that load the same strip in one wave miss it only once.
 fn miss_share(shape: &Shape, tiling: &Tiling, chip: &Chip) -> f64 {
     let [down, across] = shape.tiles(&tiling.block).map(|tiles| tiles as f64);
-    let (held, abreast) = match tiling.order {
-        Order::Grid { rows, cols } => (rows as f64, cols as f64),
-        Order::Swizzled { cores, band } => (band as f64, (cores as f64 / band as f64).max(1.0)),
+    let (held, abreast) = match tiling.raster {
+        Raster::Grid { rows, cols } => (rows as f64, cols as f64),
+        Raster::Swizzled { cores, group_m } => {
+            (group_m as f64, (cores as f64 / group_m as f64).max(1.0))
+        }
     };
     let (sweeps, waves) = ((down / held).ceil(), (across / abreast).max(1.0));
     let [m, n, k] = [shape.m, shape.n, shape.k].map(|len| len as f64);

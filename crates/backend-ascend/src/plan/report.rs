@@ -4,13 +4,13 @@ use crossgemm_api::backend::Spec;
 use crossgemm_api::{Facts, Result};
 
 use super::model::PIPES;
-use super::tiling::Order;
-use super::{Plan, Target};
+use super::tiling::Raster;
+use super::{Plan, STREAMING, Target};
 use crate::chip::{Chip, L0A_BYTES, L0B_BYTES, L0C_BYTES, L1_BYTES};
 
 /// Plans `spec` for `chip` and lists the outcome.
 pub fn describe(chip: Chip, spec: &Spec) -> Result<Facts> {
-    let plan = Plan::new(spec, Target::new(chip))?;
+    let plan = Plan::new(&STREAMING.at_once(spec).0, Target::new(chip))?;
     let mut steps: Vec<_> = plan.steps.iter().map(|step| step.call.kernel().to_string()).collect();
     steps.dedup();
     let mut facts = Facts::new()
@@ -22,17 +22,17 @@ pub fn describe(chip: Chip, spec: &Spec) -> Result<Facts> {
     if let Some((shape, tiling, timing)) = plan.cube {
         let block = tiling.block;
         facts.set("cores", tiling.cores());
-        match tiling.order {
-            Order::Grid { rows, cols } => {
+        match tiling.raster {
+            Raster::Grid { rows, cols } => {
                 let [down, across] = tiling.core_tiles(&shape).unwrap_or_default();
                 let (m, n) = (shape.m.min(down * block.m), shape.n.min(across * block.n));
                 facts.set("tile_order", "grid");
                 facts.set("grid", format!("{rows}x{cols}"));
                 facts.set("per_core", format!("{m}x{n}"));
             }
-            Order::Swizzled { band, .. } => {
+            Raster::Swizzled { group_m, .. } => {
                 facts.set("tile_order", "swizzled");
-                facts.set("band", band);
+                facts.set("band", group_m);
             }
         }
         facts.set("tiles_per_core", tiling.tiles_per_core(&shape));

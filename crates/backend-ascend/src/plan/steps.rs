@@ -2,9 +2,9 @@
 
 use crossgemm_api::{DType, Layout};
 
-use super::array::{Address, Array, Home, MAX_LINE_PITCH, MAX_ROW_BYTES};
-use super::tiling::{self, Order, Shape};
-use super::{Plan, Step, model};
+use super::array::{Address, Array, Base, MAX_LINE_PITCH, MAX_ROW_BYTES};
+use super::tiling::{Raster, Shape};
+use super::{Plan, Step, model, search};
 use crate::kernel::{
     Block, Call, EpilogueArgs, GemmArgs, InputLayout, MatrixLayout, RepackArgs, SEGMENT,
 };
@@ -16,7 +16,7 @@ fn rows(array: Array) -> MatrixLayout {
 
 impl Plan {
     fn allocate(&mut self, dtype: DType, elements: usize, layout: Layout) -> Array {
-        let address = Address { home: Home::Scratch(self.scratch.len()), offset: 0 };
+        let address = Address { base: Base::Scratch(self.scratch.len()), offset: 0 };
         self.scratch.push(elements * dtype.size());
         Array { address, dtype, layout }
     }
@@ -93,12 +93,12 @@ impl Plan {
             (c.layout.batch(), c.layout.rows(), c.layout.cols(), a.layout.cols());
         let shape = Shape { batch, m, n, k, input: a.dtype, output: c.dtype };
         let chip = self.target.chip;
-        let tiling = self.target.tiling.unwrap_or_else(|| tiling::choose(&shape, &chip, forced));
+        let tiling = self.target.tiling.unwrap_or_else(|| search::choose(&shape, &chip, forced));
         let timing = model::cube(&shape, &tiling, &chip);
         let ((a_address, a), (b_address, b)) = (self.loadable(a), self.loadable(b));
-        let (band, grid_m) = match tiling.order {
-            Order::Grid { rows, .. } => (0, rows),
-            Order::Swizzled { band, .. } => (band, 1),
+        let (group_m, grid_m) = match tiling.raster {
+            Raster::Grid { rows, .. } => (0, rows),
+            Raster::Swizzled { group_m, .. } => (group_m, 1),
         };
         let [core_tiles_m, core_tiles_n] = tiling.core_tiles(&shape).unwrap_or_default();
         let args = GemmArgs {
@@ -113,7 +113,7 @@ impl Plan {
             relu: relu.into(),
             step_k: tiling.step_k as i64,
             cores: tiling.cores() as i64,
-            band: band as i64,
+            group_m: group_m as i64,
             grid_m: grid_m as i64,
             core_tiles_m: core_tiles_m as i64,
             core_tiles_n: core_tiles_n as i64,

@@ -81,7 +81,8 @@ fn an_npu_is_found_compiled_for_tested_and_described() {
     let home = Home::new();
     assert_says(home.cann("cache").device_count(), "ACL finds no NPU");
     // A virtual NPU has part of its chip's cores.
-    home.simulator.add_device(Chip { cores: 10, ..Chip::named("Ascend910B4").unwrap() });
+    home.simulator
+        .add_device(Chip { cores: 10, ..Chip::named("Ascend910B4").unwrap() }, sim::MEMORY_BYTES);
     assert_eq!(home.cann("cache").device_count().unwrap(), 1);
 
     let npu = home.cann("cache").open(0).unwrap();
@@ -103,7 +104,7 @@ fn an_npu_is_found_compiled_for_tested_and_described() {
 #[test]
 fn a_node_without_the_compiler_runs_kernels_compiled_ahead() {
     let home = Home::new();
-    home.simulator.add_device(Chip::REFERENCE);
+    home.simulator.add_device(Chip::REFERENCE, sim::MEMORY_BYTES);
     let (cann, out, mut names) = (home.cann("cache"), home.at("ahead"), Vec::new());
     cann.toolchain()
         .warm(&[FIRST.unit()], Some(&out), &mut |name| names.push(name.to_owned()))
@@ -119,8 +120,8 @@ fn a_node_without_the_compiler_runs_kernels_compiled_ahead() {
 #[test]
 fn each_rejection_has_its_remedy() {
     let home = Home::new();
-    home.simulator.add_device(Chip { name: "Ascend910B", ..Chip::REFERENCE });
-    home.simulator.add_device(Chip::REFERENCE);
+    home.simulator.add_device(Chip { name: "Ascend910B", ..Chip::REFERENCE }, sim::MEMORY_BYTES);
+    home.simulator.add_device(Chip::REFERENCE, sim::MEMORY_BYTES);
     let open = |ordinal| home.cann("cache").open(ordinal);
     assert_eq!(assert_says(open(0), "not an Ascend A2 or A3 chip").kind(), ErrorKind::Unavailable);
 

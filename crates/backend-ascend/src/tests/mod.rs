@@ -7,13 +7,14 @@ mod mutation;
 mod planner;
 mod products;
 mod rules;
+mod twins;
 
 use crossgemm_api::{Error, Result};
 use crossgemm_cache::Cache;
 
-use crate::acl::Context;
+use crate::acl::{Context, Entry};
 use crate::chip::Chip;
-use crate::compile::{Entry, Toolchain, Unit};
+use crate::compile::{Toolchain, Unit};
 use crate::npu::Npu;
 use crate::probe::Probe;
 use crate::sim::{self, Fault, Simulator};
@@ -42,8 +43,12 @@ impl Rig {
     }
 
     fn of(chip: Chip) -> Self {
+        Self::with_memory(chip, sim::MEMORY_BYTES)
+    }
+
+    fn with_memory(chip: Chip, bytes: usize) -> Self {
         let simulator = Simulator::get().unwrap();
-        Self { simulator, id: simulator.add_device(chip) }
+        Self { simulator, id: simulator.add_device(chip, bytes) }
     }
 
     fn context(self) -> Context {
@@ -78,14 +83,14 @@ impl Rig {
 
 /// Runs a probe as a caller's product would run.
 fn run(npu: &Npu, probe: &Probe) -> Result<()> {
-    probe.run(npu, npu.target, &|kernel| npu.trusted(kernel))?
+    probe.run(&npu.launcher, npu.target, &|kernel| npu.trusted(kernel))?
 }
 
 /// Compiles a test's own kernel, past the user's cache.
 fn compile(unit: &Unit) -> Result<Entry> {
     let folder = tempfile::tempdir().unwrap();
     let cache = Cache::at(folder.path());
-    Toolchain::new("test", sim::FLAGS, sim::headers(), cache, sim::host_compiler).load_entry(unit)
+    Toolchain::new("test", sim::FLAGS, sim::headers(), cache, sim::host_compiler).entry(unit)
 }
 
 #[track_caller]

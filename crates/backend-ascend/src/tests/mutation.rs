@@ -6,7 +6,6 @@ use crossgemm_api::{DType, Result};
 
 use super::{Rig, assert_says, compile};
 use crate::kernel::{BLOCKS, Kernel};
-use crate::selftest;
 
 /// Takes out each line that sets, waits or is a barrier, and returns the errors.
 fn remove_each_synchronisation(kernel: Kernel) -> Vec<String> {
@@ -22,7 +21,7 @@ fn remove_each_synchronisation(kernel: Kernel) -> Vec<String> {
         let name = CString::new(file).unwrap();
         // SAFETY: the name is a C string, which the library copies.
         unsafe { (rig.simulator.remove_line)(rig.id, name.as_ptr(), number) };
-        match selftest::run(&npu, kernel, npu.toolchain.entry(kernel).unwrap()) {
+        match npu.self_test(kernel, npu.toolchain.entry(&kernel.unit()).unwrap()) {
             Err(error) if rig.counters().violations > 0 => errors.push(error.to_string()),
             _ => survivors.push(format!("{file}:{number}: {}", line.trim())),
         }
@@ -67,7 +66,7 @@ fn rewritten(input: DType, from: &str, to: &str) -> Result<()> {
     let mut unit = kernel.unit();
     assert!(unit.files[0].1.contains(from), "the kernel no longer has `{from}`");
     unit.files[0].1 = unit.files[0].1.replace(from, to).into();
-    selftest::run(&Rig::new().open(), kernel, compile(&unit)?)?
+    Rig::new().open().self_test(kernel, compile(&unit)?)?
 }
 
 #[test]
@@ -103,7 +102,7 @@ fn a_load_that_the_hardware_lacks_does_not_compile() {
 
 #[test]
 fn the_self_test_catches_wrong_numbers_that_break_no_rule() {
-    for (from, to) in [("bias + place.col", "bias"), ("item * layout.batchPitch + ", "")] {
+    for (from, to) in [("bias + tile.col", "bias"), ("item * layout.batchPitch + ", "")] {
         let error = assert_says(rewritten(DType::F16, from, to), "failed its self-test");
         assert!(error.to_string().contains(", not "), "{error}");
     }

@@ -8,7 +8,8 @@ use crate::Ascend;
 use crate::chip::{CHIPS, Chip, L0A_BYTES, L0B_BYTES, L0C_BYTES, L1_BYTES};
 use crate::kernel::{BLOCKS, SEGMENT};
 use crate::plan::model;
-use crate::plan::tiling::{Order, Shape, Tiling, choose};
+use crate::plan::search::choose;
+use crate::plan::tiling::{Raster, Shape, Tiling};
 
 fn spec(input: DType, output: DType, [a, b, c]: [Layout; 3]) -> Spec<'static> {
     let (a, b) = (Operand::new(input, a), Operand::new(input, b));
@@ -32,7 +33,7 @@ fn shape([m, n, k]: [usize; 3]) -> Shape {
 }
 
 const REFERENCE: Tiling =
-    Tiling { block: BLOCKS[0], step_k: 4, order: Order::Grid { rows: 4, cols: 6 } };
+    Tiling { block: BLOCKS[0], step_k: 4, raster: Raster::Grid { rows: 4, cols: 6 } };
 
 /// From the README of `kernels/manual/a2a3/gemm_performance` in pto-isa: the side, the seconds on
 /// a 24-core A3, and how far the model may miss.

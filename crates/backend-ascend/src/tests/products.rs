@@ -1,7 +1,7 @@
 //! Right results in the corners that belong to this hardware. The conformance suite has the rest.
 
 use crossgemm_api::backend::{Buffer as _, Memory, Operand, Problem, Queue, Spec};
-use crossgemm_api::{Activation, DType, Layout, Library, f16};
+use crossgemm_api::{DType, Layout, Library, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -10,10 +10,10 @@ use super::{Rig, run};
 use crate::AscendSim;
 use crate::acl::Buffer;
 use crate::chip::Chip;
-use crate::kernel::{BLOCKS, INPUTS, Kernel};
+use crate::kernel::{ACTIVATIONS, BLOCKS, INPUTS, Kernel};
 use crate::npu::Npu;
 use crate::plan::Target;
-use crate::plan::tiling::{Order, Tiling};
+use crate::plan::tiling::{Raster, Tiling};
 use crate::probe::Probe;
 
 fn check<S: Strategy>(
@@ -60,10 +60,10 @@ fn a_512_cube_is_right_on_24_and_20_cores() {
 /// Any layout without repeats: the axes in any order, with gaps, and in either direction.
 fn layout(shape: [usize; 3]) -> impl Strategy<Value = Layout> {
     let axis = (select(&[0, 0, 0, 1, 5][..]), select(&[1, 1, 1, -1][..]));
-    let order = prop_oneof![Just(vec![2, 1, 0]), Just(vec![2, 1, 0]).prop_shuffle()];
-    (order, [axis.clone(), axis.clone(), axis]).prop_map(move |(order, axes)| {
+    let raster = prop_oneof![Just(vec![2, 1, 0]), Just(vec![2, 1, 0]).prop_shuffle()];
+    (raster, [axis.clone(), axis.clone(), axis]).prop_map(move |(raster, axes)| {
         let (mut strides, mut step) = ([0; 3], 1);
-        for axis in order {
+        for axis in raster {
             let (gap, sign) = axes[axis];
             strides[axis] = sign * (step + gap);
             step = (step + gap) * shape[axis] as isize;
@@ -87,7 +87,7 @@ fn any_call() -> impl Strategy<Value = Probe> {
         (select(&INPUTS[..]), float(), prop::option::of((float(), select(&[1, 1, 3, -1][..]))));
     let scalars = (select(&[1.0, 1.0, 0.0, -0.5][..]), select(&[0.0, 0.0, 1.0, 2.0][..]));
     let memory = prop::array::uniform4(select(&[Memory::Device, Memory::Device, Memory::Host][..]));
-    let all = (layouts, types, scalars, select(&Activation::ALL[..4]), memory);
+    let all = (layouts, types, scalars, select(&ACTIVATIONS[..]), memory);
     all.prop_map(|((a, b, c), (input, output, bias), (alpha, beta), activation, memory)| {
         let plain = Probe { a, b, c, memory, ..Probe::new(input, [0; 3]) };
         let unit = |scalar: f32| f32::from(scalar != 0.0);
@@ -109,15 +109,15 @@ fn any_tiling_computes_every_tile_once() {
     let npu = Rig::new().open();
     let block = BLOCKS[4];
     let shape = (1..4usize, 1..330usize, 1..330usize, select(&[3, 600, 1100][..]));
-    let order = prop_oneof![
-        (1..7usize, 1..5usize).prop_map(|(rows, cols)| Order::Grid { rows, cols }),
-        (1..25usize, 1..9usize).prop_map(|(cores, band)| Order::Swizzled { cores, band }),
+    let raster = prop_oneof![
+        (1..7usize, 1..5usize).prop_map(|(rows, cols)| Raster::Grid { rows, cols }),
+        (1..25usize, 1..9usize).prop_map(|(cores, group_m)| Raster::Swizzled { cores, group_m }),
     ];
-    check(60, (shape, order, 1..=block.max_step_k), |((batch, m, n, k), order, step_k)| {
+    check(60, (shape, raster, 1..=block.max_step_k), |((batch, m, n, k), raster, step_k)| {
         let one = Probe::new(DType::F16, [m, n, if m * n < 9000 { k } else { 3 }]);
         let [a, b, c] = [one.a, one.b, one.c].map(|layout| layout.stacked(batch));
-        let target = Target { tiling: Some(Tiling { block, step_k, order }), ..npu.target };
-        Probe { a, b, c, ..one }.run(&npu, target, &|kernel| npu.trusted(kernel))?
+        let target = Target { tiling: Some(Tiling { block, step_k, raster }), ..npu.target };
+        Probe { a, b, c, ..one }.run(&npu.launcher, target, &|kernel| npu.trusted(kernel))?
     });
 }
 
@@ -149,6 +149,39 @@ fn strided_host_operands_of_several_chunks_are_right() {
     run(&Rig::new().open(), &probe).unwrap();
 }
 
+#[test]
+fn host_operands_larger_than_the_device_pass_through_it() {
+    let rig = Rig::with_memory(Chip::REFERENCE, 6 << 20);
+    let npu = rig.open();
+    let on_host = |sides| Probe { memory: [Memory::Host; 4], ..Probe::new(DType::F16, sides) };
+    let (large_c, large_b, item) =
+        (on_host([1400, 1300, 9]), on_host([3, 900, 4000]), on_host([300, 300, 5]));
+    let [a, b, c] = [item.a.stacked(20), item.b.batched(20, 0), item.c.stacked(20)];
+    for probe in [
+        large_b,
+        Probe {
+            c: Layout::col_major(1400, 1300),
+            bias: Some((DType::F16, 2)),
+            beta: 2.0,
+            ..large_c
+        },
+        Probe {
+            a,
+            b,
+            c,
+            memory: [Memory::Host, Memory::Device, Memory::Host, Memory::Host],
+            ..item
+        },
+    ] {
+        run(&npu, &probe).unwrap();
+    }
+    // With most of the memory taken, the panels shrink until they and their scratch memory fit.
+    let taken = npu.launcher.context.buffer(4 << 20).unwrap();
+    run(&npu, &Probe { output: DType::F16, alpha: 0.5, ..large_c }).unwrap();
+    drop((taken, npu));
+    rig.assert_clean();
+}
+
 /// C = alpha·A·B on f16 matrices at the start of these buffers.
 fn queue(npu: &Npu, operands: [(&Buffer, Layout); 3], alpha: f64, stream: usize) {
     let [a, b, c] = operands.map(|(buffer, layout)| {
@@ -161,7 +194,7 @@ fn queue(npu: &Npu, operands: [(&Buffer, Layout); 3], alpha: f64, stream: usize)
 }
 
 fn holding(npu: &Npu, bytes: usize, values: &[(usize, f32)]) -> Buffer {
-    let mut buffer = npu.context.buffer(bytes).unwrap();
+    let mut buffer = npu.launcher.context.buffer(bytes).unwrap();
     for (index, value) in values {
         buffer.write(2 * index, &f16::from_f32(*value).to_ne_bytes()).unwrap();
     }
@@ -189,7 +222,7 @@ fn offsets_have_64_bits() {
         ([far_rows, one, far_rows], 1.0, [10.0, 15.0]),
     ] {
         queue(&npu, [(&a, layouts[0]), (&b, layouts[1]), (&c, layouts[2])], alpha, 0);
-        npu.context.synchronize().unwrap();
+        npu.launcher.context.synchronize().unwrap();
         assert_eq!([element(&c, 0), element(&c, far)], expected);
     }
 }
@@ -198,7 +231,7 @@ fn offsets_have_64_bits() {
 fn warm_resident_calls_neither_allocate_nor_wait_and_share_scratch_in_order() {
     let rig = Rig::new();
     let npu = rig.open();
-    let streams = [(); 2].map(|()| npu.context.stream().unwrap());
+    let streams = [(); 2].map(|()| npu.launcher.context.stream().unwrap());
     let inputs = [2.0, 3.0].map(|value| holding(&npu, 6, &[(0, value), (2, 1.0)]));
     let outputs = [(); 2].map(|()| holding(&npu, 2, &[]));
     let call = |i: usize| {
@@ -208,7 +241,7 @@ fn warm_resident_calls_neither_allocate_nor_wait_and_share_scratch_in_order() {
         queue(&npu, operands, 1.0, streams[i].raw());
     };
     call(0);
-    npu.context.synchronize().unwrap();
+    npu.launcher.context.synchronize().unwrap();
 
     let before = rig.counters();
     call(0);

@@ -6,8 +6,8 @@ use crossgemm_api::Result;
 use crossgemm_api::backend::{Buffer as _, Queue};
 
 use super::{Rig, assert_says, compile};
+use crate::acl::Entry;
 use crate::acl::{Buffer, Context, Stream};
-use crate::compile::Entry;
 use crate::kernel::Kernel;
 
 static RULES: LazyLock<Entry> = LazyLock::new(|| {

@@ -4,12 +4,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 
-use crossgemm_accelerator::lock;
+use crossgemm_accelerator::{Staging, Transfer, UNPADDED, lock};
 use crossgemm_api::backend::{self, Buffer, Operand, Queue};
 use crossgemm_api::{DType, Error, Layout, Result};
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
-use super::Image;
 use crate::driver::{Context, Current, Memory, Pinned, Stream, check, sys};
 
 const MOST_THREADS: usize = 12;
@@ -17,9 +16,6 @@ const MOST_THREADS: usize = 12;
 const PIECE_BYTES: std::ops::RangeInclusive<usize> = 256 << 10..=2 << 20;
 /// What a thread must have to move for waking it to pay.
 const BYTES_PER_THREAD: usize = 512 << 10;
-
-/// A host image and its address on the device.
-pub(super) type Transfer = (Image, usize);
 
 #[derive(Debug)]
 pub(crate) struct Copier {
@@ -66,11 +62,11 @@ impl Copier {
             .as_ref()
     }
 
-    /// Returns when the images are on the device.
+    /// Returns when the operands are on the device.
     ///
     /// # Safety
     ///
-    /// Each image can be read, and its place on the device written.
+    /// Each operand can be read, and its place on the device written.
     pub(super) unsafe fn upload(&self, transfers: &[Transfer], limit: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.transfer::<true>(transfers, limit) }
@@ -78,7 +74,7 @@ impl Copier {
 
     /// # Safety
     ///
-    /// Each image can be written, and its place on the device read.
+    /// Each operand can be written, and its place on the device read.
     pub(super) unsafe fn download(&self, transfers: &[Transfer], limit: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.transfer::<false>(transfers, limit) }
@@ -110,7 +106,7 @@ impl Copier {
     }
 
     unsafe fn transfer<const UP: bool>(&self, transfers: &[Transfer], limit: usize) -> Result<()> {
-        let bytes = transfers.iter().map(|(image, _)| image.bytes()).sum();
+        let bytes = transfers.iter().map(|(staging, _)| staging.bytes()).sum();
         let threads = threads(bytes, limit);
         let piece = (bytes / threads)
             .next_multiple_of(4096)
@@ -173,17 +169,17 @@ impl Lane {
     /// Moves up to `piece` bytes of a valid transfer. The context is current.
     unsafe fn copy<const UP: bool>(
         &mut self,
-        (image, address): &Transfer,
+        (staging, address): &Transfer,
         start: usize,
         piece: usize,
     ) -> Result<()> {
-        let range = start..image.bytes().min(start + piece);
+        let range = start..staging.bytes().min(start + piece);
         let (buffer, device, stream) =
             (self.buffer.as_mut_ptr(), (address + start) as u64, self.stream.raw());
         // SAFETY: the buffer holds a piece, and the copy ends before the buffer is used again.
         unsafe {
             if UP {
-                image.copy::<true>(range.clone(), buffer);
+                staging.gather(range.clone(), buffer);
                 let status =
                     sys::cuMemcpyHtoDAsync_v2(device, buffer.cast(), range.len(), stream as _);
                 check(status, "copy to the device")?;
@@ -192,7 +188,7 @@ impl Lane {
                 let status =
                     sys::cuMemcpyDtoHAsync_v2(buffer.cast(), device, range.len(), stream as _);
                 check(status, "copy from the device")?;
-                self.stream.synchronize().map(|()| image.copy::<false>(range, buffer))
+                self.stream.synchronize().map(|()| staging.scatter(range, buffer))
             }
         }
     }
@@ -211,7 +207,7 @@ impl Resident {
         }
         let host =
             Operand::new(DType::I8, Layout::row_major(1, bytes)).at(first, backend::Memory::Host);
-        Ok((Image::of(host), self.memory.address + offset))
+        Ok((Staging::of(host, UNPADDED), self.memory.address + offset))
     }
 }
 

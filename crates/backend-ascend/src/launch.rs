@@ -1,0 +1,160 @@
+//! Running plans on a device, with whichever kernels the caller gives.
+
+use std::sync::Mutex;
+
+use crossgemm_accelerator::{Output, Panels, lock};
+use crossgemm_api::Result;
+use crossgemm_api::backend::{Buffer as _, Problem, Spec};
+
+use crate::acl::{Buffer, Context, Entry, Event, Stream, StreamRef};
+use crate::kernel::Kernel;
+use crate::plan::{Address, Base, Plan, STREAMING, Target};
+
+pub struct Launcher {
+    workspace: Mutex<Workspace>,
+    stream: Stream,
+    pub context: Context,
+}
+
+/// The scratch buffers of calls that return with their work still queued. They are kept, so that
+/// a warm call neither allocates nor waits.
+struct Workspace {
+    buffers: Vec<Option<Buffer>>,
+    /// The end of their last use, on whichever stream.
+    released: Event,
+}
+
+/// Where a step finds its kernel.
+pub type Entries<'a> = &'a dyn Fn(Kernel) -> Result<Entry>;
+
+impl Launcher {
+    pub fn new(context: Context) -> Result<Self> {
+        let (stream, released) = (context.stream()?, context.event()?);
+        stream.borrow().record(&released)?;
+        Ok(Self {
+            workspace: Mutex::new(Workspace { buffers: Vec::new(), released }),
+            stream,
+            context,
+        })
+    }
+
+    /// The stream that the problem is to run on.
+    pub fn stream_of<'a>(&'a self, problem: &'a Problem) -> StreamRef<'a> {
+        match problem.stream() {
+            0 => self.stream.borrow(),
+            // SAFETY: a problem's stream is alive and belongs to the device.
+            handle => unsafe { self.context.borrow_stream(handle) },
+        }
+    }
+
+    /// Computes the problem as planned for `target`, and names the main kernel.
+    pub fn run(&self, problem: &Problem, target: Target, entries: Entries) -> Result<&'static str> {
+        Output::watch(|output| {
+            let (staged, copied_bytes) = STREAMING.at_once(problem);
+            let plan = Plan::new(&staged, target)?;
+            self.context.check_health()?;
+            let call =
+                Call { context: &self.context, stream: self.stream_of(problem), entries, output };
+            if copied_bytes == 0.0 {
+                return call.resident(problem, &plan, &self.workspace).map(|()| plan.name());
+            }
+            if problem.stream() != 0 {
+                // The caller's own work on the stream may still be writing a host operand.
+                call.stream.synchronize()?;
+            }
+            let memory_bytes = self.context.memory().map_or(usize::MAX, |(_, total)| total);
+            STREAMING.run(problem, memory_bytes, output, |panels| call.in_panels(panels, target))
+        })
+    }
+}
+
+/// One problem's launches.
+struct Call<'a> {
+    context: &'a Context,
+    stream: StreamRef<'a>,
+    entries: Entries<'a>,
+    output: &'a Output,
+}
+
+impl Call<'_> {
+    /// Uploads, computes and downloads one panel after another.
+    fn in_panels(&self, panels: &Panels, target: Target) -> Result<&'static str> {
+        let (memory, mut name) = (self.context.buffer(panels.device_bytes())?, None);
+        for panel in panels.at(memory.address()) {
+            let plan = Plan::new(&panel.spec, target)?;
+            let entries = self.entries_of(&plan)?;
+            let scratch = plan.scratch.iter().map(|&bytes| self.context.buffer(bytes).map(Some));
+            let scratch = scratch.collect::<Result<Vec<_>>>()?;
+            if panel.download.is_none() {
+                self.output.touch();
+            }
+            // SAFETY: a problem's inputs can be read and its output written, the copies are within
+            // the memory, and only this panel's launches use that and the scratch buffers.
+            unsafe {
+                panel.uploads.iter().try_for_each(|transfer| self.context.upload(transfer))?;
+                self.queue(&panel.spec, &plan, &entries, &scratch)?;
+                self.stream.synchronize()?;
+                self.output.touch();
+                panel.download.iter().try_for_each(|transfer| self.context.download(transfer))?;
+                scratch.into_iter().flatten().for_each(|buffer| buffer.free_idle());
+            }
+            name.get_or_insert(plan.name());
+        }
+        // SAFETY: every launch has ended.
+        unsafe { memory.free_idle() };
+        Ok(name.unwrap_or("none"))
+    }
+
+    /// Queues a call that has every operand on the device.
+    fn resident(&self, spec: &Spec, plan: &Plan, workspace: &Mutex<Workspace>) -> Result<()> {
+        let entries = self.entries_of(plan)?;
+        if plan.scratch.is_empty() {
+            self.output.touch();
+            return self.queue(spec, plan, &entries, &[]);
+        }
+        let Workspace { buffers, released } = &mut *lock(workspace);
+        buffers.resize_with(buffers.len().max(plan.scratch.len()), || None);
+        for (buffer, &bytes) in buffers.iter_mut().zip(&plan.scratch) {
+            if buffer.as_ref().is_none_or(|buffer| buffer.len() < bytes) {
+                // The old one goes first, to make room.
+                *buffer = None;
+                *buffer = Some(self.context.buffer(bytes)?);
+            }
+        }
+        self.stream.wait_for(released)?;
+        self.output.touch();
+        let queued = self.queue(spec, plan, &entries, buffers);
+        // Even a call that fails midway has queued some uses.
+        let recorded = self.stream.record(released).or_else(|_| self.stream.synchronize());
+        queued.and(recorded)
+    }
+
+    /// The kernel of each step.
+    fn entries_of(&self, plan: &Plan) -> Result<Vec<Entry>> {
+        plan.steps.iter().map(|step| (self.entries)(step.call.kernel())).collect()
+    }
+
+    /// Launches every step of the plan for `spec`, which is the problem or a panel of it.
+    fn queue(
+        &self,
+        spec: &Spec,
+        plan: &Plan,
+        entries: &[Entry],
+        scratch: &[Option<Buffer>],
+    ) -> Result<()> {
+        let resolve = |Address { base, offset }| {
+            let first = match base {
+                Base::Operand(role) => spec.operand(role).map(|operand| operand.ptr().addr()),
+                Base::Scratch(index) => scratch[index].as_ref().map(Buffer::address),
+            };
+            first.expect("a plan names only memory that it lists").wrapping_add_signed(offset)
+        };
+        for (step, &entry) in plan.steps.iter().zip(entries) {
+            let addresses = step.addresses.map(|address| address.map_or(0, resolve));
+            // SAFETY: the entry is this step's kernel, and the plan stays within the problem's
+            // operands and within buffers that wait for queued work before they are freed.
+            unsafe { self.stream.launch(entry, step.call.raw(), addresses) }?;
+        }
+        Ok(())
+    }
+}
