@@ -101,17 +101,18 @@ impl Streaming {
             let count = (panels.device_bytes() / PANEL_BYTES).clamp(1, PANELS);
             if spec.outer_batch() > 1 || spec.batch() >= count {
                 panels.divide(panels.next_axis(), count);
-            } else if spec.m().max(spec.n()) > GRAIN {
+            } else if panels.size[panels.longer_side()] > GRAIN {
                 panels.divide(panels.longer_side(), count);
             }
         }
-        while panels.device_bytes() > budget && panels.size[panels.next_axis()] > 1 {
+        while panels.device_bytes() > budget && panels.can_divide() {
             panels.divide(panels.next_axis(), 2);
         }
         panels
     }
 }
 
+/// A residual that is C itself gets a copy of its own.
 fn is_uploaded(spec: &Spec, role: Role) -> bool {
     role != Role::C || spec.beta() != 0.0
 }
@@ -133,13 +134,20 @@ struct Slot {
 }
 
 impl<'a> Panels<'a> {
+    /// A batch-invariant call keeps its columns together: the order of its sums may follow n.
     fn longer_side(&self) -> usize {
-        if self.size[COLS] > self.size[ROWS] { COLS } else { ROWS }
+        if self.size[COLS] > self.size[ROWS] && !self.spec.batch_invariant() { COLS } else { ROWS }
     }
 
     /// Batches are cut first, since their panels share the least.
     fn next_axis(&self) -> usize {
         [OUTER, BATCH].into_iter().find(|&axis| self.size[axis] > 1).unwrap_or(self.longer_side())
+    }
+
+    /// Where B stays whole and may alone pass the budget, thinner panels would only be slower.
+    fn can_divide(&self) -> bool {
+        let axis = self.next_axis();
+        self.size[axis] > if axis == ROWS && self.spec.batch_invariant() { GRAIN } else { 1 }
     }
 
     fn divide(&mut self, axis: usize, parts: usize) {

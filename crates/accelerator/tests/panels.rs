@@ -31,8 +31,8 @@ unsafe fn multiply(spec: &Spec) {
                 [.., true, false] => [outer, item, row, p],
                 _ => [outer, item, p % operand.layout().rows(), col],
             });
-            // SAFETY: the caller's promise.
             sum = places.fold(sum, |sum, at| {
+                // SAFETY: the caller's promise.
                 sum.wrapping_mul(31).wrapping_add(unsafe { *element(operand, at) })
             });
         }
@@ -74,52 +74,105 @@ fn layout(
     if by_column { layout.t() } else { layout }
 }
 
+/// The operands of a call, each in a vector of its own.
+#[derive(Clone, Debug)]
+struct Call {
+    /// A, B, C, the bias, the residual, up and up's bias.
+    operands: [(Layout, Memory, Vec<u32>); 7],
+    beta: bool,
+    gated: bool,
+    /// Which of the operands is the residual.
+    residual: Option<usize>,
+    batch_invariant: bool,
+}
+
+impl Call {
+    fn spec(&mut self) -> Spec<'static> {
+        let all @ [a, b, c, bias, _, up, up_bias] =
+            self.operands.each_mut().map(|(layout, memory, data)| {
+                let first = data.as_mut_ptr().wrapping_offset(-layout.span().unwrap().start);
+                first.expose_provenance();
+                Operand::new(DType::F32, *layout).at(first.cast(), *memory)
+            });
+        let spec = Spec::from_operands(a, b, c).unwrap().with_bias(bias).unwrap();
+        let spec = match self.gated {
+            true => spec.with_up(up, Some(up_bias)).unwrap(),
+            false => spec.with_scalars(1.0, self.beta.into()),
+        };
+        let spec = self.residual.map_or(spec, |index| spec.with_residual(all[index]).unwrap());
+        spec.with_batch_invariant(self.batch_invariant)
+    }
+}
+
+fn any_call() -> impl Strategy<Value = Call> {
+    let extent = prop_oneof![
+        4 => [1..4usize, 2..4usize, 1..12usize, 1..12usize],
+        4 => [1..2usize, 1..3usize, 1..30usize, 1..30usize],
+        1 => [1..2usize, 1..2usize, 250..600usize, 1..4usize],
+    ];
+    let residual = prop::sample::select(&[None, Some(2), Some(4)][..]);
+    let all = (extent, 2..5usize, prop::array::uniform5(style()), any::<[bool; 3]>(), residual);
+    all.prop_map(|(c @ [outer, batch, m, n], k, mut styles, options, residual)| {
+        let shapes = [[outer, batch, m, k], [outer, batch, k, n], c, [1, 1, 1, n], c];
+        // C repeats on no axis.
+        styles[2].0.3 = [false; 2];
+        let mut count = 0;
+        let operands = [0, 1, 2, 3, 4, 1, 3].map(|like| {
+            let layout = layout(shapes[like], styles[like].0);
+            let data = layout.span().unwrap().map(|_| (count += 7, count).1).collect();
+            (layout, styles[like].1, data)
+        });
+        let [beta, gated, batch_invariant] = options;
+        Call { operands, beta, gated, residual, batch_invariant }
+    })
+}
+
+/// Runs the panels, with each upload as early as it may come.
+///
+/// # Safety
+///
+/// Their operands and their device memory are valid.
+unsafe fn run(panels: &[Panel], overlaps: bool) {
+    let ahead = usize::from(overlaps);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let uploads = |index: usize| panels.get(index).into_iter().flat_map(|panel| &panel.uploads);
+        (0..ahead).flat_map(uploads).for_each(|it| transfer::<true>(it));
+        for (index, panel) in panels.iter().enumerate() {
+            uploads(index + ahead).for_each(|it| transfer::<true>(it));
+            multiply(&panel.spec);
+            panel.download.iter().for_each(|it| transfer::<false>(it));
+        }
+    }
+}
+
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(90), failure_persistence: None, cases: 150, ..Config::default() })]
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(90), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn panels_within_any_budget_give_the_result_of_the_whole_call(
-        [outer, batch, m, n] in prop_oneof![
-            4 => [1..4usize, 2..4usize, 1..12usize, 1..12usize],
-            4 => [1..2usize, 1..3usize, 1..40usize, 1..40usize],
-            1 => [1..2usize, 1..2usize, 250..600usize, 1..4usize],
-        ],
-        k in 2..6usize, styles in prop::array::uniform4(style()), beta in 0..2u8, overlaps: bool,
-        budget in 0..12_000usize,
+        mut call in any_call(), overlaps: bool, budget in 0..16_000usize,
     ) {
-        let shapes = [[outer, batch, m, k], [outer, batch, k, n], [outer, batch, m, n], [1, 1, 1, n]];
-        let mut layouts: [Layout; 4] = std::array::from_fn(|role| layout(shapes[role], styles[role].0));
-        layouts[2] = layout(shapes[2], (styles[2].0.0, styles[2].0.1, styles[2].0.2, [false; 2]));
-        let data = layouts.map(|layout| Vec::from_iter((0..layout.span().unwrap().len() as u32).map(|x| x * 7 + 1)));
-        let spec = |data: &mut [Vec<u32>; 4]| {
-            let [a, b, c, bias] = std::array::from_fn(|role| {
-                let first = data[role].as_mut_ptr().wrapping_offset(-layouts[role].span().unwrap().start);
-                first.expose_provenance();
-                Operand::new(DType::F32, layouts[role]).at(first.cast(), styles[role].1)
-            });
-            Spec::from_operands(a, b, c).unwrap().with_bias(bias).unwrap().with_scalars(1.0, beta.into())
-        };
-        let (mut expected, mut found) = (data.clone(), data);
+        let (mut expected, whole) = (call.clone(), call.spec());
         let pitch = if overlaps { |length: usize, _| length.next_multiple_of(4) } else { UNPADDED };
-        let panels = Streaming { pitch, overlaps }.panels(&spec(&mut found), budget);
-        prop_assert!(panels.device_bytes() <= budget.max(Role::COUNT * 2 * 512));
+        let panels = Streaming { pitch, overlaps }.panels(&whole, budget);
+        let least = Role::COUNT * 2 * 512;
+        prop_assert!(call.batch_invariant || panels.device_bytes() <= budget.max(least));
         let mut device = vec![0u32; panels.device_bytes() / 4];
-        let all: Vec<Panel> = panels.at(device.as_mut_ptr().expose_provenance()).collect();
-        // SAFETY: every operand lies within its vector, and every copy within the device's.
-        unsafe {
-            multiply(&spec(&mut expected));
-            let upload = |index: usize| all.get(index).iter().flat_map(|panel| &panel.uploads).for_each(|it| transfer::<true>(it));
-            // With overlap, each upload comes as early as it may.
-            let ahead = usize::from(overlaps);
-            (0..ahead).for_each(upload);
-            for (index, panel) in all.iter().enumerate() {
-                upload(index + ahead);
-                prop_assert!(panel.spec.operands().all(|(_, it)| it.memory() == Memory::Device));
-                prop_assert!(panel.spec.outer_batch() == 1 || panel.spec.batch() > 1);
-                multiply(&panel.spec);
-                panel.download.iter().for_each(|it| transfer::<false>(it));
+        let panels: Vec<_> = panels.at(device.as_mut_ptr().expose_provenance()).collect();
+        for Panel { spec, .. } in &panels {
+            prop_assert!(spec.operands().all(|(_, it)| it.memory() == Memory::Device));
+            prop_assert!(spec.outer_batch() == 1 || spec.batch() > 1);
+            prop_assert!(!call.batch_invariant || spec.n() == whole.n());
+            if let (Some(up), Memory::Host) = (spec.up(), whole.b().memory()) {
+                prop_assert!(up.layout() == spec.b().layout() && up.ptr() > spec.b().ptr());
             }
         }
-        prop_assert!(found == expected);
+        // SAFETY: every operand lies within its vector, and every copy within the device's.
+        unsafe {
+            multiply(&expected.spec());
+            run(&panels, overlaps);
+        }
+        prop_assert!(call.operands == expected.operands);
     }
 }

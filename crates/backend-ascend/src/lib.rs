@@ -50,7 +50,8 @@ impl Backend for Ascend {
         .union(Features::F32)
         .union(Features::I8)
         .union(Features::EPILOGUE)
-        .union(Features::REPRODUCIBLE);
+        .union(Features::REPRODUCIBLE)
+        .union(Features::BATCH_INVARIANT);
 
     type Engine = AscendEngine;
 

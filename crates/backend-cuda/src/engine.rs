@@ -1,5 +1,6 @@
 //! One GPU as an engine. Opening it is cheap; its context is made by the first call that needs it.
 
+use std::any::Any;
 use std::sync::{Mutex, OnceLock};
 
 use crossgemm_accelerator::{lock, with_large_stack};
@@ -8,6 +9,7 @@ use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
 use crate::call::Call;
 use crate::driver::{self, Context, Current, Device, Stream, check_process};
+use crate::host::weights::{self, Weights};
 use crate::host::{self, Copier, Resident};
 use crate::launch::{Launcher, Live, Planner, reproducible};
 use crate::{compiler, plan};
@@ -63,6 +65,21 @@ impl Gpu {
             Started { live: Live::new(context, self.planner)?, copier: Copier::new(context) };
         Ok(self.started.get_or_init(|| Box::leak(Box::new(started))))
     }
+
+    /// Uninitialised device memory, which idle scratch memory makes way for.
+    fn resident(&self, bytes: usize) -> Result<Resident> {
+        let (Started { live, copier }, current) = self.enter()?;
+        let memory = match driver::Memory::new(&current, bytes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                // The pool gives back only what it has seen to be idle.
+                current.synchronize()?;
+                live.scratch.trim();
+                driver::Memory::new(&current, bytes)
+            }
+            outcome => outcome,
+        }?;
+        Ok(Resident { memory, copier })
+    }
 }
 
 fn has_host_operands(spec: &Spec) -> bool {
@@ -71,20 +88,20 @@ fn has_host_operands(spec: &Spec) -> bool {
 
 impl Engine for Gpu {
     fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        let on_host = has_host_operands(problem);
+        let unpacked =
+            problem.packed_b().map(|packed| weights::unpacked(problem, packed)).transpose()?;
+        let spec: &Spec = unpacked.as_ref().unwrap_or(problem);
+        let on_host = has_host_operands(spec);
         if on_host {
             check_process()?;
         }
         let (Started { live, copier }, current) =
             self.enter().map_err(Error::with_output_untouched)?;
-        // SAFETY: a problem proves that its stream is alive and its operands are where they say.
+        // SAFETY: a problem proves that its stream is alive and its operands are where they say,
+        // and keeps its packed weights alive.
         unsafe {
             let launcher = Launcher::new(live, &current, problem.stream());
-            if on_host {
-                host::multiply(&launcher, copier, problem)
-            } else {
-                launcher.multiply(problem)
-            }
+            if on_host { host::multiply(&launcher, copier, spec) } else { launcher.multiply(spec) }
         }
     }
 
@@ -105,6 +122,7 @@ impl Engine for Gpu {
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
         check_process()?;
+        let spec = &weights::as_unpacked(spec);
         let (staged, copies) =
             if has_host_operands(spec) { host::estimate(spec) } else { (*spec, 0.0) };
         let planned =
@@ -130,18 +148,13 @@ impl Engine for Gpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
-        let (Started { live, copier }, current) = self.enter()?;
-        let memory = match driver::Memory::new(&current, bytes) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                // The pool gives back only what it has seen to be idle.
-                current.synchronize()?;
-                live.scratch.trim();
-                driver::Memory::new(&current, bytes)
-            }
-            outcome => outcome,
-        }?;
-        memory.clear(&current)?;
-        Ok(Box::new(Resident { memory, copier }))
+        let resident = self.resident(bytes)?;
+        resident.memory.clear(&self.enter()?.1)?;
+        Ok(Box::new(resident))
+    }
+
+    fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
+        Ok(Box::new(Weights::pack(problem, |bytes| self.resident(bytes))?))
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {

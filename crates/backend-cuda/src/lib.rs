@@ -56,6 +56,7 @@ impl Backend for Cuda {
     }
 
     fn plan(arch: Option<&str>, spec: &Spec) -> Result<Facts> {
+        let spec = &host::weights::as_unpacked(spec);
         if crossgemm_reproducible::applies(spec) {
             return launch::reproducible::describe(spec, |int8| Self::plan(arch, int8));
         }

@@ -78,7 +78,8 @@ impl Plan {
         let mut c = c.expect("every call has an output");
 
         // The cube stores rows only, but a column-major C is the row-major Bᵀ·Aᵀ.
-        if bias.is_none() && c.rows().is_none() && c.t().rows().is_some() {
+        let may_swap = bias.is_none() && !spec.batch_invariant();
+        if may_swap && c.rows().is_none() && c.t().rows().is_some() {
             (a, b, c) = (b.map(Array::t), a.map(Array::t), c.t());
         }
 
@@ -122,7 +123,7 @@ impl Plan {
     }
 }
 
-/// Declines what no plan can do. Returns the block that the caller forces and the activation's code.
+/// Declines what no plan can do. Returns the block that the call must have and the activation's code.
 fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
     let input = spec.a().dtype();
     if !INPUTS.contains(&input) {
@@ -163,5 +164,7 @@ fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
             Error::unsupported(format!("there is no kernel `{name}`; use one of {known}"))
         })
     };
-    Ok((spec.kernel().map(block).transpose()?, activation))
+    // k is never split, so with one block and no swap every row takes the same steps.
+    let invariant = spec.batch_invariant().then_some(BLOCKS[0]);
+    Ok((spec.kernel().map(block).transpose()?.or(invariant), activation))
 }

@@ -164,6 +164,18 @@ fn only_what_the_cube_lacks_is_composed() {
 }
 
 #[test]
+fn a_batch_invariant_call_has_one_block_for_every_m() {
+    let blocks = |invariant| {
+        let block = |m| {
+            let spec = spec(DType::F16, DType::F16, dense([m, 768, 5120]));
+            text(&Ascend::plan(None, &spec.with_batch_invariant(invariant)).unwrap(), "base_block")
+        };
+        std::collections::HashSet::from([1, 17, 300, 5000].map(block)).len()
+    };
+    assert!(blocks(false) > 1 && blocks(true) == 1);
+}
+
+#[test]
 fn what_cannot_be_planned_is_named() {
     let plain = spec(DType::F32, DType::F32, dense([8; 3]));
     let double = Ascend::plan(None, &spec(DType::F64, DType::F64, dense([8; 3])));

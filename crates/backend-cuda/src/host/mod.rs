@@ -2,10 +2,11 @@
 //! is uploaded while the one before it is multiplied and downloaded.
 
 mod copier;
+pub(crate) mod weights;
 
 pub(crate) use copier::{Copier, Resident};
 use crossgemm_accelerator::{Output, Panels, Streaming};
-use crossgemm_api::backend::{Memory, Problem, Spec};
+use crossgemm_api::backend::{Memory, Spec};
 use crossgemm_api::{Error, ErrorKind, Result};
 
 use crate::launch::{Launcher, pitch_of};
@@ -14,23 +15,23 @@ const STREAMING: Streaming = Streaming { pitch: pitch_of, overlaps: true };
 
 /// # Safety
 ///
-/// The problem is for the launcher's GPU and stream.
+/// All that a `Problem` proves holds for `spec`, on the launcher's GPU and stream.
 pub(crate) unsafe fn multiply(
     launcher: &Launcher,
     copier: &Copier,
-    problem: &Problem,
+    spec: &Spec,
 ) -> Result<&'static str> {
     Output::watch(|output| {
-        await_earlier_work(launcher, problem)?;
+        await_earlier_work(launcher, spec)?;
         let memory_bytes = launcher.live.context.device.memory_bytes()?;
-        // SAFETY: a problem's memory is valid, and its stream or a lent one is alive.
+        // SAFETY: the spec's memory is valid, and its stream or a lent one is alive.
         let on = |raw| unsafe {
             let launcher = Launcher::new(launcher.live, launcher.current, raw);
-            STREAMING.run(problem, memory_bytes, output, |panels| {
-                stream(&launcher, copier, panels, problem.threads(), output)
+            STREAMING.run(spec, memory_bytes, output, |panels| {
+                stream(&launcher, copier, panels, spec.threads(), output)
             })
         };
-        if problem.stream() == 0 { copier.with_stream(on) } else { on(problem.stream()) }
+        if spec.stream() == 0 { copier.with_stream(on) } else { on(spec.stream()) }
     })
 }
 

@@ -149,6 +149,23 @@ fn without_memory_pools_a_warm_call_neither_waits_nor_allocates() {
 }
 
 #[test]
+fn packed_weights_are_uploaded_once_and_never_repacked() {
+    on_node(|node| {
+        let gpu = gpu().unwrap();
+        // Neither the odd pitch nor int8 across k suits the Tensor Cores.
+        let (k, n) = (1024, 1001);
+        let weights = gpu.pack(&Matrix::<i8>::zeros(k, n).unwrap()).unwrap();
+        assert_eq!(node.get("total bytes") - node.get("free bytes"), (k * n) as i64);
+        let (x, mut y) = (gpu.zeros::<i8>(4096, k).unwrap(), gpu.zeros::<i32>(4096, n).unwrap());
+        let copies = node.get("cuMemcpyHtoDAsync_v2");
+        gpu.execute(Product::new(&x, &weights, &mut y).kernel("wmma-128x128/split=1")).unwrap();
+        assert_eq!([node.get("cuLaunchKernelEx"), node.get("cuMemcpyHtoDAsync_v2")], [1, copies]);
+        drop((weights, x, y));
+        assert_eq!(node.get("free bytes"), node.get("total bytes"));
+    });
+}
+
+#[test]
 fn the_driver_is_preferred_to_the_toolkits_stub() {
     on_node(|node| {
         node.install_driver("libcuda.so", &["-DSTUB"]);
