@@ -10,10 +10,10 @@
 //! let shape = output_shape(a.shape(), b.shape())?;
 //! assert_eq!(*shape, [5, 7, 2, 4]);
 //!
-//! // Five calls, each on a batch of seven.
+//! // One call, on five batches of seven.
 //! let matmul = Matmul::new(&a, &b, &Strided::row_major(&shape))?;
-//! assert_eq!(matmul.layouts()[2].batch(), 7);
-//! assert_eq!(matmul.offsets().nth(4), Some([4 * 6, 0, 4 * 56]));
+//! let [.., c] = matmul.layouts();
+//! assert_eq!((matmul.offsets().len(), c.outer_batch(), c.batch()), (1, 5, 7));
 //! # Ok::<(), crossgemm_api::Error>(())
 //! ```
 

@@ -1,4 +1,4 @@
-//! One `numpy.matmul` as a short series of batched products.
+//! One `numpy.matmul` as a product with two batch axes, or a series of them.
 
 use crossgemm_api::{Error, ErrorKind, Layout, Result};
 use smallvec::SmallVec;
@@ -51,8 +51,8 @@ struct Axis {
 /// The batched products that together make one `numpy.matmul`.
 ///
 /// They all have the same [`layouts`](Self::layouts), and differ in their
-/// [`offsets`](Self::offsets). Batch axes are merged wherever the strides allow, so dense arrays
-/// with equal batches, or with one plain matrix, need a single call.
+/// [`offsets`](Self::offsets). Neighbouring batch axes that are evenly spaced count as one, and a
+/// product takes two, so a second call is rare. Folding a batch into m or n is the front end's job.
 #[derive(Clone, Debug)]
 pub struct Matmul {
     layouts: [Layout; 3],
@@ -84,34 +84,41 @@ impl Matmul {
             (axis(c, has_n, has_m), axis(c, 0, has_n)),
         ];
 
-        let mut outer = SmallVec::<[Axis; 2]>::new();
+        let mut own = SmallVec::<[Axis; 2]>::new();
         let batch = &shape[..shape.len() - has_m - has_n];
         if shape.contains(&0) {
-            outer.push(Axis { len: 0, strides: [0; 3] });
+            own.push(Axis { len: 0, strides: [0; 3] });
         } else {
             for (later, &len) in (0..batch.len()).rev().zip(batch).filter(|(_, len)| **len > 1) {
                 let strides = [(a, 2), (b, 2), (c, has_m + has_n)]
                     .map(|(array, inner)| array.stride_from_end(inner + later));
                 let whole = strides.map(|stride| stride.checked_mul(len as isize));
-                match outer.last_mut() {
+                match own.last_mut() {
                     Some(last) if last.strides.map(Some) == whole => {
                         *last = Axis { len: last.len * len, strides }
                     }
-                    _ => outer.push(Axis { len, strides }),
+                    _ => own.push(Axis { len, strides }),
                 }
             }
         }
-        let longest = (0..outer.len()).max_by_key(|&index| outer[index].len);
-        let inner = longest.map_or(Axis { len: 1, strides: [0; 3] }, |index| outer.remove(index));
+        // The product takes the two longest axes, in their order.
+        let mut outer = SmallVec::new();
+        while own.len() > 2 {
+            let shortest = (0..own.len()).min_by_key(|&index| own[index].len);
+            outer.extend(shortest.map(|index| own.remove(index)));
+        }
+        let none = Axis { len: 1, strides: [0; 3] };
+        let (batch, batches) = (own.pop().unwrap_or(none), own.pop().unwrap_or(none));
         let layouts = std::array::from_fn(|operand| {
             let ((rows, row_stride), (cols, col_stride)) = matrices[operand];
             Layout::strided(rows, cols, row_stride, col_stride)
-                .batched(inner.len, inner.strides[operand])
+                .batched(batch.len, batch.strides[operand])
+                .outer_batched(batches.len, batches.strides[operand])
         });
         Ok(Self { layouts, outer })
     }
 
-    /// The layouts of A, B and C in every call. All have the same batch; an operand that is
+    /// The layouts of A, B and C in every call. All have the same batches; an operand that is
     /// broadcast has a batch stride of 0. An empty output is one call with a batch of 0.
     #[inline]
     pub fn layouts(&self) -> [Layout; 3] {

@@ -51,6 +51,16 @@ fn dense_batches_merge_into_one_call() {
 }
 
 #[test]
+fn only_a_third_batch_axis_takes_more_calls_and_it_is_the_shortest() {
+    let calls = |a: &[usize], b: &[usize]| {
+        let matmul = dense(a, b).unwrap();
+        (matmul.offsets().len(), matmul.layouts()[2].outer_batch(), matmul.layouts()[2].batch())
+    };
+    assert_eq!(calls(&[1024, 256, 1, 100], &[256, 100, 100]), (1, 1024, 256));
+    assert_eq!(calls(&[7, 1, 5, 2, 2], &[3, 1, 2, 2]), (3, 7, 5));
+}
+
+#[test]
 fn huge_shapes_neither_overflow_nor_loop() {
     let huge = 1 << 40;
     assert_eq!(dense(&[huge, 0], &[0, huge]).unwrap_err().kind(), ErrorKind::OutOfMemory);
@@ -118,7 +128,10 @@ proptest! {
     fn the_calls_make_every_term_once((a, b) in operands()) {
         let c = Strided::row_major(&output_shape(a.shape(), b.shape()).unwrap());
         let matmul = Matmul::new(&a, &b, &c).unwrap();
-        let [la, lb, lc] = matmul.layouts().map(Strided::from);
+        let [la, lb, lc] = matmul.layouts().map(|it| {
+            let inner = Strided::from(it);
+            Strided::new([(it.outer_batch(), it.outer_stride())].into_iter().chain(inner.axes()))
+        });
         let mut made: Vec<_> =
             matmul.offsets().flat_map(|firsts| terms(spread(&la, &lb, &lc), firsts)).collect();
 
