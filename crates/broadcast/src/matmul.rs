@@ -41,11 +41,11 @@ pub fn output_shape(a: &[usize], b: &[usize]) -> Result<Shape> {
     Ok(shape)
 }
 
-/// A batch axis, with its strides in A, B and C.
+/// A batch axis, with its stride in each operand.
 #[derive(Clone, Copy, Debug)]
-struct Axis {
+struct Axis<const N: usize> {
     len: usize,
-    strides: [isize; 3],
+    strides: [isize; N],
 }
 
 /// The batched products that together make one `numpy.matmul`.
@@ -53,21 +53,37 @@ struct Axis {
 /// They all have the same [`layouts`](Self::layouts), and differ in their
 /// [`offsets`](Self::offsets). Neighbouring batch axes that are evenly spaced count as one, and a
 /// product takes two, so a second call is rare. Folding a batch into m or n is the front end's job.
+///
+/// Its `N` operands are A, B, C, and any more that have C's shape.
 #[derive(Clone, Debug)]
-pub struct Matmul {
-    layouts: [Layout; 3],
-    outer: SmallVec<[Axis; 2]>,
+pub struct Matmul<const N: usize = 3> {
+    layouts: [Layout; N],
+    outer: SmallVec<[Axis<N>; 2]>,
 }
 
 impl Matmul {
     /// C = A·B, if `c` has the [`output_shape`] of `a` and `b`.
     pub fn new(a: &Strided, b: &Strided, c: &Strided) -> Result<Self> {
+        Self::of([a, b, c])
+    }
+}
+
+impl Matmul<4> {
+    /// C = A·B + `addend`, which is broadcast to C's shape.
+    pub fn with_addend(a: &Strided, b: &Strided, c: &Strided, addend: &Strided) -> Result<Self> {
+        Self::of([a, b, c, &addend.broadcast_to(c.shape())?])
+    }
+}
+
+impl<const N: usize> Matmul<N> {
+    fn of(arrays: [&Strided; N]) -> Result<Self> {
+        let (a, b, c) = (arrays[0], arrays[1], arrays[2]);
         let shape = output_shape(a.shape(), b.shape())?;
         if *shape != *c.shape() {
             let (given, shape) = (Tuple(c.shape()), Tuple(&shape));
             return Err(Error::invalid(format!("the output is {given}, not {shape}")));
         }
-        if c.count().is_none() || [a, b, c].iter().any(|array| array.span().is_none()) {
+        if c.count().is_none() || arrays.iter().any(|array| array.span().is_none()) {
             let (a, b) = (Tuple(a.shape()), Tuple(b.shape()));
             let message = format!("the product of {a} and {b} is too large for any memory");
             return Err(Error::new(ErrorKind::OutOfMemory, message));
@@ -78,20 +94,22 @@ impl Matmul {
         let axis = |array: &Strided, later: usize, present: usize| {
             array.axes().rev().nth(later).filter(|_| present == 1).unwrap_or((1, 0))
         };
-        let matrices = [
-            (axis(a, 1, has_m), axis(a, 0, 1)),
-            (axis(b, has_n, 1), axis(b, 0, has_n)),
-            (axis(c, has_n, has_m), axis(c, 0, has_n)),
-        ];
+        let matrix = |operand: usize| match operand {
+            0 => (axis(a, 1, has_m), axis(a, 0, 1)),
+            1 => (axis(b, has_n, 1), axis(b, 0, has_n)),
+            _ => (axis(arrays[operand], has_n, has_m), axis(arrays[operand], 0, has_n)),
+        };
 
-        let mut own = SmallVec::<[Axis; 2]>::new();
+        let mut own = SmallVec::<[Axis<N>; 2]>::new();
         let batch = &shape[..shape.len() - has_m - has_n];
         if shape.contains(&0) {
-            own.push(Axis { len: 0, strides: [0; 3] });
+            own.push(Axis { len: 0, strides: [0; N] });
         } else {
             for (later, &len) in (0..batch.len()).rev().zip(batch).filter(|(_, len)| **len > 1) {
-                let strides = [(a, 2), (b, 2), (c, has_m + has_n)]
-                    .map(|(array, inner)| array.stride_from_end(inner + later));
+                let strides: [isize; N] = std::array::from_fn(|operand| {
+                    let inner = if operand < 2 { 2 } else { has_m + has_n };
+                    arrays[operand].stride_from_end(inner + later)
+                });
                 let whole = strides.map(|stride| stride.checked_mul(len as isize));
                 match own.last_mut() {
                     Some(last) if last.strides.map(Some) == whole => {
@@ -107,10 +125,10 @@ impl Matmul {
             let shortest = (0..own.len()).min_by_key(|&index| own[index].len);
             outer.extend(shortest.map(|index| own.remove(index)));
         }
-        let none = Axis { len: 1, strides: [0; 3] };
+        let none = Axis { len: 1, strides: [0; N] };
         let (batch, batches) = (own.pop().unwrap_or(none), own.pop().unwrap_or(none));
         let layouts = std::array::from_fn(|operand| {
-            let ((rows, row_stride), (cols, col_stride)) = matrices[operand];
+            let ((rows, row_stride), (cols, col_stride)) = matrix(operand);
             Layout::strided(rows, cols, row_stride, col_stride)
                 .batched(batch.len, batch.strides[operand])
                 .outer_batched(batches.len, batches.strides[operand])
@@ -118,19 +136,19 @@ impl Matmul {
         Ok(Self { layouts, outer })
     }
 
-    /// The layouts of A, B and C in every call. All have the same batches; an operand that is
+    /// The layouts of the operands in every call. All have the same batches; an operand that is
     /// broadcast has a batch stride of 0. An empty output is one call with a batch of 0.
     #[inline]
-    pub fn layouts(&self) -> [Layout; 3] {
+    pub fn layouts(&self) -> [Layout; N] {
         self.layouts
     }
 
-    /// For each call, how many elements its A, B and C lie from the first of their arrays.
+    /// For each call, how many elements its operands lie from the first of their arrays.
     #[inline]
-    pub fn offsets(&self) -> impl ExactSizeIterator<Item = [isize; 3]> + Clone {
+    pub fn offsets(&self) -> impl ExactSizeIterator<Item = [isize; N]> + Clone {
         let calls: usize = self.outer.iter().map(|axis| axis.len).product();
         (0..calls).map(|mut call| {
-            let mut offsets = [0isize; 3];
+            let mut offsets = [0isize; N];
             for axis in self.outer.iter().rev() {
                 for (offset, stride) in offsets.iter_mut().zip(axis.strides) {
                     // Only an array without elements can overflow, and nothing is read from it.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 
-use crossgemm::DType;
+use crossgemm::{DType, Device, Registry, Result};
 use crossgemm_broadcast::Strided;
 
 /// Host memory, or that of a GPU.
@@ -12,6 +12,17 @@ use crossgemm_broadcast::Strided;
 pub(crate) enum Place {
     Host,
     Cuda(usize),
+}
+
+impl Place {
+    /// The device whose memory this is.
+    #[inline]
+    pub fn device(self) -> Result<Option<Device>> {
+        match self {
+            Self::Host => Ok(None),
+            Self::Cuda(ordinal) => Registry::global().library("cuda")?.device(ordinal).map(Some),
+        }
+    }
 }
 
 impl fmt::Display for Place {
@@ -24,7 +35,7 @@ impl fmt::Display for Place {
 }
 
 /// The elements of an array. They stay valid while the Python object is alive.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Array {
     /// The address of the element whose indices are all 0.
     pub first: usize,

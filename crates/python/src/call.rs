@@ -1,29 +1,53 @@
 //! The part of a call that runs without the GIL.
 
-use crossgemm::{Activation, Device, Error, ErrorKind, Gemm, Layout, MatMut, MatRef};
-use crossgemm::{Precision, Product, Registry, Result, Stream};
-use crossgemm_broadcast::Matmul;
+use std::borrow::Cow;
 
-use crate::array::{Array, Place};
+use crossgemm::{Activation, Device, Error, ErrorKind, Gemm, Layout, MatMut, MatRef};
+use crossgemm::{Precision, Product, Result, Stream, Weights};
+use crossgemm_broadcast::{Matmul, Strided};
+
+use crate::array::Array;
+
+/// The arguments that are not arrays.
+#[derive(Clone, Copy)]
+pub(crate) struct Options<'a> {
+    pub alpha: f64,
+    pub beta: f64,
+    pub activation: Activation,
+    pub gated: bool,
+    pub precision: Precision,
+    pub batch_invariant: bool,
+    pub threads: usize,
+    pub backend: Option<&'a str>,
+    pub kernel: &'a str,
+}
 
 /// All of a call but its output. The arrays are in one place.
 pub(crate) struct Call<'a> {
     pub a: &'a Array,
+    /// A matrix if it is packed or gated. If it is packed, this has no elements.
     pub b: &'a Array,
+    pub packed: Option<&'a Weights>,
     /// A vector.
     pub bias: Option<&'a Array>,
-    pub alpha: f64,
-    pub beta: f64,
-    pub activation: Activation,
-    pub precision: Precision,
-    pub threads: usize,
-    pub backend: Option<&'a str>,
-    pub kernel: &'a str,
+    pub residual: Option<&'a Array>,
+    pub options: Options<'a>,
     /// The caller's current stream, for arrays on a GPU.
     pub stream: usize,
 }
 
 impl Call<'_> {
+    /// The axes of B that shape the output: for a gated call, those of the gate alone.
+    #[inline]
+    pub fn b_axes(&self) -> Cow<'_, Strided> {
+        match (self.options.gated, self.b.axes.shape(), self.b.axes.strides()) {
+            (true, &[k, n], &[down, across]) => {
+                Cow::Owned(Strided::new([(k, down), (n / 2, across)]))
+            }
+            _ => Cow::Borrowed(&self.b.axes),
+        }
+    }
+
     /// Computes into `c`. After an [`ErrorKind::Overlap`], it is untouched.
     ///
     /// # Safety
@@ -31,19 +55,36 @@ impl Call<'_> {
     /// The arrays are alive, `c` is writable and in the same place as the others, and on a GPU the
     /// stream is one of that GPU, on which the arrays may be used.
     pub unsafe fn run(&self, c: &Array) -> Result<()> {
-        let matmul = Matmul::new(&self.a.axes, &self.b.axes, &c.axes)?;
-        let offsets = matmul.offsets();
+        let (a, b) = (&self.a.axes, &*self.b_axes());
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.residual {
+                None => self.execute(&Matmul::new(a, b, &c.axes)?, c),
+                Some(residual) => {
+                    self.execute(&Matmul::with_addend(a, b, &c.axes, &residual.axes)?, c)
+                }
+            }
+        }
+    }
+
+    /// As for [`Call::run`], and `matmul` has the axes of this call's arrays.
+    unsafe fn execute<const N: usize>(&self, matmul: &Matmul<N>, c: &Array) -> Result<()> {
+        let (options, calls, mut layouts) = (&self.options, matmul.offsets(), matmul.layouts());
         // A product compares its own operands, but cannot see those of the others.
-        let mut inputs = [self.a, self.b].into_iter().chain(self.bias);
-        if offsets.len() > 1 && inputs.any(|input| input.is_near(c)) {
+        let mut inputs = [self.a, self.b].into_iter().chain(self.bias).chain(self.residual);
+        if calls.len() > 1 && inputs.any(|input| input.is_near(c)) {
             return Err(Error::new(ErrorKind::Overlap, "the output may overlap an input"));
         }
+        if options.gated {
+            let gate = layouts[1];
+            layouts[1] =
+                Layout::strided(gate.rows(), 2 * gate.cols(), gate.row_stride(), gate.col_stride());
+        }
 
-        let device = match c.place {
-            Place::Host => None,
-            Place::Cuda(ordinal) => Some(Registry::global().library("cuda")?.device(ordinal)?),
-        };
-        let gemm = self.target(device)?.precision(self.precision).threads(self.threads);
+        let device = c.place.device()?;
+        let home = device.or_else(|| MatRef::from(self.packed?).device());
+        let gemm =
+            target(options.backend, home)?.precision(options.precision).threads(options.threads);
         // SAFETY: the caller's promise.
         let stream = device.map(|device| unsafe { Stream::from_raw(device, self.stream) });
         // SAFETY: the caller's promise; each layout and offset stays within its array's axes.
@@ -53,19 +94,29 @@ impl Call<'_> {
                 Some(_) => MatRef::from_raw(array.at(offset), array.dtype, layout, device),
             }
         };
-        let [a_layout, b_layout, c_layout] = matmul.layouts();
-        for [a_offset, b_offset, c_offset] in offsets {
-            let (a, b) = (input(self.a, a_offset, a_layout)?, input(self.b, b_offset, b_layout)?);
+        for offsets in calls {
+            let a = input(self.a, offsets[0], layouts[0])?;
+            let b = match self.packed {
+                Some(packed) => packed.into(),
+                None => input(self.b, offsets[1], layouts[1])?,
+            };
             // SAFETY: as for the inputs, and an overlap with them is refused.
-            let c = unsafe { MatMut::from_raw(c.at(c_offset), c.dtype, c_layout, device)? };
+            let c = unsafe { MatMut::from_raw(c.at(offsets[2]), c.dtype, layouts[2], device)? };
             let mut product = Product::new(a, b, c)
-                .alpha(self.alpha)
-                .beta(self.beta)
-                .activation(self.activation)
-                .kernel(self.kernel);
+                .alpha(options.alpha)
+                .beta(options.beta)
+                .activation(options.activation)
+                .batch_invariant(options.batch_invariant)
+                .kernel(options.kernel);
+            if options.gated {
+                product = product.gated();
+            }
             if let Some(bias) = self.bias {
                 let layout = Layout::strided(1, bias.axes.shape()[0], 0, bias.axes.strides()[0]);
                 product = product.bias(input(bias, 0, layout)?);
+            }
+            if let (Some(residual), Some(&layout)) = (self.residual, layouts.get(3)) {
+                product = product.residual(input(residual, offsets[3], layout)?);
             }
             if let Some(stream) = &stream {
                 product = product.stream(stream);
@@ -74,13 +125,13 @@ impl Call<'_> {
         }
         Ok(())
     }
+}
 
-    /// For arrays on `device`, the name of its back end alone means that device.
-    fn target(&self, device: Option<Device>) -> Result<Gemm> {
-        match (self.backend, device) {
-            (None, _) => Ok(Gemm::auto()),
-            (Some(name), Some(device)) if name == device.library().name() => Ok(device.into()),
-            (Some(name), _) => Gemm::on(name),
-        }
+/// What `backend` names. For operands on a device, the name of its back end alone means that device.
+pub(crate) fn target(backend: Option<&str>, home: Option<Device>) -> Result<Gemm> {
+    match (backend, home) {
+        (None, _) => Ok(Gemm::auto()),
+        (Some(name), Some(device)) if name == device.library().name() => Ok(device.into()),
+        (Some(name), _) => Gemm::on(name),
     }
 }

@@ -1,9 +1,10 @@
-//! `crossgemm.devices`.
+//! `crossgemm.devices` and `crossgemm.warm`.
 
 use crossgemm::{Device, Registry, Result, Value};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::call::target;
 use crate::error::exception;
 
 /// The devices that can be used, the CPU among them.
@@ -36,4 +37,13 @@ pub(crate) fn devices(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
         entries.push(entry);
     }
     Ok(entries)
+}
+
+/// Starts a device and compiles its kernels, so that no later call has to wait for that.
+///
+/// backend: a device such as "cuda:1". By default, those that a call may choose.
+#[pyfunction]
+#[pyo3(signature = (backend=None))]
+pub(crate) fn warm(py: Python<'_>, backend: Option<&str>) -> PyResult<()> {
+    py.detach(|| target(backend, None)?.warm()).map_err(exception)
 }

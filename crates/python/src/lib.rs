@@ -14,7 +14,9 @@ mod matmul;
 mod method;
 mod ndarray;
 mod operands;
+mod product;
 mod torch;
+mod weights;
 
 use pyo3::prelude::*;
 
@@ -24,5 +26,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.py().import("numpy")?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(devices::devices, module)?)?;
+    module.add_function(wrap_pyfunction!(devices::warm, module)?)?;
+    module.add_class::<weights::Weights>()?;
+    module.add_function(wrap_pyfunction!(weights::pack, module)?)?;
+    module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::matmul, module)?)
 }

@@ -1,19 +1,19 @@
-//! `crossgemm.matmul`: from Python's arguments to a call.
+//! `crossgemm.matmul` and `crossgemm.linear`: Python's arguments.
 
 use std::str::FromStr;
 
-use crossgemm::{Error, ErrorKind, Precision};
-use crossgemm_broadcast::output_shape;
+use crossgemm::Error;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::array::Array;
-use crate::call::Call;
+use crate::call::Options;
 use crate::error::exception;
-use crate::library::{Library, output_type};
-use crate::operands::{Given, Operands};
+use crate::library::{Object, output_type};
+use crate::operands::{Given, Right};
+use crate::product::multiply;
+use crate::weights::Weights;
 
-/// activation(alpha * (a @ b) + beta * out + bias), with the shape rules of `numpy.matmul`.
+/// activation(alpha * (a @ b) + beta * out + bias) + residual, with the shape rules of `numpy.matmul`.
 ///
 /// The arrays are all NumPy's, all PyTorch's or all CuPy's, with any strides, and the result is of
 /// the same kind. On a GPU, the work is queued on that library's current stream.
@@ -26,85 +26,102 @@ use crate::operands::{Given, Operands};
 /// out_dtype: the result's type, such as float32 from 16-bit inputs. int8 inputs give int32.
 /// alpha, beta: scale the product and the old `out`.
 /// bias: a vector that is added to each row.
-/// activation: "relu", "gelu" or "silu".
+/// activation: "relu", "gelu", "gelu_tanh" or "silu".
+/// residual: is added after the activation. It is broadcast to the result's shape, and may be `out`.
+/// batch_invariant: a row's bits then depend on that row and on b, not on the other rows or threads.
 /// threads: the most CPU threads to use.
 /// kernel: forces one of the device's kernels.
 #[pyfunction]
 #[pyo3(signature = (
     a, b, out=None, backend=None, precision=None,
-    *, out_dtype=None, alpha=1.0, beta=0.0, bias=None, activation=None, threads=None, kernel=None,
+    *, out_dtype=None, alpha=1.0, beta=0.0, bias=None, activation=None, residual=None,
+    batch_invariant=false, threads=None, kernel=None,
 ))]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
 pub(crate) fn matmul<'py>(
-    a: &Bound<'py, PyAny>,
-    b: &Bound<'py, PyAny>,
-    out: Option<&Bound<'py, PyAny>>,
+    a: &Object<'py>,
+    b: &Object<'py>,
+    out: Option<&Object<'py>>,
     backend: Option<&str>,
     precision: Option<&str>,
-    out_dtype: Option<&Bound<'py, PyAny>>,
+    out_dtype: Option<&Object<'py>>,
     alpha: f64,
     beta: f64,
-    bias: Option<&Bound<'py, PyAny>>,
+    bias: Option<&Object<'py>>,
     activation: Option<&str>,
+    residual: Option<&Object<'py>>,
+    batch_invariant: bool,
     threads: Option<isize>,
     kernel: Option<&str>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let py = a.py();
-    let (precision, activation) = (named(precision)?, named(activation)?);
-    let threads = usize::try_from(threads.unwrap_or(0))
-        .map_err(|_| PyValueError::new_err("threads cannot be negative"))?;
+) -> PyResult<Object<'py>> {
+    let options = Options {
+        alpha,
+        beta,
+        precision: named(precision)?,
+        activation: named(activation)?,
+        gated: false,
+        batch_invariant,
+        threads: thread_count(threads)?,
+        backend,
+        kernel: kernel.unwrap_or(""),
+    };
     if out.is_none() && beta != 0.0 {
         return Err(PyValueError::new_err("beta scales the old output, so it needs out"));
     }
     let out_dtype = out_dtype.map(output_type).transpose()?;
+    multiply(Given { a, b: Right::Matrix(b), bias, residual, out, out_dtype }, options)
+}
 
-    let library = Library::of(a)?;
-    let given = Given { a, b, bias, out, out_dtype };
-    let mut operands = match Operands::plain(&library, given) {
-        Some(operands) => operands,
-        None => Operands::prepared(&library, given, precision == Precision::Reproducible)?,
+/// activation(x @ w.T + bias) + residual: a layer of a model, rounded once.
+///
+/// x: has k elements on its last axis.
+/// w: an n×k array as `torch.nn.Linear` stores it, or the `Weights` that `pack` makes of one.
+/// gated: the first n/2 rows of w and of the bias are the gate, and the rest are up. The result is
+///     activation(gate) * up + residual, with n/2 columns: SwiGLU for "silu", GeGLU for "gelu".
+///
+/// The other arguments are those of `matmul`.
+#[pyfunction]
+#[pyo3(signature = (
+    x, w, bias=None,
+    *, activation=None, gated=false, residual=None, precision=None, batch_invariant=false,
+    out=None, out_dtype=None, backend=None, threads=None,
+))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+pub(crate) fn linear<'py>(
+    x: &Object<'py>,
+    w: &Object<'py>,
+    bias: Option<&Object<'py>>,
+    activation: Option<&str>,
+    gated: bool,
+    residual: Option<&Object<'py>>,
+    precision: Option<&str>,
+    batch_invariant: bool,
+    out: Option<&Object<'py>>,
+    out_dtype: Option<&Object<'py>>,
+    backend: Option<&str>,
+    threads: Option<isize>,
+) -> PyResult<Object<'py>> {
+    let options = Options {
+        alpha: 1.0,
+        beta: 0.0,
+        precision: named(precision)?,
+        activation: named(activation)?,
+        gated,
+        batch_invariant,
+        threads: thread_count(threads)?,
+        backend,
+        kernel: "",
     };
-    let (a, b) = (&operands.a.array, &operands.b.array);
-    let mut c = match operands.out.take() {
-        Some(out) if out.array.is_unique() => out,
-        Some(_) => return Err(PyValueError::new_err("the elements of out may overlap each other")),
-        None => {
-            let shape = output_shape(a.axes.shape(), b.axes.shape()).map_err(exception)?;
-            let dtype = operands.dtype.unwrap_or(a.dtype.output());
-            library.empty(&operands.a, &shape, dtype, operands.are_plain)?
-        }
-    };
-    operands.check(&c.array)?;
-
-    let bias = operands.bias.as_ref().map(|bias| &bias.array);
-    let (kernel, stream) = (kernel.unwrap_or(""), library.stream(a.place)?);
-    let call =
-        Call { a, b, bias, alpha, beta, activation, precision, threads, backend, kernel, stream };
-    // SAFETY: the arrays are held and in one place, the output is writable, and the stream is their
-    // library's current one, in whose order it reuses their memory. As with the libraries' own
-    // functions, Python's other threads must leave the arrays alone meanwhile.
-    let run = |c: &Array| py.detach(|| unsafe { call.run(c) });
-    match run(&c.array) {
-        Err(error) if error.kind() == ErrorKind::Overlap => {
-            c = library.copy(&c.object, "out")?;
-            run(&c.array)
-        }
-        outcome => outcome,
-    }
-    .map_err(exception)?;
-
-    if let Some(dtype) = operands.rounded {
-        c.object = library.convert(&c.object, dtype)?;
-    }
-    match out {
-        Some(out) if out.is(&c.object) => Ok(c.object),
-        Some(out) => library.assign(out, &c.object).map(|()| out.clone()),
-        // NumPy gives a scalar for two vectors.
-        None if library.is_numpy() && c.array.axes.shape().is_empty() => c.object.get_item(()),
-        None => Ok(c.object),
-    }
+    let b = w.cast_exact::<Weights>().map_or(Right::Weight(w), |it| Right::Packed(it.get()));
+    let out_dtype = out_dtype.map(output_type).transpose()?;
+    multiply(Given { a: x, b, bias, residual, out, out_dtype }, options)
 }
 
 fn named<T: FromStr<Err = Error> + Default>(name: Option<&str>) -> PyResult<T> {
     name.map_or(Ok(T::default()), str::parse).map_err(exception)
+}
+
+fn thread_count(threads: Option<isize>) -> PyResult<usize> {
+    usize::try_from(threads.unwrap_or(0))
+        .map_err(|_| PyValueError::new_err("threads cannot be negative"))
 }

@@ -10,22 +10,52 @@ use pyo3::types::PyDict;
 use crate::array::Array;
 use crate::error::exception;
 use crate::library::{Held, Library, Object};
+use crate::weights::Weights;
+
+/// The right operand as the caller gave it.
+#[derive(Clone, Copy)]
+pub(crate) enum Right<'a, 'py> {
+    /// `matmul`'s b.
+    Matrix(&'a Object<'py>),
+    /// `linear`'s w, which is n×k.
+    Weight(&'a Object<'py>),
+    Packed(&'a Weights),
+}
 
 /// The arrays as the caller gave them.
 #[derive(Clone, Copy)]
 pub(crate) struct Given<'a, 'py> {
     pub a: &'a Object<'py>,
-    pub b: &'a Object<'py>,
+    pub b: Right<'a, 'py>,
     pub bias: Option<&'a Object<'py>>,
+    pub residual: Option<&'a Object<'py>>,
     pub out: Option<&'a Object<'py>>,
     pub out_dtype: Option<DType>,
+}
+
+impl<'a, 'py> Given<'a, 'py> {
+    /// The names of a and b in the function that was called.
+    fn names(&self) -> [&'static str; 2] {
+        if matches!(self.b, Right::Matrix(_)) { ["a", "b"] } else { ["x", "w"] }
+    }
+
+    /// b, unless it is packed.
+    #[inline]
+    fn b_array(&self) -> Option<&'a Object<'py>> {
+        match self.b {
+            Right::Matrix(array) | Right::Weight(array) => Some(array),
+            Right::Packed(_) => None,
+        }
+    }
 }
 
 /// Arrays whose memory holds their values. `a` and `b` have one type, and `out` can be written.
 pub(crate) struct Operands<'py> {
     pub a: Held<'py>,
-    pub b: Held<'py>,
+    /// `None` for packed weights.
+    pub b: Option<Held<'py>>,
     pub bias: Option<Held<'py>>,
+    pub residual: Option<Held<'py>>,
     /// The caller's `out`, or a copy to work in.
     pub out: Option<Held<'py>>,
     /// The type that the product must have.
@@ -42,13 +72,23 @@ impl<'py> Operands<'py> {
         if library.is_watched() {
             return None;
         }
-        let (a, b) = (library.plain(given.a)?, library.plain(given.b)?);
-        if a.array.dtype != b.array.dtype || a.array.dtype == DType::I32 {
+        let optional =
+            |array: Option<_>| array.map_or(Some(None), |it| library.plain(it).map(Some));
+        let (a, b) = (library.plain(given.a)?, optional(given.b_array())?);
+        if b.as_ref().is_some_and(|b| b.array.dtype != a.array.dtype) || a.array.dtype == DType::I32
+        {
             return None;
         }
-        let bias = given.bias.map_or(Some(None), |bias| library.plain(bias).map(Some))?;
-        let out = given.out.map_or(Some(None), |out| library.plain_output(out).map(Some))?;
-        Some(Self { a, b, bias, out, dtype: given.out_dtype, rounded: None, are_plain: true })
+        Some(Self {
+            a,
+            b,
+            bias: optional(given.bias)?,
+            residual: optional(given.residual)?,
+            out: given.out.map_or(Some(None), |out| library.plain_output(out).map(Some))?,
+            dtype: given.out_dtype,
+            rounded: None,
+            are_plain: true,
+        })
     }
 
     #[cold]
@@ -58,8 +98,10 @@ impl<'py> Operands<'py> {
         reproducible: bool,
     ) -> PyResult<Self> {
         let arrays = PyDict::new(given.a.py());
-        let Given { a, b, bias, out, out_dtype } = given;
-        for (role, array) in [("a", Some(a)), ("b", Some(b)), ("bias", bias), ("out", out)] {
+        let Given { a, bias, residual, out, out_dtype, .. } = given;
+        let ([a_name, b_name], b) = (given.names(), given.b_array());
+        let optional = [(b_name, b), ("bias", bias), ("residual", residual), ("out", out)];
+        for (role, array) in [(a_name, Some(a))].into_iter().chain(optional) {
             array.map(|array| arrays.set_item(role, array)).transpose()?;
         }
         let arguments = (arrays, out_dtype.map(DType::name), reproducible);
@@ -72,9 +114,10 @@ impl<'py> Operands<'py> {
             false => library.copy(&out.object, "out"),
         };
         Ok(Self {
-            a: hold("a")?,
-            b: hold("b")?,
+            a: hold(a_name)?,
+            b: b.map(|_| hold(b_name)).transpose()?,
             bias: bias.map(|_| hold("bias")).transpose()?,
+            residual: residual.map(|_| hold("residual")).transpose()?,
             out: out.map(|_| aligned(hold("out")?)).transpose()?,
             dtype: parse(dtype)?,
             rounded: parse(rounded)?,
@@ -84,11 +127,15 @@ impl<'py> Operands<'py> {
 
     /// The checks that Python words in its own way, or that a product into `c` cannot make.
     #[inline]
-    pub fn check(&self, c: &Array) -> PyResult<()> {
-        let (a, b, bias) = (&self.a.array, &self.b.array, self.bias.as_ref().map(|it| &it.array));
-        for (role, array) in [("b", Some(b)), ("bias", bias), ("out", Some(c))] {
+    pub fn check(&self, given: Given, c: &Array) -> PyResult<()> {
+        let (a, [a_name, b_name]) = (&self.a.array, given.names());
+        let [b, bias, residual] =
+            [&self.b, &self.bias, &self.residual].map(|it| Some(&it.as_ref()?.array));
+        let addends = [("bias", bias), ("residual", residual)];
+        for (role, array) in [(b_name, b), addends[0], addends[1], ("out", Some(c))] {
             if let Some(other) = array.filter(|array| array.place != a.place) {
-                let message = format!("a is on {}, but {role} is on {}", a.place, other.place);
+                let message =
+                    format!("{a_name} is on {}, but {role} is on {}", a.place, other.place);
                 return Err(PyValueError::new_err(message));
             }
         }
@@ -104,14 +151,20 @@ impl<'py> Operands<'py> {
                 only => format!("{input} inputs give {only} output, not {output}"),
             }));
         }
-        let Some(bias) = bias else { return Ok(()) };
-        if bias.axes.shape().len() != 1 {
+        if let Some(bias) = bias.filter(|bias| bias.axes.shape().len() != 1) {
             let message = format!("bias must be a vector, not {}", Tuple(bias.axes.shape()));
             return Err(PyValueError::new_err(message));
         }
-        if bias.dtype.accumulator() != output.accumulator() {
-            let message = format!("cannot add a bias of {} to an output of {output}", bias.dtype);
-            return Err(PyTypeError::new_err(message));
+        for (role, addend) in addends {
+            if let Some(it) = addend.filter(|it| it.dtype.accumulator() != output.accumulator()) {
+                let message =
+                    format!("cannot add a {role} of {} to an output of {output}", it.dtype);
+                return Err(PyTypeError::new_err(message));
+            }
+        }
+        if let Some(residual) = residual {
+            let fits = residual.axes.broadcast_to(c.axes.shape());
+            fits.map_err(|error| exception(error.context("residual")))?;
         }
         Ok(())
     }

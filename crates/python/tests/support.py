@@ -67,11 +67,12 @@ def assert_equal(actual, expected):
 
 
 # The places of a call that take an array.
-ROLES = ["a", "b", "bias", "out"]
+ROLES = ["a", "b", "bias", "residual", "out"]
 
 
 def operands(make):
     """The arrays of a call by role, each made by `make` from NumPy's, and the right result."""
     a, b, bias = integers(3, 4), integers(4, 5, seed=1), integers(5, seed=2)
-    arrays = {"a": a, "b": b, "bias": bias, "out": np.zeros((3, 5), "f4")}
-    return {role: make(array) for role, array in arrays.items()}, a @ b + bias
+    residual, out = integers(3, 5, seed=3), np.zeros((3, 5), "f4")
+    arrays = zip(ROLES, (a, b, bias, residual, out))
+    return {role: make(array) for role, array in arrays}, a @ b + bias + residual

@@ -255,6 +255,10 @@ def test_f32_inputs_give_bf16_on_request():
     [
         ("relu", lambda x: max(x, 0)),
         ("gelu", lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2),
+        (
+            "gelu_tanh",
+            lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+        ),
         ("silu", lambda x: x / (1 + math.exp(-x))),
     ],
 )
@@ -262,6 +266,16 @@ def test_bias_comes_before_the_activation(name, function):
     a, b, bias = integers(2, 3, 5), integers(5, 7, seed=1), integers(14, seed=2)[::-2]
     expected = np.vectorize(function, ["f8"])((a @ b + bias).astype("f8"))
     assert np.allclose(matmul(a, b, bias=bias, activation=name), expected, rtol=1e-5, atol=1e-5)
+
+
+@given(products(), st.data())
+def test_a_residual_has_any_strides_and_is_broadcast(recipes, data):
+    a, b, residual = (recipe.view(recipe.storage()) for recipe in recipes)
+    cuts = [data.draw(st.sampled_from([slice(None), slice(1)])) for _ in residual.shape]
+    residual = residual[(*cuts, ...)]
+    assert_equal(
+        matmul(a, b, activation="relu", residual=residual), np.maximum(a @ b, 0) + residual
+    )
 
 
 class Exporter:

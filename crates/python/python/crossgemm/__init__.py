@@ -6,6 +6,6 @@
 array([3., 7.])
 """
 
-from ._native import __version__, devices, matmul
+from ._native import Weights, __version__, devices, linear, matmul, pack, warm
 
-__all__ = ["__version__", "devices", "matmul"]
+__all__ = ["Weights", "__version__", "devices", "linear", "matmul", "pack", "warm"]

@@ -1,8 +1,19 @@
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, TypeVar, overload, type_check_only
+from typing import (
+    Any,
+    Literal,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    final,
+    overload,
+    type_check_only,
+)
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["__version__", "devices", "matmul"]
+__all__ = ["Weights", "__version__", "devices", "linear", "matmul", "pack", "warm"]
 __version__: str
 
 @type_check_only
@@ -23,7 +34,7 @@ class _Device(TypedDict):
 _Out = TypeVar("_Out", bound=NDArray[Any] | _Tensor)
 _Kind = TypeVar("_Kind", bound=_Tensor)
 _Precision: TypeAlias = Literal["native", "tf32", "reproducible"]
-_Activation: TypeAlias = Literal["none", "relu", "gelu", "silu"]
+_Activation: TypeAlias = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 
 @overload
 def matmul(
@@ -38,6 +49,8 @@ def matmul(
     beta: float = 0.0,
     bias: ArrayLike | _Tensor | None = None,
     activation: _Activation | None = None,
+    residual: ArrayLike | _Tensor | None = None,
+    batch_invariant: bool = False,
     threads: int | None = None,
     kernel: str | None = None,
 ) -> _Out: ...
@@ -54,6 +67,8 @@ def matmul(
     beta: float = 0.0,
     bias: _Tensor | None = None,
     activation: _Activation | None = None,
+    residual: _Tensor | None = None,
+    batch_invariant: bool = False,
     threads: int | None = None,
     kernel: str | None = None,
 ) -> _Kind: ...
@@ -70,7 +85,74 @@ def matmul(
     beta: float = 0.0,
     bias: ArrayLike | None = None,
     activation: _Activation | None = None,
+    residual: ArrayLike | None = None,
+    batch_invariant: bool = False,
     threads: int | None = None,
     kernel: str | None = None,
 ) -> Any: ...
+
+@final
+class Weights:
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def nbytes(self) -> int: ...
+    def dequantize(self) -> NDArray[np.float32]: ...
+
+def pack(
+    weight: ArrayLike | _Tensor, format: str | None = None, device: object = None
+) -> Weights: ...
+@overload
+def linear(
+    x: ArrayLike | _Tensor,
+    w: ArrayLike | _Tensor | Weights,
+    bias: ArrayLike | _Tensor | None = None,
+    *,
+    activation: _Activation | None = None,
+    gated: bool = False,
+    residual: ArrayLike | _Tensor | None = None,
+    precision: _Precision | None = None,
+    batch_invariant: bool = False,
+    out: _Out,
+    out_dtype: object = None,
+    backend: str | None = None,
+    threads: int | None = None,
+) -> _Out: ...
+@overload
+def linear(
+    x: _Kind,
+    w: _Tensor | Weights,
+    bias: _Tensor | None = None,
+    *,
+    activation: _Activation | None = None,
+    gated: bool = False,
+    residual: _Tensor | None = None,
+    precision: _Precision | None = None,
+    batch_invariant: bool = False,
+    out: None = None,
+    out_dtype: object = None,
+    backend: str | None = None,
+    threads: int | None = None,
+) -> _Kind: ...
+@overload
+def linear(
+    x: ArrayLike,
+    w: ArrayLike | Weights,
+    bias: ArrayLike | None = None,
+    *,
+    activation: _Activation | None = None,
+    gated: bool = False,
+    residual: ArrayLike | None = None,
+    precision: _Precision | None = None,
+    batch_invariant: bool = False,
+    out: None = None,
+    out_dtype: object = None,
+    backend: str | None = None,
+    threads: int | None = None,
+) -> Any: ...
+def warm(backend: str | None = None) -> None: ...
 def devices() -> list[_Device]: ...

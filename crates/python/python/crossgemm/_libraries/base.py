@@ -42,7 +42,10 @@ class Library(ABC):
             for role, array in given.items()
         }
         if labels := {role: it for role, array in given.items() if (it := self.labels(array))}:
-            check_labels(labels, arrays["a"].ndim, arrays["b"].ndim)
+            left = arrays[inputs(arrays)[0]]
+            check_labels(labels, left.ndim, arrays["b"].ndim if "b" in arrays else 2)
+        if len(inputs(arrays)) == 1:
+            return Prepared(arrays, dtype)
         return self.promote(arrays, dtype, reproducible)
 
     @abstractmethod
@@ -56,16 +59,20 @@ class Library(ABC):
         self.adopt(out, "out")
         return out
 
+    def adopt_weight(self, weight: Any) -> Any:
+        """The same for a weight that is about to be packed."""
+        return self.adopt(weight, "weight")
+
     def labels(self, array: Any) -> list[Label]:
         """The label of each axis, or nothing."""
         return []
 
     def promote(self, arrays: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
         """Brings both inputs to one type that holds the elements of both."""
-        a, b = arrays["a"], arrays["b"]
+        a, b = (arrays[role] for role in inputs(arrays))
         mixed = {a.dtype.name, b.dtype.name} == {"float16", "bfloat16"}
         common = multipliable(np.dtype("f4") if mixed else np.result_type(a, b), a, b)
-        arrays |= {role: self.convert(arrays[role], common) for role in "ab"}
+        arrays |= {role: self.convert(arrays[role], common) for role in inputs(arrays)}
         return Prepared(arrays, dtype)
 
     def export(self, array: Any) -> object:
@@ -92,9 +99,18 @@ class Library(ABC):
     def assign(self, out: Any, result: Any) -> None:
         """Copies `result` into `out`."""
 
+    def to_host(self, array: Any) -> Any:
+        """A copy in host memory, of this library or NumPy's."""
+        return array
+
     def stranger(self, array: object, role: str) -> TypeError:
-        like = "" if role == "a" else " like a"
+        like = {"b": " like a", "w": " like x"}.get(role, "")
         return TypeError(f"{role} must be a {self.name}{like}, not {kind_of(array)}")
+
+
+def inputs(arrays: dict[str, Any]) -> list[str]:
+    """The roles that are multiplied. Packed weights are not among a call's arrays."""
+    return [role for role in arrays if role in ("a", "b", "x", "w")]
 
 
 def kind_of(array: object) -> str:

@@ -36,3 +36,7 @@ class CuPy(Library):
     def assign(self, out: Any, result: Any) -> None:
         with out.device:
             out[...] = result
+
+    def to_host(self, array: Any) -> Any:
+        with array.device:
+            return array.get()

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from .base import DTYPES, Library, Prepared, kind_of, multipliable
+from .base import DTYPES, Library, Prepared, inputs, kind_of, multipliable
 from .labels import Label
 from .meaning import check_subclass
 
@@ -53,6 +53,11 @@ class PyTorch(Library):
         torch.autograd.graph.increment_version(out)
         return tensor
 
+    def adopt_weight(self, weight: Any) -> Any:
+        # Packing makes a copy for inference, as `detach().clone()` would.
+        with torch.no_grad():
+            return super().adopt_weight(weight)
+
     def labels(self, array: Any) -> list[Label]:
         names = getattr(array, "names", ())
         # `torch.matmul` does not compare the names of the axes that it sums over.
@@ -60,7 +65,7 @@ class PyTorch(Library):
 
     def promote(self, arrays: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
         """The result has PyTorch's type, but an integer that it cannot hold is multiplied wider."""
-        a, b, out = arrays["a"], arrays["b"], arrays.get("out")
+        (a, b), out = (arrays[role] for role in inputs(arrays)), arrays.get("out")
         common = multipliable(torch.promote_types(a.dtype, b.dtype), a, b)
         exact, integer = common, b if a.is_floating_point() else a
         if common in NARROW and not integer.is_floating_point() and integer.element_size() > 1:
@@ -68,7 +73,7 @@ class PyTorch(Library):
             # Reproducible bits depend on the inputs' type, so it stays wherever it loses nothing.
             if reproducible and torch.equal(integer.to(TYPES[common]).double(), integer.double()):
                 exact = common
-        arrays |= {role: arrays[role].to(TYPES[exact]) for role in "ab"}
+        arrays |= {role: arrays[role].to(TYPES[exact]) for role in inputs(arrays)}
         if exact == common:
             return Prepared(arrays, dtype)
 
@@ -107,6 +112,9 @@ class PyTorch(Library):
 
     def assign(self, out: Any, result: Any) -> None:
         out.copy_(result)
+
+    def to_host(self, array: Any) -> Any:
+        return array.detach().cpu()
 
 
 def active_tracer() -> str | None:

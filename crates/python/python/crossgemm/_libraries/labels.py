@@ -16,7 +16,9 @@ class Label(NamedTuple):
 def product_axes(role: str, count: int, a_axes: int, b_axes: int) -> list[str | int]:
     """What the `count` axes of an operand are in the product, last first. Batches are numbered."""
     rows, columns = ["m"] * (a_axes > 1), ["n"] * (b_axes > 1)
-    inner = {"a": ["k", *rows], "b": [*columns, "k"], "bias": ["n"]}.get(role, columns + rows)
+    left, right = ["k", *rows], [*columns, "k"]
+    known = {"a": left, "x": left, "b": right, "w": ["k", "n"], "bias": ["n"]}
+    inner = known.get(role, columns + rows)
     return [*inner, *range(count)][:count]
 
 

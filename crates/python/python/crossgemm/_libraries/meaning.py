@@ -24,6 +24,8 @@ def check_meaning(array: Any, role: str, base: type) -> None:
     kind = type(array)
     if kind is base:
         return
+    if isinstance(array, loaded_class("crossgemm", "Weights")):
+        raise TypeError(f"{role} cannot be packed weights; only the w of crossgemm.linear can")
     if isinstance(array, loaded_class("jax.core", "Tracer")):
         raise TypeError(f"{role} is a JAX tracer, which has no values; use jax.pure_callback")
     if hasattr(kind, "todense"):
