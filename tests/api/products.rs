@@ -179,6 +179,7 @@ fn the_built_in_back_ends_declare_what_the_manual_promises() {
     for library in Registry::global().libraries().iter().filter(|it| it.path().is_none()) {
         let mut promised = everywhere;
         promised.set(Features::F64, !library.name().starts_with("ascend"));
+        promised.set(Features::BATCH_INVARIANT, library.name().starts_with("ascend"));
         assert!(library.features().contains(promised), "{library:?}");
     }
 }
