@@ -126,7 +126,7 @@ impl Layout {
     }
 
     /// The smallest range of offsets that holds every element, or `None` if it overflows `isize`.
-    #[inline]
+    #[inline(always)]
     pub fn span(&self) -> Option<Range<isize>> {
         if self.is_empty() {
             return Some(0..0);
@@ -163,7 +163,8 @@ impl Layout {
         if self.is_empty() {
             return Some(0);
         }
-        self.shape.into_iter().try_fold(1, usize::checked_mul)
+        let [outer, batch, rows, cols] = self.shape;
+        outer.checked_mul(batch)?.checked_mul(rows)?.checked_mul(cols)
     }
 
     /// The strides for a message, which leaves out an outer batch of 1.
@@ -172,15 +173,22 @@ impl Layout {
     }
 
     /// Whether each axis steps over all the faster ones, which proves that no element repeats.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_unique(&self) -> bool {
-        let step = |axis: usize| self.strides[axis].unsigned_abs();
-        let clears_faster_axes = |axis: usize| {
-            let faster = (0..4).filter(|&other| (step(other), other) < (step(axis), axis));
-            let reach = faster.map(|other| step(other).saturating_mul(self.shape[other] - 1));
-            step(axis) > reach.fold(0, usize::saturating_add)
-        };
-        self.is_empty() || (0..4).all(|axis| self.shape[axis] == 1 || clears_faster_axes(axis))
+        let steps = self.strides.map(isize::unsigned_abs);
+        for axis in 0..4 {
+            let mut reach = 0usize;
+            for other in 0..4 {
+                if self.shape[other] > 1 && (steps[other], other) < (steps[axis], axis) {
+                    reach =
+                        reach.saturating_add(steps[other].saturating_mul(self.shape[other] - 1));
+                }
+            }
+            if self.shape[axis] > 1 && steps[axis] <= reach {
+                return self.is_empty();
+            }
+        }
+        true
     }
 
     /// The same elements, with the free stride of each length-1 axis set as in a dense matrix.

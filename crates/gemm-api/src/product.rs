@@ -171,8 +171,14 @@ impl<'a> Product<'a> {
     /// Every view of the product. Code that goes by this list cannot drop one.
     #[inline(always)]
     pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> {
-        let required = [(Role::A, &self.a), (Role::B, &self.b), (Role::C, &self.c)];
-        let optional = [(Role::Bias, &self.bias), (Role::Residual, &self.residual)].into_iter();
-        required.into_iter().chain(optional.filter_map(|(role, view)| Some((role, view.as_ref()?))))
+        let Self { a, b, c, bias, residual, .. } = self;
+        let views = [
+            (Role::A, Some(a)),
+            (Role::B, Some(b)),
+            (Role::C, Some(c)),
+            (Role::Bias, bias.as_ref()),
+            (Role::Residual, residual.as_ref()),
+        ];
+        views.into_iter().filter_map(|(role, view)| Some((role, view?)))
     }
 }

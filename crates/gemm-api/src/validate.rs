@@ -13,37 +13,49 @@ const MAX_INT8_K: usize = (1 << 17) - 1;
 #[inline(always)]
 pub(crate) fn product<'a>(product: &Product<'a>) -> Result<Spec<'a>> {
     let Product { a, b, c, .. } = product;
-    let (mut right, mut bias) = (operand(b)?, product.bias.as_ref().map(operand).transpose()?);
-    let (mut up, mut up_bias) = (None, None);
-    if product.gated {
-        up = Some(second_half(&mut right, Role::B, c.layout)?);
-        up_bias = bias.as_mut().map(|bias| second_half(bias, Role::Bias, c.layout)).transpose()?;
-    }
-    let spec = Spec::from_operands(operand(a)?, right, operand(c)?)?;
-    let mut spec = options(spec, product)
+    let (left, mut right, output) = (operand(a)?, operand(b)?, operand(c)?);
+    let up = if product.gated { Some(second_half(&mut right, Role::B, c.layout)?) } else { None };
+    operands(&left, &right, &output)?;
+    let mut spec = options(Spec::unchecked(left, right, output), product)
         .with_batch_invariant(product.batch_invariant)
         .with_kernel(product.kernel)
         .with_stream(product.stream.map_or(0, |stream| stream.raw()));
-    if let Some(bias) = bias {
-        spec = spec.with_bias(bias)?;
+    let mut up_bias = None;
+    if let Some(view) = &product.bias {
+        let mut vector = operand(view)?;
+        if product.gated {
+            up_bias = Some(second_half(&mut vector, Role::Bias, c.layout)?);
+        }
+        bias(vector, &spec)?;
+        spec.set(Role::Bias, vector);
     }
     if let Some(up) = up {
         spec = spec.with_up(up, up_bias)?;
     }
-    if let Some(residual) = &product.residual {
-        spec = spec.with_residual(operand(residual)?)?;
+    if let Some(view) = &product.residual {
+        spec = spec.with_residual(operand(view)?)?;
     }
     if c.dtype == DType::I32 {
         integer_options(spec.k(), [product.alpha, product.beta], product.activation)?;
     }
     // Only a raw view can share memory with another.
-    for (role, input) in product.views().filter(|(_, input)| input.raw || c.raw) {
-        let is_c = role == Role::C || (role == Role::Residual && spec.adds_in_place());
-        if !is_c && spec.reads(role) && collide(input, c) {
+    if product.views().any(|(_, view)| view.raw) {
+        apart(product, &spec)?;
+    }
+    Ok(spec)
+}
+
+/// Refuses an input that may share memory with the output.
+fn apart(product: &Product, spec: &Spec) -> Result<()> {
+    for (role, input) in
+        product.views().filter(|(role, it)| *role != Role::C && (it.raw || product.c.raw))
+    {
+        let allowed = || !spec.reads(role) || (role == Role::Residual && spec.adds_in_place());
+        if collide(input, &product.c) && !allowed() {
             return Err(overlap_error(role.row().name));
         }
     }
-    Ok(spec)
+    Ok(())
 }
 
 /// Leaves the gate's columns in `whole`, a gated product's B or bias, and returns those of up.

@@ -41,7 +41,7 @@ unsafe impl Sync for View<'_> {}
 
 impl<'a> View<'a> {
     /// A view whose first element is `offset` elements into `memory`, checked against its bounds.
-    #[inline]
+    #[inline(always)]
     pub fn within(
         memory: *mut [u8],
         place: Place<'a>,
@@ -62,7 +62,7 @@ impl<'a> View<'a> {
     }
 
     /// A view whose bounds the caller vouches for.
-    #[inline]
+    #[inline(always)]
     fn at(first: *mut u8, place: Place<'a>, dtype: DType, layout: Layout) -> Result<Self> {
         if !layout.is_empty() && (first.is_null() || first.addr() & (dtype.size() - 1) != 0) {
             return Err(Error::invalid(format!("{first:p} is not an aligned {dtype} address")));
@@ -70,7 +70,7 @@ impl<'a> View<'a> {
         Self::at_any_address(first, place, dtype, layout)
     }
 
-    #[inline]
+    #[inline(always)]
     fn at_any_address(
         first: *mut u8,
         place: Place<'a>,
@@ -118,15 +118,17 @@ impl<'a> View<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn writable(self) -> Result<Self> {
-        if self.layout.is_unique() {
-            return Ok(self);
-        }
-        let (layout, strides) = (self.layout, self.layout.shown_strides());
-        let message = format!("a {layout} output with strides {strides:?} may overlap itself");
-        Err(Error::new(ErrorKind::Overlap, message))
+        if self.layout.is_unique() { Ok(self) } else { Err(overlaps_itself(self.layout)) }
     }
+}
+
+#[cold]
+fn overlaps_itself(layout: Layout) -> Error {
+    let strides = layout.shown_strides();
+    let message = format!("a {layout} output with strides {strides:?} may overlap itself");
+    Error::new(ErrorKind::Overlap, message)
 }
 
 #[cold]
@@ -172,13 +174,13 @@ macro_rules! view_methods {
     ($view:ident, $check:expr, $access:literal, $pointer:ident, $($mut:tt)?) => {
         impl<'a, T: Element> $view<'a, T> {
             /// A view whose element (0, 0, 0) is `data[0]`.
-            #[inline]
+            #[inline(always)]
             pub fn new(data: &'a $($mut)? [T], layout: Layout) -> Result<Self> {
                 Self::at_offset(data, 0, layout)
             }
 
             /// A view whose element (0, 0, 0) is `data[offset]`, as negative strides need.
-            #[inline]
+            #[inline(always)]
             pub fn at_offset(data: &'a $($mut)? [T], offset: usize, layout: Layout) -> Result<Self> {
                 let bytes = size_of_val(data);
                 let memory = std::ptr::slice_from_raw_parts_mut(data as *$pointer [T] as _, bytes);

@@ -68,12 +68,13 @@ impl Spec<'_> {
         };
         needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
         needs.set(Features::BATCH_INVARIANT, self.batch_invariant());
-        for (role, operand) in self.operands() {
+        // Unlike a `for` loop, this is unrolled.
+        self.operands().for_each(|(role, operand)| {
             needs |= role.row().feature;
             if operand.is_misaligned() {
                 needs |= Features::UNALIGNED;
             }
-        }
+        });
         needs
     }
 }

@@ -11,12 +11,18 @@ const BATCH: usize = 1;
 const ROWS: usize = 2;
 const COLS: usize = 3;
 
+impl Operand {
+    #[inline]
+    fn varies(&self, role: Role) -> [bool; 4] {
+        let ([rows, cols], strides) = (role.row().sides, self.layout.strides);
+        [strides[OUTER] != 0, strides[BATCH] != 0, rows == Side::M, cols == Side::N]
+    }
+}
+
 impl Spec<'_> {
     /// For each axis of [`Spec::extent`], whether a step along it meets other elements of `role`.
     pub fn varies(&self, role: Role) -> [bool; 4] {
-        let Some(operand) = self.operand(role) else { return [false; 4] };
-        let ([rows, cols], strides) = (role.row().sides, operand.layout.strides);
-        [strides[OUTER] != 0, strides[BATCH] != 0, rows == Side::M, cols == Side::N]
+        self.operand(role).map_or([false; 4], |operand| operand.varies(role))
     }
 
     /// The call that computes one box of C, given as a range on each axis of [`Spec::extent`]. It
@@ -32,7 +38,7 @@ impl Spec<'_> {
             |(range, len): (&Range<usize>, usize)| range.start <= range.end && range.end <= len;
         assert!(ranges.iter().zip(whole).all(within), "{ranges:?} is not within {whole:?}");
         self.reshaped(ranges.each_ref().map(Range::len), |role, operand| {
-            let varies = self.varies(role);
+            let varies = operand.varies(role);
             for axis in (0..4).filter(|&axis| varies[axis] && ranges[axis].len() < whole[axis]) {
                 assert!(operand.memory != Memory::Packed, "packed weights cannot be cut");
                 let step = operand.layout.strides[axis].wrapping_mul(operand.dtype.size() as isize);
@@ -46,24 +52,27 @@ impl Spec<'_> {
     /// that shares B joins m, one that shares A joins n, and the outer batch joins the inner one.
     #[inline]
     pub(crate) fn folded(&self) -> Option<Self> {
-        if self.is_empty() || (self.outer_batch() == 1 && self.batch() == 1) {
+        let shares_an_input =
+            || self.a().layout.batch_stride() == 0 || self.b().layout.batch_stride() == 0;
+        let may_fold = self.outer_batch() > 1 || (self.batch() > 1 && shares_an_input());
+        if !may_fold || self.is_empty() {
             return None;
         }
+        let (mut spec, mut changed) = (*self, false);
         // Once one batch axis has joined a side, the other may follow it.
-        let into = |side| [(BATCH, side), (OUTER, side), (BATCH, side)];
-        let joins = into(ROWS).into_iter().chain(into(COLS)).chain([(OUTER, BATCH)]);
-        joins.fold(None, |spec: Option<Self>, (from, into)| {
-            spec.as_ref().unwrap_or(self).joined(from, into).or(spec)
-        })
+        for side in [ROWS, COLS] {
+            changed |= spec.join(BATCH, side) | spec.join(OUTER, side) | spec.join(BATCH, side);
+        }
+        (spec.join(OUTER, BATCH) || changed).then_some(spec)
     }
 
-    /// The call with the batch axis `from` made part of `into`, if every operand is evenly spaced
-    /// along the two.
-    fn joined(&self, from: usize, into: usize) -> Option<Self> {
+    /// Makes the batch axis `from` part of `into` if every operand is evenly spaced along the two,
+    /// and tells whether it did.
+    fn join(&mut self, from: usize, into: usize) -> bool {
         let mut extent = self.extent();
         let (outside, inside) = (extent[from], extent[into]);
         let is_even = |(role, operand): (Role, Operand)| {
-            let (varies, strides) = (self.varies(role), operand.layout.strides);
+            let (varies, strides) = (operand.varies(role), operand.layout.strides);
             if operand.memory == Memory::Packed && (varies[from] || varies[into]) {
                 false
             } else if into == BATCH || varies[into] {
@@ -74,15 +83,19 @@ impl Spec<'_> {
         };
         // A row's bits may depend on n.
         let alters_bits = into == COLS && self.batch_invariant();
-        if outside == 1 || alters_bits || !self.operands().all(is_even) {
-            return None;
+        let Some(both) = outside.checked_mul(inside).filter(|_| outside > 1 && !alters_bits) else {
+            return false;
+        };
+        if !self.operands().all(is_even) {
+            return false;
         }
-        (extent[from], extent[into]) = (1, outside.checked_mul(inside)?);
-        Some(self.reshaped(extent, |role, operand| {
-            if inside == 1 && (into == BATCH || self.varies(role)[into]) {
+        (extent[from], extent[into]) = (1, both);
+        *self = self.reshaped(extent, |role, operand| {
+            if inside == 1 && (into == BATCH || operand.varies(role)[into]) {
                 operand.layout.strides[into] = operand.layout.strides[from];
             }
-        }))
+        });
+        true
     }
 
     /// The same call with the shorter batch axis outside, where that is possible.
@@ -96,10 +109,13 @@ impl Spec<'_> {
 
     /// The call with another extent, and each operand's address and strides as `adjust` leaves them.
     fn reshaped(&self, extent: [usize; 4], adjust: impl Fn(Role, &mut Operand)) -> Self {
-        self.operands().fold(self.with_extent(extent), |spec, (role, mut operand)| {
+        let mut spec = *self;
+        spec.set_extent(extent);
+        for (role, mut operand) in self.operands() {
             adjust(role, &mut operand);
             operand.layout.shape = spec.shape(role);
-            spec.with_operand(role, operand)
-        })
+            spec.set(role, operand);
+        }
+        spec
     }
 }

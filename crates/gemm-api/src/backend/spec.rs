@@ -51,18 +51,21 @@ impl<'a> Spec<'a> {
         let alpha = if k == 0 { 0.0 } else { 1.0 };
         // SAFETY: zeros are null pointers and absent options.
         let raw = abi::Problem { size, k, alpha, ..unsafe { std::mem::zeroed() } };
-        let spec = Self(raw, PhantomData).with_extent(c.layout.shape);
-        spec.with_operand(Role::A, a).with_operand(Role::B, b).with_operand(Role::C, c)
+        let mut spec = Self(raw, PhantomData);
+        spec.set_extent(c.layout.shape);
+        spec.set(Role::A, a);
+        spec.set(Role::B, b);
+        spec.set(Role::C, c);
+        spec
     }
 
     /// Sets the lengths of C's axes, and leaves the operands to the caller.
     #[inline(always)]
-    pub(super) fn with_extent(mut self, extent: [usize; 4]) -> Self {
+    pub(super) fn set_extent(&mut self, extent: [usize; 4]) {
         let [outer, batch, m, n] = extent.map(|len| len as u64);
         // In the C structure an outer batch of 0 stands for one axis, so the batch says "empty".
         self.0.outer_batch = if outer > 1 { outer } else { 0 };
         (self.0.batch, self.0.m, self.0.n) = (if outer == 0 { 0 } else { batch }, m, n);
-        self
     }
 
     /// Puts `operand` in the place of `role`, such as a copy of it in other memory. It must have
@@ -70,6 +73,13 @@ impl<'a> Spec<'a> {
     #[inline(always)]
     #[must_use]
     pub fn with_operand(mut self, role: Role, operand: Operand) -> Self {
+        self.set(role, operand);
+        self
+    }
+
+    /// [`Spec::with_operand`] in place: moving a spec takes as long as checking it.
+    #[inline(always)]
+    pub(crate) fn set(&mut self, role: Role, operand: Operand) {
         let (raw, outer_stride) = operand.to_abi();
         let (place, outer_place) = fields!(role, &mut self.0);
         *place = raw;
@@ -77,7 +87,6 @@ impl<'a> Spec<'a> {
             Some(outer_place) => *outer_place = outer_stride,
             None => place.row_stride = 0,
         }
-        self
     }
 
     /// Borrows a descriptor that came through the C table, if this release knows all its codes.
@@ -145,8 +154,8 @@ impl<'a> Spec<'a> {
             outer_stride.into_iter().for_each(|stride| *stride = 0);
         }
         self.0.beta = 0.0;
-        let plain = self.with_extent(sums.layout.shape).with_activation(Activation::None);
-        plain.with_operand(Role::C, sums)
+        self.set_extent(sums.layout.shape);
+        self.with_activation(Activation::None).with_operand(Role::C, sums)
     }
 
     /// Asks that the bits of a row depend on nothing but that row and the weights.
