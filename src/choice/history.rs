@@ -18,14 +18,14 @@ const SETTLING_SECONDS: f64 = 1.6e-2;
 
 /// An estimate that is not yet measured counts as this share of itself, so that a close rival of
 /// the chosen device gets its turn to be timed.
-const BENEFIT_OF_DOUBT: f64 = 0.6;
+const EXPLORATION_FACTOR: f64 = 0.6;
 
-/// A device that fails rests for the shortest of these times, and twice as long after each further
+/// A device that fails is passed over for the shortest of these times, and twice as long after each further
 /// failure, up to the longest.
-const REST: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(64);
+const BACKOFF: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(64);
 
-/// A rest also lasts this many times as long as the failed call, which bounds the time lost.
-const REST_PER_LOSS: u32 = 20;
+/// A backoff also lasts this many times as long as the failed call, which bounds the time lost.
+const BACKOFF_PER_LOSS: u32 = 20;
 
 /// A decline that is this quick speaks of the call and not of the device, which stays in use.
 const QUICK_DECLINE: Duration = Duration::from_millis(10);
@@ -41,14 +41,14 @@ struct Records {
     /// Seconds of all the calls that were timed.
     spent: f64,
     /// Per device, the seconds lost by avoiding its start-up.
-    forgone: HashMap<&'static str, f64>,
+    startup_credit: HashMap<&'static str, f64>,
     corrections: HashMap<Class, Correction>,
     /// The devices whose last call failed.
-    rests: HashMap<&'static str, Rest>,
+    backoffs: HashMap<&'static str, Backoff>,
 }
 
 #[derive(Debug)]
-struct Rest {
+struct Backoff {
     until: Instant,
     length: Duration,
     cause: Error,
@@ -111,25 +111,25 @@ impl History {
             let Some((device, estimate)) = verdict.able() else { return f64::INFINITY };
             let factor = match records.corrections.get(&class(spec, device)) {
                 Some(&Correction::Fixed(ratio)) => ratio,
-                _ => BENEFIT_OF_DOUBT,
+                _ => EXPLORATION_FACTOR,
             };
-            let credit = records.forgone.get(device.name()).unwrap_or(&0.0);
+            let credit = records.startup_credit.get(device.name()).unwrap_or(&0.0);
             (estimate.seconds() * factor + (estimate.startup_seconds() - credit).max(0.0))
                 .min(f64::MAX)
         };
         verdicts.sort_by(|x, y| cost(x).total_cmp(&cost(y)));
     }
 
-    /// Rules out the devices that rest, and puts them last, unless no other can take the call.
-    pub fn pass_over_resting(&self, verdicts: &mut [Verdict]) {
-        let Some(records) = self.records().filter(|it| !it.rests.is_empty()) else { return };
+    /// Rules out the devices in backoff, and puts them last, unless no other can take the call.
+    pub fn apply_backoff(&self, verdicts: &mut [Verdict]) {
+        let Some(records) = self.records().filter(|it| !it.backoffs.is_empty()) else { return };
         let now = Instant::now();
-        let rest = |verdict: &Verdict| {
-            records.rests.get(verdict.device()?.name()).filter(|rest| rest.until > now)
+        let backoff = |verdict: &Verdict| {
+            records.backoffs.get(verdict.device()?.name()).filter(|backoff| backoff.until > now)
         };
-        if verdicts.iter().any(|verdict| verdict.able().is_some() && rest(verdict).is_none()) {
+        if verdicts.iter().any(|verdict| verdict.able().is_some() && backoff(verdict).is_none()) {
             for verdict in verdicts.iter_mut() {
-                if let Some(Rest { until, cause, .. }) = rest(verdict) {
+                if let Some(Backoff { until, cause, .. }) = backoff(verdict) {
                     let left = (*until - now).as_secs_f64();
                     let why = format!("{cause}; it is tried again in {left:.1} s");
                     verdict.rule_out(Error::new(cause.kind(), why));
@@ -139,24 +139,25 @@ impl History {
         }
     }
 
-    /// Notes that `device` failed a call after `lost`, and lets it rest.
+    /// Notes that `device` failed a call after `lost`, and begins its backoff.
     pub fn record_failure(&self, device: Device, cause: &Error, lost: Duration) {
         if cause.kind() == ErrorKind::Unsupported && lost < QUICK_DECLINE {
             return;
         }
         let Some(mut records) = self.records() else { return };
-        let doubled = records.rests.get(device.name()).map(|last| 2 * last.length);
-        let length = doubled.unwrap_or(*REST.start()).min(*REST.end()).max(REST_PER_LOSS * lost);
-        let rest = Rest { until: Instant::now() + length, length, cause: cause.clone() };
-        records.rests.insert(device.name(), rest);
+        let doubled = records.backoffs.get(device.name()).map(|last| 2 * last.length);
+        let length =
+            doubled.unwrap_or(*BACKOFF.start()).min(*BACKOFF.end()).max(BACKOFF_PER_LOSS * lost);
+        let backoff = Backoff { until: Instant::now() + length, length, cause: cause.clone() };
+        records.backoffs.insert(device.name(), backoff);
     }
 
-    /// Ends every rest, and returns how long the longest was to be.
+    /// Ends every backoff, and returns how long the longest was to be.
     #[cfg(test)]
-    pub fn end_rests(&self) -> Option<Duration> {
+    pub fn end_backoffs(&self) -> Option<Duration> {
         let mut records = self.records()?;
-        records.rests.values_mut().for_each(|rest| rest.until = Instant::now());
-        records.rests.values().map(|rest| rest.length).max()
+        records.backoffs.values_mut().for_each(|backoff| backoff.until = Instant::now());
+        records.backoffs.values().map(|backoff| backoff.length).max()
     }
 
     /// Notes that the call took `seconds` on `device`, which was preferred to `rivals`.
@@ -170,14 +171,15 @@ impl History {
     ) {
         let Some(mut records) = self.records() else { return };
         records.spent += seconds;
-        records.rests.remove(device.name());
+        records.backoffs.remove(device.name());
         if estimate.startup_seconds() > 0.0 {
-            records.forgone.remove(device.name());
+            records.startup_credit.remove(device.name());
             return;
         }
         for (rival, theirs) in rivals.iter().filter_map(Verdict::able) {
             if theirs.startup_seconds() > 0.0 && theirs.seconds() < seconds {
-                *records.forgone.entry(rival.name()).or_default() += seconds - theirs.seconds();
+                *records.startup_credit.entry(rival.name()).or_default() +=
+                    seconds - theirs.seconds();
             }
         }
         if estimate.seconds().is_normal() {

@@ -5,7 +5,7 @@
 //! run never pays it and a long one loses no more than that cost again.
 //!
 //! A call that fails moves on to the next device if its C is still of use. The device that failed
-//! then rests for a while, so that a full card costs little and is used again once it has room.
+//! then gets an exponential backoff, so that a full card costs little and is used again once it has room.
 
 mod history;
 #[cfg(test)]
@@ -105,7 +105,7 @@ impl Chooser {
             return launch(device);
         }
         let mut failures: Vec<(Device, Error)> = Vec::new();
-        // The last resort is to look for every back end, and to ask the devices that rest.
+        // The last resort is to look for every back end, and to ask the devices in backoff.
         for last_resort in [false, true] {
             let verdicts =
                 if last_resort { self.rank(spec, f64::INFINITY) } else { self.rank_now(spec) };
@@ -193,23 +193,23 @@ impl Chooser {
         self.libraries.iter().filter(allowed).flat_map(|&library| open_devices(library)).collect()
     }
 
-    /// The verdicts as things stand: without slow probes, and without the devices that rest.
+    /// The verdicts as things stand: without slow probes, and without the devices in backoff.
     fn rank_now(&self, spec: &Spec) -> Vec<Verdict> {
         let mut verdicts = self.rank(spec, self.history.spent());
-        self.history.pass_over_resting(&mut verdicts);
+        self.history.apply_backoff(&mut verdicts);
         verdicts
     }
 
     /// A verdict on every device, cheapest first.
-    fn rank(&self, spec: &Spec, patience: f64) -> Vec<Verdict> {
-        let mut verdicts = self.ask(spec, patience);
+    fn rank(&self, spec: &Spec, probe_budget: f64) -> Vec<Verdict> {
+        let mut verdicts = self.ask(spec, probe_budget);
         self.history.sort(spec, &mut verdicts);
         verdicts
     }
 
     /// A verdict on every device. A back end is not probed if that would take longer than
-    /// `patience` and this call together.
-    fn ask(&self, spec: &Spec, patience: f64) -> Vec<Verdict> {
+    /// `probe_budget` and this call together.
+    fn ask(&self, spec: &Spec, probe_budget: f64) -> Vec<Verdict> {
         let mut verdicts = Vec::new();
         let mut best = f64::INFINITY;
         for &library in &self.libraries {
@@ -218,7 +218,7 @@ impl Chooser {
                 verdicts.push(passed("runs only when asked for by name"));
             } else if self.forbid_cpu && library.name() == HOST {
                 verdicts.push(passed("CROSSGEMM_REQUIRE_ACCELERATOR forbids it"));
-            } else if library.probe_seconds().is_some_and(|seconds| seconds > patience + best) {
+            } else if library.probe_seconds().is_some_and(|seconds| seconds > probe_budget + best) {
                 verdicts
                     .push(passed("not looked for yet: that takes longer than all the work so far"));
             } else {

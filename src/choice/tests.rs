@@ -170,7 +170,7 @@ fn a_call_moves_only_while_its_c_is_of_use() {
 }
 
 #[test]
-fn a_full_device_rests_ever_longer_and_is_used_again_once_it_has_room() {
+fn a_full_device_backs_off_ever_longer_and_is_used_again_once_it_has_room() {
     let full = model!(
         FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory),
         FAILURES: usize = 8,
@@ -186,14 +186,14 @@ fn a_full_device_rests_ever_longer_and_is_used_again_once_it_has_room() {
             assert!(verdicts[0].starts_with("cpu:0: chosen"));
             assert!(verdicts[1].starts_with("gpu:0: will not; it is tried again in "));
         }
-        assert!(chooser.history.end_rests().unwrap() >= Duration::from_secs(seconds));
+        assert!(chooser.history.end_backoffs().unwrap() >= Duration::from_secs(seconds));
     }
     assert_eq!(run(&chooser, LARGE).unwrap(), "gpu:0");
-    assert_eq!(chooser.history.end_rests(), None);
+    assert_eq!(chooser.history.end_backoffs(), None);
 }
 
 #[test]
-fn without_the_cpu_a_full_device_keeps_its_error_and_never_rests() {
+fn without_the_cpu_a_full_device_keeps_its_error_and_is_asked_again() {
     let full = model!(
         FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory),
         FAILURES: usize = 1,
@@ -213,7 +213,7 @@ fn a_slow_decline_is_not_repeated_on_every_call() {
         model!(FAILS: Option<ErrorKind> = Some(ErrorKind::Unsupported), MILLISECONDS: u64 = 100);
     let chooser = among(&[host(), slow], false);
     assert_eq!(run(&chooser, LARGE).unwrap(), "cpu:0");
-    assert!(chooser.history.end_rests().unwrap() >= Duration::from_secs(2));
+    assert!(chooser.history.end_backoffs().unwrap() >= Duration::from_secs(2));
 }
 
 #[test]

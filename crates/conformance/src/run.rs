@@ -45,19 +45,19 @@ pub(crate) struct Runner<'a> {
     observe: &'a (dyn Fn(Event) + Sync),
     tallies: Mutex<Vec<KernelOutcome>>,
     /// Held during a call. It names the call after which the device stopped answering, if any.
-    turn: Mutex<Option<Failure>>,
+    call_lock: Mutex<Option<Failure>>,
     lost: AtomicBool,
 }
 
 impl<'a> Runner<'a> {
     pub fn new(device: Device, kernels: &'a [String], observe: &'a (dyn Fn(Event) + Sync)) -> Self {
         let tallies = Mutex::new(kernels.iter().map(|name| KernelOutcome::new(name)).collect());
-        Self { device, kernels, observe, tallies, turn: Mutex::new(None), lost: false.into() }
+        Self { device, kernels, observe, tallies, call_lock: Mutex::new(None), lost: false.into() }
     }
 
     /// The tallies, and the failure that ended the run early.
     pub fn finish(self) -> (Vec<KernelOutcome>, Option<Failure>) {
-        (std::mem::take(&mut lock(&self.tallies)), lock(&self.turn).take())
+        (std::mem::take(&mut lock(&self.tallies)), lock(&self.call_lock).take())
     }
 
     /// Runs `cases` on up to `jobs` threads, this one among them.
@@ -153,8 +153,8 @@ impl<'a> Runner<'a> {
     }
 
     fn launch(&self, name: &str, trial: &mut Trial, kernel: &str) -> Result<&'static str, Miss> {
-        let mut turn = lock(&self.turn);
-        if turn.is_some() {
+        let mut call_lock = lock(&self.call_lock);
+        if call_lock.is_some() {
             return Err(Miss::Failed("the device is lost".to_owned()));
         }
         (self.observe)(Event::Running { case: name, kernel });
@@ -168,7 +168,7 @@ impl<'a> Runner<'a> {
                     let group = name.split('/').next().unwrap_or_default();
                     lock(&self.tallies)[index].fail(group, failure.clone());
                 }
-                *turn = Some(failure);
+                *call_lock = Some(failure);
                 self.lost.store(true, Ordering::Relaxed);
             }
         }
@@ -180,7 +180,7 @@ impl<'a> Runner<'a> {
             Ok(()) => lock(&self.tallies)[kernel].pass(group),
             Err(Miss::Declined(error)) => lock(&self.tallies)[kernel].decline(group, &error),
             // Whatever fails on a lost device says nothing about this kernel.
-            Err(Miss::Failed(_)) if lock(&self.turn).is_some() => {}
+            Err(Miss::Failed(_)) if lock(&self.call_lock).is_some() => {}
             Err(Miss::Failed(message)) => {
                 let failure = Failure::new(&self.kernels[kernel], case, &message);
                 (self.observe)(Event::Failed(&failure));

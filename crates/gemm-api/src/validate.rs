@@ -135,7 +135,7 @@ fn options<'a>(spec: Spec<'a>, product: &Product<'a>) -> Spec<'a> {
 #[inline]
 fn operand(view: &View) -> Result<Operand> {
     let memory = match view.place {
-        Place::Host | Place::Kept(_) => Memory::Host,
+        Place::Host | Place::HostResident(_) => Memory::Host,
         Place::Device(..) => Memory::Device,
         Place::Packed(_, whole) if *whole == view.layout => Memory::Packed,
         Place::Packed(..) => return Err(Error::invalid("weights cannot be sliced or transposed")),
@@ -298,7 +298,8 @@ fn may_overlap(input: &View, output: &View) -> bool {
     if packed || input.layout.is_empty() || output.layout.is_empty() {
         return false;
     }
-    let memory = |view: &View| view.device().filter(|_| !matches!(view.place, Place::Kept(_)));
+    let memory =
+        |view: &View| view.device().filter(|_| !matches!(view.place, Place::HostResident(_)));
     if memory(input) != memory(output) {
         return false;
     }

@@ -11,7 +11,7 @@ use crate::{DType, Device, Dynamic, Element, Error, ErrorKind, Layout, Result};
 pub(crate) enum Place<'a> {
     Host,
     /// Host memory that a device without memory of its own keeps as a resident matrix.
-    Kept(Device),
+    HostResident(Device),
     /// Device memory. A caller's own pointer has no record of the streams that use it.
     Device(Device, Option<&'a Usage>),
     /// Weights in the back end's own format, with the layout that they were packed from.
@@ -103,7 +103,7 @@ impl<'a> View<'a> {
     pub fn device(&self) -> Option<Device> {
         match self.place {
             Place::Host | Place::Oversized => None,
-            Place::Kept(device) | Place::Device(device, _) | Place::Packed(device, _) => {
+            Place::HostResident(device) | Place::Device(device, _) | Place::Packed(device, _) => {
                 Some(device)
             }
         }
@@ -222,7 +222,7 @@ macro_rules! view_methods {
                 let place = match device {
                     None => Place::Host,
                     Some(device) if device.has_memory() => Place::Device(device, None),
-                    Some(device) => Place::Kept(device),
+                    Some(device) => Place::HostResident(device),
                 };
                 let view = View::at(first as _, place, dtype, layout).and_then($check)?;
                 Ok(Self::wrap(View { raw: true, ..view }))

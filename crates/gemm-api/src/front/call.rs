@@ -9,12 +9,12 @@ use crate::{Error, Facts, Result, Value};
 
 /// A back end's handle. The ABI lets any thread use it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shared(pub abi::Handle);
+pub(super) struct SendHandle(pub abi::Handle);
 
 // SAFETY: the header requires every handle to be usable from any thread.
-unsafe impl Send for Shared {}
+unsafe impl Send for SendHandle {}
 // SAFETY: as above, and from several at once.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for SendHandle {}
 
 /// Gives `function` a message buffer and turns its status into a result that names `who` failed.
 #[inline]

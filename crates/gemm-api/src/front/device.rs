@@ -4,7 +4,7 @@ use std::fmt;
 
 use once_cell::race::OnceBool;
 
-use super::call::{Shared, call, call_for_facts, call_with_sink};
+use super::call::{SendHandle, call, call_for_facts, call_with_sink};
 use super::storage::Storage;
 use super::{Library, compose, gate, stream};
 use crate::abi::{self, Handle, Str, Table};
@@ -26,7 +26,7 @@ struct Open {
     library: Library,
     ordinal: usize,
     name: String,
-    engine: Shared,
+    engine: SendHandle,
     has_memory: OnceBool,
 }
 
@@ -38,7 +38,7 @@ impl Device {
             // SAFETY: the ordinal is below the back end's own count.
             call(&name, |message| unsafe { open(ordinal as u32, &mut engine, message) })?;
         }
-        let (engine, has_memory) = (Shared(engine), OnceBool::new());
+        let (engine, has_memory) = (SendHandle(engine), OnceBool::new());
         let open = Box::leak(Box::new(Open { library, ordinal, name, engine, has_memory }));
         Ok(Self { open, precision: Precision::Native, threads: 0 })
     }

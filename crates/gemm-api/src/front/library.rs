@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use once_cell::race::OnceBox;
 
 use super::call::{call, call_for_facts, call_with_sink};
-use super::start::Start;
+use super::once::InitOnce;
 use super::{Device, gate, loader};
 use crate::abi::{self, Str, Table};
 use crate::backend::{Backend, Features, Spec};
@@ -23,7 +23,7 @@ struct Loaded {
     source: Source,
     table: Table,
     path: Option<PathBuf>,
-    devices: Start<Vec<Start<Device>>>,
+    devices: InitOnce<Vec<InitOnce<Device>>>,
     next: OnceBox<Loaded>,
 }
 
@@ -74,7 +74,7 @@ impl Library {
         let mut link = &LOADED;
         loop {
             let loaded = link.get_or_init(|| {
-                let (path, devices, next) = (path.clone(), Start::new(), OnceBox::new());
+                let (path, devices, next) = (path.clone(), InitOnce::new(), OnceBox::new());
                 Box::new(Loaded { source, table, path, devices, next })
             });
             if loaded.source == source {
@@ -129,7 +129,7 @@ impl Library {
         self.0.devices.get().is_some_and(Result::is_ok)
     }
 
-    fn slots(self) -> Result<&'static [Start<Device>]> {
+    fn slots(self) -> Result<&'static [InitOnce<Device>]> {
         let probe = || {
             let mut count = 0;
             if let Some(device_count) = self.0.table.device_count {
@@ -140,9 +140,9 @@ impl Library {
                 let message = format!("{}: reports {count} devices", self.name());
                 return Err(Error::new(ErrorKind::Unavailable, message));
             }
-            Ok((0..count).map(|_| Start::new()).collect())
+            Ok((0..count).map(|_| InitOnce::new()).collect())
         };
-        self.0.devices.get_or_run(self.name(), probe).map(Vec::as_slice)
+        self.0.devices.get_or_init(self.name(), probe).map(Vec::as_slice)
     }
 
     /// The number of devices, at least 1, or the reason that there is none.
@@ -158,7 +158,7 @@ impl Library {
             let message = format!("there is no {name}:{ordinal}; the last device is {name}:{last}");
             Error::new(ErrorKind::Unavailable, message)
         })?;
-        slot.get_or_run(self.name(), || Device::open(self, ordinal)).copied()
+        slot.get_or_init(self.name(), || Device::open(self, ordinal)).copied()
     }
 
     /// How `spec` would run on the architecture `arch`, or on a typical one. Needs no hardware.

@@ -84,7 +84,7 @@ impl<T> DeviceMatrix<T> {
     #[inline]
     fn place(&self) -> Place<'_> {
         if self.storage.is_on_host() {
-            Place::Kept(self.device())
+            Place::HostResident(self.device())
         } else {
             Place::Device(self.device(), Some(&self.usage))
         }

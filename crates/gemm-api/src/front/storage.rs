@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use super::Device;
-use super::call::{Shared, call, if_supported};
+use super::call::{SendHandle, call, if_supported};
 use crate::{Error, ErrorKind, Result};
 
 /// A cache line: the unit of storage for a device that computes on host memory.
@@ -15,9 +15,9 @@ struct Line([u8; 64]);
 #[derive(Debug)]
 pub(super) struct Storage {
     pub device: Device,
-    address: Shared,
+    address: SendHandle,
     len: usize,
-    buffer: Option<Shared>,
+    buffer: Option<SendHandle>,
 }
 
 impl Storage {
@@ -32,7 +32,7 @@ impl Storage {
             let create =
                 |text| unsafe { create(device.engine(), bytes, &mut buffer, &mut address, text) };
             if if_supported(call(device.name(), create))?.is_some() {
-                let (address, buffer) = (Shared(address), Some(Shared(buffer)));
+                let (address, buffer) = (SendHandle(address), Some(SendHandle(buffer)));
                 return Ok(Self { device, address, len, buffer });
             }
         }
@@ -41,7 +41,7 @@ impl Storage {
         let address = host_layout(len).and_then(allocate).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format!("{device}: out of memory for {len} bytes"))
         })?;
-        Ok(Self { device, address: Shared(address.as_ptr().cast()), len, buffer: None })
+        Ok(Self { device, address: SendHandle(address.as_ptr().cast()), len, buffer: None })
     }
 
     pub fn is_on_host(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Device;
-use super::call::{Shared, call, if_supported};
+use super::call::{SendHandle, call, if_supported};
 use crate::view::{Place, View};
 use crate::{Product, Result};
 
@@ -20,7 +20,7 @@ pub struct Stream {
 
 #[derive(Debug)]
 enum Origin {
-    Created(Shared),
+    Created(SendHandle),
     /// The device has no streams.
     Absent,
     /// The caller's own.
@@ -35,7 +35,7 @@ impl Device {
             // SAFETY: the engine is this table's.
             let create = |message| unsafe { create(self.engine(), &mut handle, &mut raw, message) };
             if if_supported(call(self.name(), create))?.is_some() {
-                let origin = Origin::Created(Shared(handle));
+                let origin = Origin::Created(SendHandle(handle));
                 return Ok(Stream { device: self, raw: raw as usize, origin });
             }
         }

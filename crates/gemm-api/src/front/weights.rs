@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::call::{Shared, call, if_supported};
+use super::call::{SendHandle, call, if_supported};
 use super::{Device, DeviceMatrix, aligned};
 use crate::backend::{Features, Memory, Operand, Spec};
 use crate::view::{Place, View};
@@ -21,7 +21,7 @@ enum Form<T> {
 #[derive(Debug)]
 struct Packed {
     device: Device,
-    handle: Shared,
+    handle: SendHandle,
     dtype: DType,
     layout: Layout,
 }
@@ -62,7 +62,7 @@ impl Device {
                 // These strides mark the view as whole: no transpose or slice of it has them all.
                 let layout =
                     Layout::strided(layout.rows(), layout.cols(), 0, 1).batched(layout.batch(), 1);
-                let packed = Packed { device: self, handle: Shared(handle), dtype, layout };
+                let packed = Packed { device: self, handle: SendHandle(handle), dtype, layout };
                 return Ok(Weights(Form::Packed(packed, PhantomData)));
             }
         }

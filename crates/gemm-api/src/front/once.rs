@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use crate::{Error, ErrorKind, Result};
 
 /// The outcome of a start-up, once there is one.
-pub(super) struct Start<T> {
+pub(super) struct InitOnce<T> {
     outcome: OnceLock<Result<T>>,
     /// The process that began it, or 0.
     process: AtomicU32,
 }
 
-impl<T> Start<T> {
+impl<T> InitOnce<T> {
     pub fn new() -> Self {
         Self { outcome: OnceLock::new(), process: AtomicU32::new(0) }
     }
@@ -23,7 +23,7 @@ impl<T> Start<T> {
 
     /// Runs `start`, or waits for the thread that runs it. A forked child does not have that
     /// thread, so it gets an error where it would wait for ever.
-    pub fn get_or_run(&self, who: &str, start: impl FnOnce() -> Result<T>) -> Result<&T> {
+    pub fn get_or_init(&self, who: &str, start: impl FnOnce() -> Result<T>) -> Result<&T> {
         if self.outcome.get().is_none() {
             let this = std::process::id();
             if self
