@@ -10,9 +10,9 @@
 //! # Ok::<(), crossgemm::Error>(())
 //! ```
 //!
-//! [`Product`] describes the general call, C = activation(alpha·A·B + beta·C + bias), on views with
-//! any strides. [`Device`] keeps matrices resident and makes streams. [`Registry`] tells which back
-//! ends were found.
+//! [`Product`] describes the general call, C = activation(alpha·A·B + beta·C + bias) + residual, on
+//! views with any strides. [`Device`] keeps matrices resident and makes streams. [`Registry`] tells
+//! which back ends were found.
 //!
 //! With the `ndarray` feature, that crate's arrays and views convert to and from [`MatRef`],
 //! [`MatMut`] and [`Matrix`].

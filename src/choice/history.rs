@@ -20,8 +20,8 @@ const SETTLING_SECONDS: f64 = 1.6e-2;
 /// the chosen device gets its turn to be timed.
 const EXPLORATION_FACTOR: f64 = 0.6;
 
-/// A device that fails is passed over for the shortest of these times, and twice as long after each further
-/// failure, up to the longest.
+/// A device that fails is passed over for the shortest of these times, and twice as long after each
+/// further failure, up to the longest.
 const BACKOFF: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(64);
 
 /// A backoff also lasts this many times as long as the failed call, which bounds the time lost.

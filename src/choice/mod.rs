@@ -5,7 +5,8 @@
 //! run never pays it and a long one loses no more than that cost again.
 //!
 //! A call that fails moves on to the next device if its C is still of use. The device that failed
-//! then gets an exponential backoff, so that a full card costs little and is used again once it has room.
+//! then gets an exponential backoff, so that a full card costs little and is used again once it has
+//! room.
 
 mod history;
 #[cfg(test)]
