@@ -8,10 +8,10 @@ use crossgemm_api::{DType, Error, Facts, Precision, Result};
 use crate::caches::Caches;
 use crate::isa::{self, Isa};
 use crate::job::Job;
-use crate::kit::Kit;
+use crate::kernel_set::KernelSet;
 use crate::plan::Plan;
 use crate::weights::{self, Weights};
-use crate::{nest, pool, reproducible};
+use crate::{loops, pool, reproducible};
 
 /// The back end `cpu`. Its one device is all the cores that the process may use.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +22,7 @@ pub struct Cpu;
 pub struct CpuEngine {
     supported: Vec<&'static Isa>,
     /// The choice for each input type, by its code, when no kernel is forced.
-    fastest: [Option<(&'static Isa, &'static Kit)>; 8],
+    fastest: [Option<(&'static Isa, &'static KernelSet)>; 8],
     caches: Caches,
     /// The value of `CROSSGEMM_THREADS`.
     threads: Option<usize>,
@@ -68,13 +68,13 @@ impl Backend for Cpu {
         }
         let engine = Self::open(0)?;
         let compiled: Vec<_> = isa::compiled().collect();
-        let (isa, kit) = match spec.kernel().or(arch) {
+        let (isa, set) = match spec.kernel().or(arch) {
             None => choose(&engine.supported, None, spec.a().dtype())?,
             name => choose(&compiled, name, spec.a().dtype())?,
         };
         let facts = Facts::new().with("kernel", isa.name);
-        Ok(match engine.plan(kit, spec)? {
-            Some(plan) => plan.describe(kit, facts),
+        Ok(match engine.plan(set, spec)? {
+            Some(plan) => plan.describe(set, facts),
             None => facts.with("method", "scale"),
         })
     }
@@ -94,14 +94,16 @@ fn choose(
     among: &[&'static Isa],
     name: Option<&str>,
     dtype: DType,
-) -> Result<(&'static Isa, &'static Kit)> {
+) -> Result<(&'static Isa, &'static KernelSet)> {
     let mut named = among.iter().filter(|isa| name.is_none_or(|name| name == isa.name));
-    named.find_map(|&isa| Some((isa, isa.kit(dtype)?))).ok_or_else(|| no_kernel(among, name, dtype))
+    named
+        .find_map(|&isa| Some((isa, isa.kernel_set(dtype)?)))
+        .ok_or_else(|| no_kernel(among, name, dtype))
 }
 
 #[cold]
 fn no_kernel(among: &[&Isa], name: Option<&str>, dtype: DType) -> Error {
-    let able = among.iter().filter(|isa| isa.kit(dtype).is_some());
+    let able = among.iter().filter(|isa| isa.kernel_set(dtype).is_some());
     let able = able.map(|isa| isa.name).collect::<Vec<_>>().join(", ");
     Error::unsupported(match name {
         Some(name) => format!("there is no kernel `{name}` for {dtype} here; use one of {able}"),
@@ -147,21 +149,21 @@ impl CpuEngine {
     }
 
     /// The plan for operands that may not exist; `None` if there is nothing to multiply.
-    fn plan(&self, kit: &Kit, spec: &Spec) -> Result<Option<Plan>> {
+    fn plan(&self, set: &KernelSet, spec: &Spec) -> Result<Option<Plan>> {
         check_precision(spec)?;
         if spec.is_empty() || spec.k() == 0 {
             return Ok(None);
         }
         let mut job = Job::new(spec);
         if spec.b().memory() == Memory::Packed {
-            weights::Shape::new(kit, job.k, job.n).describe(std::ptr::null_mut(), &mut job);
+            weights::Shape::new(set, job.k, job.n).describe(std::ptr::null_mut(), &mut job);
         }
         job.fold_batch();
-        Ok(Some(Plan::new(kit, self.caches, &mut job, &|| self.thread_limit(spec.threads()))))
+        Ok(Some(Plan::new(set, self.caches, &mut job, &|| self.thread_limit(spec.threads()))))
     }
 
     #[inline(always)]
-    fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static Kit)> {
+    fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static KernelSet)> {
         let dtype = spec.a().dtype();
         match (spec.kernel(), self.fastest.get(dtype as usize)) {
             (None, Some(&Some(fastest))) => Ok(fastest),
@@ -178,7 +180,7 @@ impl CpuEngine {
 
     /// Any product on host memory and packed weights.
     #[inline(never)]
-    fn multiply(&self, isa: &Isa, kit: &Kit, problem: &Problem) -> Result<()> {
+    fn multiply(&self, isa: &Isa, set: &KernelSet, problem: &Problem) -> Result<()> {
         check_memory(problem)?;
         // What `pack` is given has no rows, and safe code can pass it on to `gemm`.
         if problem.is_empty() {
@@ -186,13 +188,13 @@ impl CpuEngine {
         }
         let mut job = Job::new(problem);
         if let Some(weights) = Weights::of(problem)? {
-            weights.lend(isa, &mut job)?;
+            weights.attach(isa, &mut job)?;
         }
         job.fold_batch();
         let threads = problem.threads();
-        // SAFETY: the kit is of a supported instruction set, and the problem proves that the
+        // SAFETY: the kernel set is of a supported instruction set, and the problem proves that the
         // job's memory is valid.
-        unsafe { nest::multiply(kit, self.caches, &mut job, &|| self.thread_limit(threads)) }
+        unsafe { loops::multiply(set, self.caches, &mut job, &|| self.thread_limit(threads)) }
     }
 }
 
@@ -203,10 +205,10 @@ impl Engine for CpuEngine {
         if crossgemm_reproducible::applies(problem) {
             return self.multiply_reproducibly(problem);
         }
-        let (isa, kit) = self.kernel_for(problem)?;
-        // SAFETY: the kit is of a supported instruction set, and for the problem's type.
-        if !unsafe { nest::tiny::try_in_place(kit, problem) } {
-            self.multiply(isa, kit, problem)?;
+        let (isa, set) = self.kernel_for(problem)?;
+        // SAFETY: the kernel set is of a supported instruction set, and for the problem's type.
+        if !unsafe { loops::tiny::try_in_place(set, problem) } {
+            self.multiply(isa, set, problem)?;
         }
         Ok(isa.name)
     }
@@ -237,18 +239,18 @@ impl Engine for CpuEngine {
         if crossgemm_reproducible::applies(spec) {
             return reproducible::estimate(self, spec);
         }
-        let (_, kit) = self.kernel_for(spec)?;
+        let (_, set) = self.kernel_for(spec)?;
         let scaling = || 1e-9 * spec.batch() as f64 * spec.m() as f64 * spec.n() as f64;
-        Ok(Estimate::new(self.plan(kit, spec)?.map_or_else(scaling, |plan| plan.seconds)))
+        Ok(Estimate::new(self.plan(set, spec)?.map_or_else(scaling, |plan| plan.seconds)))
     }
 
     fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
         if problem.b().memory() != Memory::Host {
             return Err(Error::unsupported("only weights in host memory can be packed"));
         }
-        let (isa, kit) = self.kernel_for(problem)?;
-        // SAFETY: the kit is of a supported instruction set, and the problem proves B readable.
-        Ok(Box::new(unsafe { Weights::new(isa, kit, problem.b())? }))
+        let (isa, set) = self.kernel_for(problem)?;
+        // SAFETY: the kernel set is of a supported instruction set, and the problem proves B readable.
+        Ok(Box::new(unsafe { Weights::new(isa, set, problem.b())? }))
     }
 }
 

@@ -2,21 +2,21 @@
 
 use crossgemm_api::DType;
 
-use crate::kit::{FloatKits, Kit, entry, floats, integers};
+use crate::kernel_set::{FloatSets, KernelSet, entry, floats, integers};
 use crate::simd::{Plain, Singles};
 
-/// An instruction set. One that is an extension has kits only for the types that it helps.
+/// An instruction set. One that is an extension has kernel sets only for the types that it helps.
 pub struct Isa {
     pub name: &'static str,
     detect: fn() -> bool,
-    floats: Option<&'static FloatKits>,
-    i8: Option<&'static Kit>,
+    floats: Option<&'static FloatSets>,
+    i8: Option<&'static KernelSet>,
 }
 
 impl Isa {
-    /// The kit for an input type. Its kernels may run only if this came from [`supported`].
+    /// The kernel set for an input type. Its kernels may run only if this came from [`supported`].
     #[inline]
-    pub fn kit(&self, dtype: DType) -> Option<&'static Kit> {
+    pub fn kernel_set(&self, dtype: DType) -> Option<&'static KernelSet> {
         match dtype {
             DType::F16 => Some(&self.floats?.f16),
             DType::BF16 => Some(&self.floats?.bf16),
@@ -38,7 +38,7 @@ pub fn supported() -> Vec<&'static Isa> {
     compiled().filter(|isa| (isa.detect)()).collect()
 }
 
-entry!(Portable, roomy: false, #[inline(never)]);
+entry!(Portable, registers: 16, #[inline(never)]);
 
 static PORTABLE: Isa = Isa {
     name: "portable",
@@ -55,10 +55,10 @@ mod target {
     use super::{Isa, entry, floats, integers};
     use crate::simd::{Pairs, Quads};
 
-    entry!(Avx2, roomy: false, #[target_feature(enable = "avx2,fma,f16c")]);
-    entry!(Avx2Vnni, roomy: false, #[target_feature(enable = "avx2,fma,f16c,avxvnni")]);
-    entry!(Avx512, roomy: true, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")]);
-    entry!(Avx512Vnni, roomy: true, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]);
+    entry!(Avx2, registers: 16, #[target_feature(enable = "avx2,fma,f16c")]);
+    entry!(Avx2Vnni, registers: 16, #[target_feature(enable = "avx2,fma,f16c,avxvnni")]);
+    entry!(Avx512, registers: 32, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")]);
+    entry!(Avx512Vnni, registers: 32, #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")]);
 
     fn avx2() -> bool {
         has!("avx2") && has!("fma") && has!("f16c")
@@ -84,7 +84,7 @@ mod target {
             name: "avx512",
             detect: avx512,
             floats: Some(
-                &floats::<Avx512, __m512, __m512d>().with_halves::<Avx512, __m256, __m256d>(),
+                &floats::<Avx512, __m512, __m512d>().with_half_vectors::<Avx512, __m256, __m256d>(),
             ),
             i8: Some(&integers::<Avx512, Pairs<__m512i>, Pairs<__m512i>>()),
         },
@@ -111,8 +111,8 @@ mod target {
     use super::{Isa, entry, floats, integers};
     use crate::simd::{Plain, Quads, Singles};
 
-    entry!(Neon, roomy: true, #[target_feature(enable = "neon")]);
-    entry!(NeonDot, roomy: true, #[target_feature(enable = "neon,dotprod")]);
+    entry!(Neon, registers: 32, #[target_feature(enable = "neon")]);
+    entry!(NeonDot, registers: 32, #[target_feature(enable = "neon,dotprod")]);
 
     pub static ALL: &[Isa] = &[
         Isa {

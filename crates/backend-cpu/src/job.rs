@@ -3,8 +3,8 @@
 use crossgemm_api::DType;
 use crossgemm_api::backend::{Operand, Spec};
 
-use crate::grid::Grid;
-use crate::kernels::finish::Epilogue;
+use crate::kernels::epilogue::Epilogue;
+use crate::strided::Strided;
 
 /// `C = epilogue(A * B)` for each item of a batch.
 #[derive(Clone, Copy)]
@@ -13,9 +13,9 @@ pub struct Job {
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    pub a: Grid,
-    pub b: Grid,
-    pub c: Grid,
+    pub a: Strided,
+    pub b: Strided,
+    pub c: Strided,
     /// Bytes from one item to the next in A, B and C.
     pub steps: [isize; 3],
     /// If B is packed weights, the bytes between their panels. `b` is then the first panel.
@@ -29,11 +29,11 @@ unsafe impl Sync for Job {}
 
 /// The first matrix of an operand with elements of `size` bytes, and the bytes to the next.
 #[inline(always)]
-pub fn locate(operand: Operand, size: usize) -> (Grid, isize) {
+pub fn locate(operand: Operand, size: usize) -> (Strided, isize) {
     let layout = operand.layout();
     let bytes = |stride: isize| stride.wrapping_mul(size as isize);
     let (row, column) = (bytes(layout.row_stride()), bytes(layout.col_stride()));
-    (Grid { origin: operand.ptr(), row, column }, bytes(layout.batch_stride()))
+    (Strided { origin: operand.ptr(), row, column }, bytes(layout.batch_stride()))
 }
 
 impl Job {
@@ -42,7 +42,7 @@ impl Job {
         let locate = |operand: Operand| locate(operand, operand.dtype().size());
         let ((a, a_step), (b, b_step)) = (locate(spec.a()), locate(spec.b()));
         let (c, c_step) = locate(spec.c());
-        let bias = spec.bias().map(|bias| (bias.dtype(), Grid { row: 0, ..locate(bias).0 }));
+        let bias = spec.bias().map(|bias| (bias.dtype(), Strided { row: 0, ..locate(bias).0 }));
         let (alpha, beta, activation) = (spec.alpha(), spec.beta(), spec.activation());
         Self {
             batch: spec.batch(),
@@ -66,7 +66,7 @@ impl Job {
         if self.batch == 1 || b_step != 0 {
             return;
         }
-        let follows = |grid: Grid, step| grid.row.checked_mul(self.m as isize) == Some(step);
+        let follows = |matrix: Strided, step| matrix.row.checked_mul(self.m as isize) == Some(step);
         if self.m == 1 {
             (self.a.row, self.c.row) = (a_step, c_step);
         } else if !(follows(self.a, a_step) && follows(self.c, c_step)) {
@@ -105,9 +105,9 @@ impl Job {
         batch * ((m + n) * k * size as f32 + m * n * self.output.size() as f32)
     }
 
-    /// Whether the kernels can keep their sums, lanes of `lane` bytes, in C itself.
+    /// Whether the kernels can keep their accumulators, lanes of `lane` bytes, in C itself.
     #[inline]
-    pub fn can_sum_in_c(&self, lane: usize) -> bool {
+    pub fn can_accumulate_in_c(&self, lane: usize) -> bool {
         self.output.size() == lane && self.c.column == lane as isize
     }
 }

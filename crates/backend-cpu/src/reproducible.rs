@@ -11,12 +11,12 @@ use crate::{Cpu, CpuEngine, pool, scratch};
 /// fresh pages would cost more than the slicing does.
 const BUDGET: usize = (64 << 20) - (4 << 10);
 
-struct Lender<'a> {
+struct CpuHost<'a> {
     engine: &'a CpuEngine,
     threads: usize,
 }
 
-impl Host for Lender<'_> {
+impl Host for CpuHost<'_> {
     fn multiply(&self, problem: &Problem) -> Result<&'static str> {
         self.engine.gemm(problem)
     }
@@ -32,9 +32,9 @@ pub fn multiply(engine: &CpuEngine, problem: &Problem) -> Result<Option<&'static
         None => Plan::new(problem, Memory::Host, BUDGET)?,
         Some(weights) => Plan::with_b(problem, weights.elements(), Memory::Host, BUDGET)?,
     };
-    let (lender, mut outcome) = (Lender { engine, threads: problem.threads() }, Ok(None));
+    let (host, mut outcome) = (CpuHost { engine, threads: problem.threads() }, Ok(None));
     // SAFETY: the problem proves its memory valid, and the scratch memory is the plan's size.
-    let mut run = |memory| outcome = unsafe { plan.run_on_host(memory, &lender) };
+    let mut run = |memory| outcome = unsafe { plan.run_on_host(memory, &host) };
     scratch::off_stack(&scratch::SLICES, plan.scratch_bytes(), &mut run)?;
     outcome
 }

@@ -65,9 +65,9 @@ impl Drop for Buffer {
 }
 
 thread_local! {
-    /// For packed blocks and sums.
+    /// For packed blocks and accumulators.
     pub static BLOCKS: Cell<Option<Buffer>> = const { Cell::new(None) };
-    /// For the slices and sums of a reproducible product.
+    /// For the slices and accumulators of a reproducible product.
     pub static SLICES: Cell<Option<Buffer>> = const { Cell::new(None) };
     /// For the partial products of a call that is split along k.
     pub static PARTIALS: Cell<Option<Buffer>> = const { Cell::new(None) };

@@ -7,13 +7,13 @@ use crossgemm_api::backend::{Operand, Problem};
 use crossgemm_api::{DType, Error, Result};
 use crossgemm_reproducible::Array;
 
-use crate::grid::Grid;
 use crate::isa::Isa;
 use crate::job::{Job, locate};
-use crate::kernels::finish::{Epilogue, Finish};
+use crate::kernel_set::KernelSet;
+use crate::kernels::epilogue::{Epilogue, EpilogueBlock};
 use crate::kernels::pack::Pack;
-use crate::kit::Kit;
 use crate::scratch::Buffer;
+use crate::strided::Strided;
 
 /// The sizes of one packed matrix, in bytes.
 #[derive(Clone, Copy)]
@@ -26,16 +26,16 @@ pub struct Shape {
 
 impl Shape {
     /// Sizes that overflow come out too large to allocate.
-    pub fn new(kit: &Kit, k: usize, n: usize) -> Self {
-        let word = if kit.widens() { kit.size } else { kit.lane };
-        let row = word * kit.panel_columns();
-        let panel = row.saturating_mul(k.div_ceil(kit.group));
-        Self { word, row, panel, matrix: panel.saturating_mul(n.div_ceil(kit.panel_columns())) }
+    pub fn new(set: &KernelSet, k: usize, n: usize) -> Self {
+        let word = if set.widens() { set.size } else { set.acc_size };
+        let row = word * set.nr();
+        let panel = row.saturating_mul(k.div_ceil(set.k_group));
+        Self { word, row, panel, matrix: panel.saturating_mul(n.div_ceil(set.nr())) }
     }
 
     /// Makes the weights at `start` the B of `job`.
     pub fn describe(self, start: *mut u8, job: &mut Job) {
-        job.b = Grid::rows(start, self.row, self.word);
+        job.b = Strided::rows(start, self.row, self.word);
         job.b_panel = Some(self.panel);
         job.steps[1] = if job.steps[1] == 0 { 0 } else { self.matrix as isize };
     }
@@ -53,16 +53,16 @@ pub struct Weights {
 impl Weights {
     /// # Safety
     ///
-    /// The CPU runs `isa`, `kit` is its kit for B's type, and B is readable.
-    pub unsafe fn new(isa: &'static Isa, kit: &Kit, b: Operand) -> Result<Self> {
+    /// The CPU runs `isa`, `set` is its kernel set for B's type, and B is readable.
+    pub unsafe fn new(isa: &'static Isa, set: &KernelSet, b: Operand) -> Result<Self> {
         /// Elements along k that are packed at a time.
         const DEPTH: usize = 128;
-        let (layout, (first, step)) = (b.layout(), locate(b, kit.size));
-        let (k, n, columns) = (layout.rows(), layout.cols(), kit.panel_columns());
+        let (layout, (first, step)) = (b.layout(), locate(b, set.size));
+        let (k, n, columns) = (layout.rows(), layout.cols(), set.nr());
         let matrices = if step == 0 { 1 } else { layout.batch() };
-        let shape = Shape::new(kit, k, n);
+        let shape = Shape::new(set, k, n);
         let memory = Buffer::new(shape.matrix.saturating_mul(matrices))?;
-        let wide_row = kit.lane * columns;
+        let wide_row = set.acc_size * columns;
         let wide = Buffer::new(DEPTH * wide_row)?;
         for (item, column) in
             (0..matrices).flat_map(|i| (0..n).step_by(columns).map(move |j| (i, j)))
@@ -75,22 +75,22 @@ impl Weights {
                 // SAFETY: the block lies within B, and its place within the panel. Widening and
                 // rounding back changes no value.
                 unsafe {
-                    let place = memory.start().add(panel + top / kit.group * shape.row);
-                    let to = if kit.widens() { wide.start() } else { place };
-                    let seeds = std::ptr::null_mut();
-                    (kit.pack_b)(&Pack {
+                    let place = memory.start().add(panel + top / set.k_group * shape.row);
+                    let to = if set.widens() { wide.start() } else { place };
+                    let compensation = std::ptr::null_mut();
+                    (set.pack_b)(&Pack {
                         from,
                         lines,
                         depth,
                         to,
                         to_row: wide_row,
                         to_panel: 0,
-                        seeds,
+                        compensation,
                     });
-                    if kit.widens() {
-                        kit.finish(b.dtype())(&Finish {
-                            sums: Grid::rows(to, wide_row, kit.lane),
-                            c: Grid::rows(place, shape.row, shape.word),
+                    if set.widens() {
+                        set.epilogue(b.dtype())(&EpilogueBlock {
+                            acc: Strided::rows(to, wide_row, set.acc_size),
+                            c: Strided::rows(place, shape.row, shape.word),
                             rows: depth,
                             columns: lines,
                             epilogue: Epilogue::COPY,
@@ -123,7 +123,7 @@ impl Weights {
     }
 
     /// Makes these weights the B of `job`, which is to run on `isa`.
-    pub fn lend(&self, isa: &Isa, job: &mut Job) -> Result<()> {
+    pub fn attach(&self, isa: &Isa, job: &mut Job) -> Result<()> {
         if isa.name != self.isa.name {
             let (packed, forced) = (self.isa.name, isa.name);
             return Err(Error::unsupported(format!(

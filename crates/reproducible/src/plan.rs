@@ -8,20 +8,20 @@ use crossgemm_api::{Activation, DType, Error, ErrorKind, Facts, Layout, Precisio
 use crate::{Array, Epilogue, Lines, Partners, Scheme, Slices, Stages, Sums};
 
 /// The most products of slices that an i32 takes on top of a reduced sum.
-const DEEPEST: usize = (1 << 17) - (1 << 10);
+const MAX_KC: usize = (1 << 17) - (1 << 10);
 /// From this k on, the squares that measure a line could overflow a u64.
-const LONGEST: u64 = 1 << 48;
+const K_LIMIT: u64 = 1 << 48;
 /// Panels are cut at multiples of this, to keep the tiles of the int8 kernels whole.
-const GRAIN: usize = 256;
+const PANEL_MULTIPLE: usize = 256;
 /// No side of a panel is longer, so that no size in bytes overflows and kernels count in 32 bits.
-const WIDEST: usize = 1 << 24;
+const MAX_SIDE: usize = 1 << 24;
 /// Fewer elements in a row than this are not worth the host's vector loops.
-const SHORT: usize = 16;
+const MIN_VECTOR_RUN: usize = 16;
 /// The most lines on the short side of a thin panel, past which slices are as fast, and the most
 /// elements in them.
 pub(crate) const HOST_PARTNERS: usize = 4;
 const DEVICE_PARTNERS: usize = 8;
-const MOST_INTEGERS: usize = 1 << 22;
+const MAX_PARTNER_ELEMENTS: usize = 1 << 22;
 /// The kernel that a thin panel reports.
 const DOTS: &str = "reproducible-dots";
 
@@ -67,7 +67,7 @@ impl<'a> Plan<'a> {
                 "{activation} has no reproducible form; use relu, or native precision"
             )));
         }
-        if spec.k() as u64 >= LONGEST {
+        if spec.k() as u64 >= K_LIMIT {
             return Err(Error::unsupported("a reproducible product needs k below 2^48"));
         }
         let (c, mut whole) = (Array::of(spec.c()), [spec.batch(), spec.m(), spec.n(), spec.k()]);
@@ -85,8 +85,8 @@ impl<'a> Plan<'a> {
                 Epilogue { c: c.transposed(), bias: bias.map(Array::transposed), ..epilogue };
         }
         let scheme = Scheme::of(spec.a().dtype(), c.dtype());
-        let mut cut = whole.map(|length| length.clamp(1, WIDEST));
-        cut[3] = spec.k().div_ceil(spec.k().div_ceil(DEEPEST).max(1));
+        let mut cut = whole.map(|length| length.clamp(1, MAX_SIDE));
+        cut[3] = spec.k().div_ceil(spec.k().div_ceil(MAX_KC).max(1));
         let mut plan = Self { spec: *spec, scheme, inputs, epilogue, memory, whole, cut };
         while plan.rough_bytes() > budget.min(1 << 31) as f64 && plan.halve() {}
         Ok(plan)
@@ -192,7 +192,7 @@ impl<'a> Plan<'a> {
                             stages.slice(lines, slices)?;
                         }
                     }
-                    if held + depth.len() > DEEPEST {
+                    if held + depth.len() > MAX_KC {
                         stages.reduce(&panel.lines, &panel.sums)?;
                         held = 0;
                     }
@@ -220,13 +220,13 @@ impl<'a> Plan<'a> {
     fn partners(&self, lines: &[Lines; 2]) -> Option<Partners> {
         let count = |side: usize| lines[side].count() / lines[1].items.len();
         let side = usize::from(count(1) < count(0));
-        let elements = lines[side].count().saturating_mul(self.k().max(SHORT));
+        let elements = lines[side].count().saturating_mul(self.k().max(MIN_VECTOR_RUN));
         let most = match self.memory {
             Memory::Host => HOST_PARTNERS,
             _ if self.scheme.width() < 32 => DEVICE_PARTNERS,
             _ => 0,
         };
-        let few = count(side) <= most && elements <= MOST_INTEGERS;
+        let few = count(side) <= most && elements <= MAX_PARTNER_ELEMENTS;
         let wanted = self.k() > 0 && self.spec.kernel().is_none();
         (few && wanted).then_some(Partners { side, count: count(side) })
     }
@@ -265,7 +265,11 @@ impl<'a> Plan<'a> {
             () => 2,
         };
         let (old, half) = (self.cut[axis], self.cut[axis].div_ceil(2));
-        self.cut[axis] = if axis > 0 && half > GRAIN { half.next_multiple_of(GRAIN) } else { half };
+        self.cut[axis] = if axis > 0 && half > PANEL_MULTIPLE {
+            half.next_multiple_of(PANEL_MULTIPLE)
+        } else {
+            half
+        };
         old > 1
     }
 
@@ -275,7 +279,10 @@ impl<'a> Plan<'a> {
         let tall = side == 0 && self.whole[0] > 1 && self.shares_columns();
         let input = self.inputs[side];
         let (lines, k) = (self.whole[1 + side], self.k());
-        self.memory == Memory::Device || tall || lines < SHORT || (input.is_by_rows() && k >= SHORT)
+        self.memory == Memory::Device
+            || tall
+            || lines < MIN_VECTOR_RUN
+            || (input.is_by_rows() && k >= MIN_VECTOR_RUN)
     }
 
     fn largest(&self) -> Panel {

@@ -1,4 +1,4 @@
-//! Multiples of the rows of B added to a few rows of sums, for weights stored k × n, read in place.
+//! Multiples of the rows of B added to a few rows of accumulators, for weights stored k × n, read in place.
 
 use super::dot::Dots;
 use crate::simd::{Source, Vector, prefetch};
@@ -7,18 +7,18 @@ use crate::simd::{Source, Vector, prefetch};
 const IN_FLIGHT: usize = 8 << 10;
 
 /// As [`dots`](super::dot::dots), for exactly `ROWS` rows and a B whose rows are consecutive. The
-/// rows of `sums` are padded to whole vectors.
+/// rows of `acc` are padded to whole vectors.
 ///
 /// It reads `STREAMS` rows of B at a time. They lie far apart, so that each stream goes on into the
 /// next row.
 #[inline(always)]
 pub unsafe fn axpys<S: Source, const ROWS: usize, const STREAMS: usize>(d: &Dots) {
     let each = d.depth / STREAMS;
-    // SAFETY: the sums have whole vectors, and every row of B is below `depth`.
+    // SAFETY: the accumulators have whole vectors, and every row of B is below `depth`.
     unsafe {
         for row in (0..ROWS).filter(|_| !d.accumulate) {
             for v in 0..d.columns.div_ceil(S::Vector::LANES) {
-                S::Vector::zero().store(d.sums.add(row * d.sums_row + v * size_of::<S::Vector>()));
+                S::Vector::zero().store(d.acc.add(row * d.acc_row + v * size_of::<S::Vector>()));
             }
         }
         for k in 0..each {
@@ -37,7 +37,7 @@ unsafe fn add_rows<S: Source, const ROWS: usize, const STREAMS: usize>(
     first: usize,
     apart: usize,
 ) {
-    let Dots { a, a_row, b_line, sums, sums_row, columns, .. } = *d;
+    let Dots { a, a_row, b_line, acc, acc_row, columns, .. } = *d;
     let (lanes, width) = (S::Vector::LANES, size_of::<S::Vector>());
     let (bytes, run) = (lanes * S::SIZE, columns * S::SIZE);
     // SAFETY: the rows are the caller's, and no load of B passes `columns`.
@@ -54,7 +54,7 @@ unsafe fn add_rows<S: Source, const ROWS: usize, const STREAMS: usize>(
         }
         macro_rules! step {
             ($v:expr, $load:path $(, $count:expr)?) => {{
-                let place = |r: usize| sums.add(r * sums_row + $v * width);
+                let place = |r: usize| acc.add(r * acc_row + $v * width);
                 let mut totals = [S::Vector::zero(); ROWS];
                 for r in 0..ROWS {
                     totals[r] = S::Vector::load(place(r));
@@ -78,7 +78,7 @@ unsafe fn add_rows<S: Source, const ROWS: usize, const STREAMS: usize>(
         let phases = [(lines - lead, near), (lines, b_line.wrapping_add(near - run as isize))];
         let mut line = 0;
         for (end, ahead) in phases {
-            while d.far && line < end {
+            while d.in_dram && line < end {
                 for s in 0..STREAMS {
                     prefetch(b[s].wrapping_add(64 * line).wrapping_offset(ahead));
                 }

@@ -2,7 +2,7 @@
 
 use crate::simd::{Lane, Multiply, Source, Vector, prefetch};
 
-/// `sums (+)= A * B`, where rows of A and columns of B are consecutive. Strides are in bytes.
+/// `acc (+)= A * B`, where rows of A and columns of B are consecutive. Strides are in bytes.
 pub struct Dots {
     /// Words; the last one is padded with zeros.
     pub a: *const u8,
@@ -11,18 +11,18 @@ pub struct Dots {
     pub b: *const u8,
     /// Between the columns of B, or between its rows for [`axpys`](super::axpy::axpys).
     pub b_line: isize,
-    pub sums: *mut u8,
-    pub sums_row: usize,
+    pub acc: *mut u8,
+    pub acc_row: usize,
     pub rows: usize,
     pub columns: usize,
     /// Elements along k.
     pub depth: usize,
-    /// Add to `sums` instead of overwriting them.
+    /// Add to `acc` instead of overwriting them.
     pub accumulate: bool,
-    /// A word per row to add to its sums, if [`Multiply::OFFSET_B`].
-    pub seeds: *const u8,
+    /// A word per row to add to its accumulators, if [`Multiply::OFFSET_B`].
+    pub compensation: *const u8,
     /// Whether `axpys` is to prefetch B, which slows it if a cache holds B.
-    pub far: bool,
+    pub in_dram: bool,
 }
 
 /// Works in blocks of `ROWS` by `COLUMNS` dot products. A block over the edge repeats the last
@@ -36,7 +36,7 @@ where
     const { assert!((ROWS * COLUMNS).is_multiple_of(4)) };
     let width = size_of::<M::Vector>();
     let lane = width / M::Vector::LANES;
-    let per_vector = M::Vector::LANES * S::GROUP;
+    let per_vector = M::Vector::LANES * S::K_GROUP;
     let (steps, tail) = (d.depth / per_vector, d.depth % per_vector);
     // The columns of a block are far apart, so that each stream goes on into the next block.
     let blocks = d.columns.div_ceil(COLUMNS);
@@ -60,7 +60,7 @@ where
                 for c in 0..COLUMNS {
                     b[c] = d.b.offset((column + c * blocks).min(d.columns - 1) as isize * d.b_line);
                 }
-                let mut sums = [[M::Vector::zero(); COLUMNS]; ROWS];
+                let mut acc = [[M::Vector::zero(); COLUMNS]; ROWS];
                 let mut b_vectors = [M::Vector::zero(); COLUMNS];
                 if readers > 1 {
                     phases[0] = (steps, d.b_line.wrapping_add((row / ROWS) as isize * share));
@@ -77,7 +77,7 @@ where
                         for r in 0..ROWS {
                             let words = M::Vector::load(a[r].add(step * width));
                             for c in 0..COLUMNS {
-                                sums[r][c] = M::accumulate(sums[r][c], words, b_vectors[c]);
+                                acc[r][c] = M::accumulate(acc[r][c], words, b_vectors[c]);
                             }
                         }
                         (step, ahead) = (step + 1, ahead.wrapping_add(drift));
@@ -91,15 +91,15 @@ where
                     for r in 0..ROWS {
                         let words = M::Vector::load_bytes(
                             a[r].add(steps * width),
-                            tail.div_ceil(S::GROUP) * lane,
+                            tail.div_ceil(S::K_GROUP) * lane,
                         );
                         for c in 0..COLUMNS {
-                            sums[r][c] = M::accumulate(sums[r][c], words, b_vectors[c]);
+                            acc[r][c] = M::accumulate(acc[r][c], words, b_vectors[c]);
                         }
                     }
                 }
                 let mut totals = [[Default::default(); COLUMNS]; ROWS];
-                let (fours, _) = sums.as_flattened().as_chunks::<4>();
+                let (fours, _) = acc.as_flattened().as_chunks::<4>();
                 for i in 0..ROWS * COLUMNS / 4 {
                     totals.as_flattened_mut()[4 * i..][..4]
                         .copy_from_slice(&M::Vector::sum_each(fours[i]));
@@ -115,59 +115,58 @@ where
 }
 
 /// As [`dots`], for one row against long columns. It reads only two at a time, which memory
-/// serves faster than more, and keeps several sums for each to hide the latency of adding.
+/// serves faster than more, and keeps several accumulators for each to hide the latency of adding.
 #[inline(always)]
 pub unsafe fn long_dots<M: Multiply, S: Source<Vector = M::Vector>>(d: &Dots) {
-    const SUMS: usize = 4;
+    const ACCUMULATORS: usize = 4;
     let (width, lane) = (size_of::<M::Vector>(), size_of::<<M::Vector as Vector>::Lane>());
-    let per_vector = M::Vector::LANES * S::GROUP;
+    let per_vector = M::Vector::LANES * S::K_GROUP;
     let (bytes, blocks) = (per_vector * S::SIZE, d.columns.div_ceil(2));
-    let turns = d.depth / (SUMS * per_vector);
-    let lead = (4096 / (SUMS * bytes)).min(turns);
-    let (near, run) = ((lead * SUMS * bytes) as isize, (d.depth * S::SIZE) as isize);
-    let phases = [(turns - lead, near), (turns, d.b_line.wrapping_add(near - run))];
+    let iterations = d.depth / (ACCUMULATORS * per_vector);
+    let lead = (4096 / (ACCUMULATORS * bytes)).min(iterations);
+    let (near, run) = ((lead * ACCUMULATORS * bytes) as isize, (d.depth * S::SIZE) as isize);
+    let phases = [(iterations - lead, near), (iterations, d.b_line.wrapping_add(near - run))];
     for column in 0..blocks {
         let columns = [column, (column + blocks).min(d.columns - 1)];
         // SAFETY: the columns are among those that `d` describes, and no load passes `depth`.
         unsafe {
             let b = columns.map(|column| d.b.offset(column as isize * d.b_line));
-            let mut sums = [[M::Vector::zero(); SUMS]; 2];
-            let mut turn = 0;
+            let mut acc = [[M::Vector::zero(); ACCUMULATORS]; 2];
+            let mut iteration = 0;
             for (end, ahead) in phases {
-                while turn < end {
-                    for i in 0..SUMS {
-                        let step = turn * SUMS + i;
+                while iteration < end {
+                    for i in 0..ACCUMULATORS {
+                        let step = iteration * ACCUMULATORS + i;
                         let words = M::Vector::load(d.a.add(step * width));
                         for c in 0..2 {
                             let from = b[c].add(step * bytes);
                             if (i * bytes).is_multiple_of(64) {
                                 prefetch(from.wrapping_offset(ahead));
                             }
-                            sums[c][i] =
-                                M::accumulate(sums[c][i], words, M::encode_b(S::load(from)));
+                            acc[c][i] = M::accumulate(acc[c][i], words, M::encode_b(S::load(from)));
                         }
                     }
-                    turn += 1;
+                    iteration += 1;
                 }
             }
-            for step in turns * SUMS..d.depth.div_ceil(per_vector) {
+            for step in iterations * ACCUMULATORS..d.depth.div_ceil(per_vector) {
                 let count = (d.depth - step * per_vector).min(per_vector);
                 let words =
-                    M::Vector::load_bytes(d.a.add(step * width), count.div_ceil(S::GROUP) * lane);
+                    M::Vector::load_bytes(d.a.add(step * width), count.div_ceil(S::K_GROUP) * lane);
                 for c in 0..2 {
                     let terms = M::encode_b(S::load_part(b[c].add(step * bytes), count));
-                    sums[c][0] = M::accumulate(sums[c][0], words, terms);
+                    acc[c][0] = M::accumulate(acc[c][0], words, terms);
                 }
             }
             for c in (0..2).take_while(|c| column + c * blocks < d.columns) {
-                let [w, x, y, z] = sums[c];
+                let [w, x, y, z] = acc[c];
                 store_sum::<M>(d, 0, columns[c], w.add(x).add(y.add(z)).sum());
             }
         }
     }
 }
 
-/// Writes one dot product, with its row's seed.
+/// Writes one dot product, with its row's compensation.
 #[inline(always)]
 unsafe fn store_sum<M: Multiply>(
     d: &Dots,
@@ -177,18 +176,18 @@ unsafe fn store_sum<M: Multiply>(
 ) {
     // SAFETY: the caller's row and column are among those that `d` describes.
     unsafe {
-        let to = d.sums.add(row * d.sums_row).cast::<<M::Vector as Vector>::Lane>().add(column);
+        let to = d.acc.add(row * d.acc_row).cast::<<M::Vector as Vector>::Lane>().add(column);
         if M::OFFSET_B {
-            total = total.plus(*d.seeds.cast::<<M::Vector as Vector>::Lane>().add(row));
+            total = total.plus(*d.compensation.cast::<<M::Vector as Vector>::Lane>().add(row));
         }
         *to = if d.accumulate { total.plus(*to) } else { total };
     }
 }
 
 /// As [`dots`], for exactly `ROWS` rows of operands that are words already and lie in a cache. It
-/// prefetches nothing, and writes four sums at a time.
+/// prefetches nothing, and writes four accumulators at a time.
 #[inline(always)]
-pub unsafe fn near_dots<V: Vector, const ROWS: usize>(d: &Dots) {
+pub unsafe fn cached_dots<V: Vector, const ROWS: usize>(d: &Dots) {
     let (width, lane) = (size_of::<V>(), size_of::<V::Lane>());
     let (whole, tail) = (d.depth / V::LANES * width, d.depth % V::LANES * lane);
     let mut column = 0;
@@ -201,7 +200,7 @@ pub unsafe fn near_dots<V: Vector, const ROWS: usize>(d: &Dots) {
             for c in 1..4 {
                 b[c] = b[c - 1].offset(if c < count { d.b_line } else { 0 });
             }
-            let mut sums = [[V::zero(); 4]; ROWS];
+            let mut acc = [[V::zero(); 4]; ROWS];
             macro_rules! step {
                 ($offset:expr, $load:path $(, $bytes:expr)?) => {{
                     let mut words = [V::zero(); ROWS];
@@ -211,7 +210,7 @@ pub unsafe fn near_dots<V: Vector, const ROWS: usize>(d: &Dots) {
                     for c in 0..4 {
                         let b = $load(b[c].add($offset) $(, $bytes)?);
                         for r in 0..ROWS {
-                            sums[r][c] = words[r].mul_add(b, sums[r][c]);
+                            acc[r][c] = words[r].mul_add(b, acc[r][c]);
                         }
                     }
                 }};
@@ -225,10 +224,8 @@ pub unsafe fn near_dots<V: Vector, const ROWS: usize>(d: &Dots) {
                 step!(whole, V::load_bytes, tail);
             }
             for r in 0..ROWS {
-                let (totals, to) = (
-                    V::sum_each(sums[r]),
-                    d.sums.add(r * d.sums_row).cast::<V::Lane>().add(column),
-                );
+                let (totals, to) =
+                    (V::sum_each(acc[r]), d.acc.add(r * d.acc_row).cast::<V::Lane>().add(column));
                 if count == 4 && !d.accumulate {
                     to.cast::<[V::Lane; 4]>().write(totals);
                     continue;

@@ -1,6 +1,6 @@
 //! The inner loops, written once over the traits of [`crate::simd`].
 //!
-//! Each is inlined into an entry point of [`crate::kit`]. The CPU must have the instruction set,
+//! Each is inlined into an entry point of [`crate::kernel_set`]. The CPU must have the instruction set,
 //! and the argument must describe memory that is valid as its fields say. A, B and the bias may lie
 //! at any byte address, so every read of them is an unaligned one.
 
@@ -10,6 +10,6 @@
 pub mod activation;
 pub mod axpy;
 pub mod dot;
-pub mod finish;
+pub mod epilogue;
 pub mod pack;
 pub mod tile;

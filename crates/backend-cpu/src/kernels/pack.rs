@@ -2,13 +2,13 @@
 
 use std::mem::MaybeUninit;
 
-use crate::grid::Grid;
 use crate::simd::{Lane, MAX_LANES, Multiply, Source, Vector, prefetch};
+use crate::strided::Strided;
 
 /// A block to copy. A *line* is a row of A or a column of B.
 pub struct Pack {
     /// One line to a row, k along the columns.
-    pub from: Grid,
+    pub from: Strided,
     pub lines: usize,
     /// Elements along k.
     pub depth: usize,
@@ -17,11 +17,11 @@ pub struct Pack {
     pub to_row: usize,
     /// For B, the bytes between panels. A panel is `to_row` bytes wide.
     pub to_panel: usize,
-    /// For A, where to write the seeds if [`Multiply::OFFSET_B`].
-    pub seeds: *mut u8,
+    /// For A, where to write the compensation if [`Multiply::OFFSET_B`].
+    pub compensation: *mut u8,
 }
 
-/// Reads `words` words of `GROUP` elements, one element at a time. `word_stride` is between
+/// Reads `words` words of `K_GROUP` elements, one element at a time. `word_stride` is between
 /// words and `stride` within one; of the last (or, if `each`, of every) word only `valid`
 /// elements exist.
 #[inline(always)]
@@ -35,7 +35,7 @@ unsafe fn gather<S: Source>(
 ) -> S::Vector {
     // SAFETY: only the caller's elements are read, and a vector's bytes hold any source's load.
     unsafe {
-        if S::GROUP == 1 && words == S::Vector::LANES {
+        if S::K_GROUP == 1 && words == S::Vector::LANES {
             // Of a fixed length, this is put together in registers.
             let mut elements = [S::Element::default(); MAX_LANES];
             for i in 0..S::Vector::LANES {
@@ -47,11 +47,12 @@ unsafe fn gather<S: Source>(
         let mut raw = MaybeUninit::<S::Vector>::zeroed();
         let elements = raw.as_mut_ptr().cast::<S::Element>();
         for word in 0..words {
-            let count = if S::GROUP > 1 && (each || word + 1 == words) { valid } else { S::GROUP };
+            let count =
+                if S::K_GROUP > 1 && (each || word + 1 == words) { valid } else { S::K_GROUP };
             for i in 0..count {
                 let element = from.offset(word as isize * word_stride + i as isize * stride);
                 elements
-                    .add(word * S::GROUP + i)
+                    .add(word * S::K_GROUP + i)
                     .write(element.cast::<S::Element>().read_unaligned());
             }
         }
@@ -62,20 +63,20 @@ unsafe fn gather<S: Source>(
 /// Consecutive words of one line, from element `k` on, padded with zeros.
 #[inline(always)]
 unsafe fn along<S: Source>(p: &Pack, line: usize, k: usize) -> S::Vector {
-    let count = (p.depth - k).min(S::Vector::LANES * S::GROUP);
+    let count = (p.depth - k).min(S::Vector::LANES * S::K_GROUP);
     let (from, stride) = (p.from.at(line, k), p.from.column);
     // SAFETY: `count` elements of the line remain.
     unsafe {
         if stride == S::SIZE as isize {
             S::load_part(from, count)
         } else {
-            let words = count.div_ceil(S::GROUP);
+            let words = count.div_ceil(S::K_GROUP);
             gather::<S>(
                 from,
-                stride * S::GROUP as isize,
+                stride * S::K_GROUP as isize,
                 stride,
                 words,
-                count - (words - 1) * S::GROUP,
+                count - (words - 1) * S::K_GROUP,
                 false,
             )
         }
@@ -85,11 +86,11 @@ unsafe fn along<S: Source>(p: &Pack, line: usize, k: usize) -> S::Vector {
 /// The word at element `k` of consecutive lines, padded with zeros.
 #[inline(always)]
 unsafe fn across<S: Source>(p: &Pack, line: usize, k: usize) -> S::Vector {
-    let (lines, valid) = ((p.lines - line).min(S::Vector::LANES), (p.depth - k).min(S::GROUP));
+    let (lines, valid) = ((p.lines - line).min(S::Vector::LANES), (p.depth - k).min(S::K_GROUP));
     let from = p.from.at(line, k);
     // SAFETY: `lines` lines remain, with `valid` elements in each.
     unsafe {
-        if p.from.row == S::SIZE as isize && S::GROUP == 1 {
+        if p.from.row == S::SIZE as isize && S::K_GROUP == 1 {
             S::load_part(from, lines)
         } else {
             gather::<S>(from, p.from.row, p.from.column, lines, valid, true)
@@ -102,15 +103,15 @@ unsafe fn across<S: Source>(p: &Pack, line: usize, k: usize) -> S::Vector {
 pub unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
     let (lanes, width) = (M::Vector::LANES, size_of::<M::Vector>());
     let (from, to_row) = (p.from, p.to_row);
-    let words = p.depth.div_ceil(S::GROUP);
+    let words = p.depth.div_ceil(S::K_GROUP);
 
     // SAFETY: whole vectors are read only where the block has them. The copy has `words` rows in
     // as many panels as the lines need.
     unsafe {
         // A few words of each line are gathered faster than a square is transposed.
-        let shallow = S::GROUP == 1 && 2 * words < lanes && p.lines >= lanes;
+        let shallow = S::K_GROUP == 1 && 2 * words < lanes && p.lines >= lanes;
         if from.column == S::SIZE as isize && from.row != S::SIZE as isize && !shallow {
-            let per_square = lanes * S::GROUP;
+            let per_square = lanes * S::K_GROUP;
             let (mut panel, mut offset) = (p.to, 0);
             for line in (0..p.lines).step_by(lanes) {
                 if offset == to_row {
@@ -130,7 +131,7 @@ pub unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
                     }
                     M::Vector::transpose(&mut square);
                     for i in 0..lanes {
-                        square[i].store(to.add((k / S::GROUP + i) * to_row));
+                        square[i].store(to.add((k / S::K_GROUP + i) * to_row));
                     }
                     k += per_square;
                 }
@@ -143,8 +144,8 @@ pub unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
                     }
                     M::Vector::transpose(&mut square);
                     for i in 0..lanes {
-                        if i * S::GROUP < count {
-                            square[i].store(to.add((k / S::GROUP + i) * to_row));
+                        if i * S::K_GROUP < count {
+                            square[i].store(to.add((k / S::K_GROUP + i) * to_row));
                         }
                     }
                     k += per_square;
@@ -152,17 +153,17 @@ pub unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
             }
             return;
         }
-        let ahead = from.column.wrapping_mul(8 * S::GROUP as isize);
+        let ahead = from.column.wrapping_mul(8 * S::K_GROUP as isize);
         for word in 0..words {
-            let k = word * S::GROUP;
+            let k = word * S::K_GROUP;
             let whole =
-                if from.row == S::SIZE as isize && k + S::GROUP <= p.depth { p.lines } else { 0 };
+                if from.row == S::SIZE as isize && k + S::K_GROUP <= p.depth { p.lines } else { 0 };
             let (mut panel, mut offset) = (p.to.add(word * to_row), 0);
             let mut source = from.at(0, k).cast_const();
             let mut line = 0;
             while line < p.lines {
                 let vector = if line + lanes <= whole {
-                    for i in 0..S::GROUP as isize {
+                    for i in 0..S::K_GROUP as isize {
                         prefetch(source.wrapping_offset(ahead + i * from.column));
                     }
                     S::load_across(source, from.column)
@@ -185,10 +186,10 @@ pub unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
 pub unsafe fn pack_a<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
     let (lanes, width) = (M::Vector::LANES, size_of::<M::Vector>());
     let (from, to_row) = (p.from, p.to_row);
-    let per_vector = lanes * S::GROUP;
+    let per_vector = lanes * S::K_GROUP;
     let vectors = p.depth.div_ceil(per_vector);
     // SAFETY: whole vectors are read only where the block has them. The copy has `lines` rows of
-    // `vectors` vectors, and a seed for each.
+    // `vectors` vectors, and a compensation for each.
     unsafe {
         if from.row == S::SIZE as isize && from.column != S::SIZE as isize {
             for v in 0..vectors {
@@ -198,7 +199,7 @@ pub unsafe fn pack_a<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
                     if line + lanes <= p.lines && k + per_vector <= p.depth {
                         let mut square = [M::Vector::zero(); MAX_LANES];
                         for i in 0..lanes {
-                            let source = from.at(line, k + i * S::GROUP);
+                            let source = from.at(line, k + i * S::K_GROUP);
                             prefetch(source.wrapping_offset(from.column * per_vector as isize));
                             square[i] = S::load_across(source, from.column);
                         }
@@ -208,8 +209,8 @@ pub unsafe fn pack_a<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
                         }
                     } else {
                         let mut edge = [M::Vector::zero(); MAX_LANES];
-                        for i in 0..(p.depth - k).div_ceil(S::GROUP).min(lanes) {
-                            edge[i] = across::<S>(p, line, k + i * S::GROUP);
+                        for i in 0..(p.depth - k).div_ceil(S::K_GROUP).min(lanes) {
+                            edge[i] = across::<S>(p, line, k + i * S::K_GROUP);
                         }
                         M::Vector::transpose(&mut edge);
                         for i in 0..(p.lines - line).min(lanes) {
@@ -241,8 +242,8 @@ pub unsafe fn pack_a<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack) {
                         offset,
                     );
                 }
-                let seed = excess.mul(M::Vector::splat(Lane::from_f64(-1.0))).sum();
-                p.seeds.cast::<<M::Vector as Vector>::Lane>().add(line).write(seed);
+                let compensation = excess.mul(M::Vector::splat(Lane::from_f64(-1.0))).sum();
+                p.compensation.cast::<<M::Vector as Vector>::Lane>().add(line).write(compensation);
             }
         }
     }

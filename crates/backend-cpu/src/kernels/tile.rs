@@ -1,7 +1,7 @@
 //! The main micro-kernel: a tile of C from broadcast words of A and vectors of B.
 
-use crate::grid::Grid;
-use crate::simd::{Multiply, Source, Vector, prefetch, prefetch_far};
+use crate::simd::{Multiply, Source, Vector, prefetch, prefetch_l2};
+use crate::strided::Strided;
 
 /// `C = alpha * A * B + beta * C` on one tile. All three have consecutive columns; the strides
 /// between rows are in bytes.
@@ -22,15 +22,15 @@ pub struct Tile {
     pub last_lanes: usize,
     /// At zero, C is not read.
     pub beta: f64,
-    /// A word per row to start its sums from, if [`Multiply::OFFSET_B`].
-    pub seeds: *const u8,
+    /// A word per row to start its accumulators from, if [`Multiply::OFFSET_B`].
+    pub compensation: *const u8,
     /// If B streams from memory, how many bytes ahead of each read to prefetch it; else zero.
     pub stream: isize,
     /// What to prefetch for later tiles. If it is null, not even this tile's C is prefetched.
-    pub ahead: *mut Ahead,
-    /// Where a [`COPYING`] kernel leaves its panel of B.
+    pub ahead: *mut Prefetch,
+    /// Where a [`PACKING`] kernel leaves its panel of B.
     pub copy: *mut u8,
-    /// The tiles side by side that a [`REPEATING`] kernel computes, and the bytes between their B.
+    /// The tiles side by side that a [`REPEATED`] kernel computes, and the bytes between their B.
     pub repeat: (usize, usize),
 }
 
@@ -40,13 +40,13 @@ impl Tile {
     pub fn descend(&mut self, rows: usize) {
         self.a = self.a.wrapping_offset(self.a_row.wrapping_mul(rows as isize));
         self.c = self.c.wrapping_offset(self.c_row.wrapping_mul(rows as isize));
-        self.seeds = self.seeds.wrapping_add(rows * size_of::<i32>());
+        self.compensation = self.compensation.wrapping_add(rows * size_of::<i32>());
     }
 
     /// The first tile of a product, still without its B.
     #[inline(always)]
-    pub fn new(a: Grid, c: Grid, depth: usize, alpha: f64, beta: f64) -> Self {
-        let (b, seeds, ahead) = (std::ptr::null(), std::ptr::null(), std::ptr::null_mut());
+    pub fn new(a: Strided, c: Strided, depth: usize, alpha: f64, beta: f64) -> Self {
+        let (b, compensation, ahead) = (std::ptr::null(), std::ptr::null(), std::ptr::null_mut());
         Self {
             a: a.origin,
             a_row: a.row,
@@ -58,7 +58,7 @@ impl Tile {
             last_lanes: 0,
             alpha,
             beta,
-            seeds,
+            compensation,
             stream: 0,
             ahead,
             copy: std::ptr::null_mut(),
@@ -69,7 +69,7 @@ impl Tile {
 
 /// Runs of cache lines to prefetch, spread over a tile's loop so that they hide behind it.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct Prefetch {
     /// The next line.
     pub line: *const u8,
     /// Lines left in this run, and in each later one.
@@ -85,19 +85,19 @@ pub struct Ahead {
 }
 
 /// A tile kernel for any use.
-pub const WHOLE: u8 = 0;
+pub const FULL: u8 = 0;
 /// One that stops reading B inside its last vector, and never prefetches.
-pub const RAGGED: u8 = 1;
+pub const MASKED: u8 = 1;
 /// One for exactly its own width that never prefetches, which makes its start and end short.
-pub const BARE: u8 = 2;
+pub const EXACT: u8 = 2;
 /// One for exactly its own width that also packs the B that it reads, behind its arithmetic.
-pub const COPYING: u8 = 3;
+pub const PACKING: u8 = 3;
 /// One for a row of shallow tiles of exactly its own width, where calls would cost much.
-pub const REPEATING: u8 = 4;
+pub const REPEATED: u8 = 4;
 
 const UNROLL: usize = 4;
 
-impl Ahead {
+impl Prefetch {
     pub const NOTHING: Self =
         Self { line: std::ptr::null(), left: 0, run: 0, gap: 0, runs: 0, burst: 0, pause: 0 };
 
@@ -109,7 +109,7 @@ impl Ahead {
             if runs == 0 {
                 break;
             }
-            prefetch_far(line);
+            prefetch_l2(line);
             (line, left) = (line.wrapping_add(64), left - 1);
             if left == 0 {
                 (line, left, runs) = (line.wrapping_offset(self.gap), self.run, runs - 1);
@@ -127,7 +127,7 @@ where
     M: Multiply,
     S: Source<Vector = M::Vector>,
 {
-    let (count, step) = if FORM == REPEATING { t.repeat } else { (1, 0) };
+    let (count, step) = if FORM == REPEATED { t.repeat } else { (1, 0) };
     for index in 0..count {
         let c = t.c.wrapping_add(index * VECTORS * size_of::<M::Vector>());
         // SAFETY: `t` describes each of these tiles.
@@ -147,15 +147,16 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
     let lanes = M::Vector::LANES;
     let width = size_of::<M::Vector>();
     // SAFETY: `t` describes `ROWS` rows of `depth` words of A, `depth` rows of B and the tile of
-    // C. Lanes past `last_lanes` are never touched in C, nor in a `RAGGED` B.
+    // C. Lanes past `last_lanes` are never touched in C, nor in a `MASKED` B.
     unsafe {
-        let mut sums = [[M::Vector::zero(); VECTORS]; ROWS];
+        let mut acc = [[M::Vector::zero(); VECTORS]; ROWS];
         let mut a = [t.a.cast::<<M::Vector as Vector>::Lane>(); ROWS];
         for r in 0..ROWS {
             a[r] = a[r].byte_offset(r as isize * t.a_row);
             if M::OFFSET_B {
-                sums[r] = [M::Vector::splat(*t.seeds.cast::<<M::Vector as Vector>::Lane>().add(r));
-                    VECTORS];
+                acc[r] = [M::Vector::splat(
+                    *t.compensation.cast::<<M::Vector as Vector>::Lane>().add(r),
+                ); VECTORS];
             }
         }
         let copy = t.copy;
@@ -164,20 +165,20 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
             ($k:expr) => {{
                 let mut b_vectors = [M::Vector::zero(); VECTORS];
                 for v in 0..VECTORS {
-                    let from = b.add(v * lanes * S::GROUP * S::SIZE);
-                    b_vectors[v] = if FORM == RAGGED && v + 1 == VECTORS {
+                    let from = b.add(v * lanes * S::K_GROUP * S::SIZE);
+                    b_vectors[v] = if FORM == MASKED && v + 1 == VECTORS {
                         S::load_part(from, last_lanes)
                     } else {
                         S::load(from)
                     };
-                    if FORM == COPYING {
+                    if FORM == PACKING {
                         b_vectors[v].store(copy.add(($k * VECTORS + v) * width));
                     }
                 }
                 for r in 0..ROWS {
                     let word = M::Vector::splat(a[r].add($k).read_unaligned());
                     for v in 0..VECTORS {
-                        sums[r][v] = M::accumulate(sums[r][v], word, b_vectors[v]);
+                        acc[r][v] = M::accumulate(acc[r][v], word, b_vectors[v]);
                     }
                 }
                 b = b.wrapping_offset(b_row);
@@ -185,8 +186,8 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
         }
 
         // Tiles that only ever lie on an edge are not worth long code.
-        let long = !matches!(FORM, COPYING | REPEATING) && (VECTORS == 1 || FORM != RAGGED);
-        let ahead = if FORM == WHOLE { t.ahead } else { std::ptr::null_mut() };
+        let long = !matches!(FORM, PACKING | REPEATED) && (VECTORS == 1 || FORM != MASKED);
+        let ahead = if FORM == FULL { t.ahead } else { std::ptr::null_mut() };
         if !ahead.is_null() && depth >= 32 {
             for r in 0..ROWS {
                 let row = c.offset(r as isize * t.c_row);
@@ -196,11 +197,11 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                 prefetch(row.wrapping_add(VECTORS * width - 1));
             }
         }
-        let stream = if FORM == RAGGED || VECTORS == 1 { 0 } else { t.stream };
+        let stream = if FORM == MASKED || VECTORS == 1 { 0 } else { t.stream };
         let (mut k, whole) = (0, if long && stream == 0 { depth / UNROLL * UNROLL } else { 0 });
         while k < whole {
             // The arithmetic has a loop of its own. In one body with the branches of the prefetch,
-            // the compiler moves it away from its loads and spills the sums.
+            // the compiler moves it away from its loads and spills the accumulators.
             let end =
                 if ahead.is_null() { whole } else { whole.min(k.saturating_add((*ahead).step())) };
             while k < end {
@@ -213,17 +214,17 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                 k += if M::UNROLLS { UNROLL } else { 1 };
             }
         }
-        let lines = (VECTORS * lanes * S::GROUP * S::SIZE).div_ceil(64);
-        while FORM == COPYING && stream != 0 && k < depth {
+        let lines = (VECTORS * lanes * S::K_GROUP * S::SIZE).div_ceil(64);
+        while FORM == PACKING && stream != 0 && k < depth {
             for line in 0..lines {
                 prefetch(b.wrapping_offset(b_row.wrapping_mul(4)).wrapping_add(64 * line));
-                prefetch_far(b.wrapping_offset(stream).wrapping_add(64 * line));
+                prefetch_l2(b.wrapping_offset(stream).wrapping_add(64 * line));
             }
             step!(k);
             k += 1;
         }
         while k < depth {
-            if FORM == WHOLE && VECTORS > 1 {
+            if FORM == FULL && VECTORS > 1 {
                 for line in 0..lines {
                     prefetch(b.wrapping_offset(stream).wrapping_add(64 * line));
                 }
@@ -235,12 +236,12 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
         let c_row = t.c_row;
         let last_bytes = last_lanes * (width / lanes);
         let whole =
-            matches!(FORM, BARE | COPYING | REPEATING) || (FORM == WHOLE && last_lanes == lanes);
+            matches!(FORM, EXACT | PACKING | REPEATED) || (FORM == FULL && last_lanes == lanes);
         if t.alpha != 1.0 {
             let alpha = M::Vector::constant(t.alpha);
             for r in 0..ROWS {
                 for v in 0..VECTORS {
-                    sums[r][v] = sums[r][v].mul(alpha);
+                    acc[r][v] = acc[r][v].mul(alpha);
                 }
             }
         }
@@ -251,13 +252,13 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                 if reads_c {
                     for r in 0..ROWS {
                         for v in $vectors {
-                            sums[r][v] = M::Vector::load(place(r, v)).mul_add(beta, sums[r][v]);
+                            acc[r][v] = M::Vector::load(place(r, v)).mul_add(beta, acc[r][v]);
                         }
                     }
                 }
                 for r in 0..ROWS {
                     for v in $vectors {
-                        sums[r][v].store(place(r, v));
+                        acc[r][v].store(place(r, v));
                     }
                 }
             };
@@ -267,11 +268,11 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
             return;
         }
         write_whole!(0..VECTORS - 1);
-        // Partial moves can be too long to unroll. Done on `sums` itself, that would put the whole
+        // Partial moves can be too long to unroll. Done on `acc` itself, that would put the whole
         // array in memory.
         let mut last = [M::Vector::zero(); ROWS];
         for r in 0..ROWS {
-            last[r] = sums[r][VECTORS - 1];
+            last[r] = acc[r][VECTORS - 1];
         }
         if reads_c {
             for r in 0..ROWS {

@@ -1,11 +1,11 @@
 //! The cycles that each method takes on one product, for a core that does two vector
 //! multiply-adds in each. Only the order of the results matters much.
 
-use super::{Method, b_exceeds, b_fits_l1, b_is_far, dot_words, few_rows};
+use super::{Method, b_exceeds, b_fits_l1, b_in_dram, dot_words, few_rows};
 use crate::caches::Caches;
-use crate::grid::Grid;
 use crate::job::Job;
-use crate::kit::{DotKernel, Kit};
+use crate::kernel_set::{DotKernel, KernelSet};
+use crate::strided::Strided;
 
 /// Cycles for a vector that is copied, and for one that is transposed on its way.
 const COPY: f32 = 1.5;
@@ -14,19 +14,19 @@ const TRANSPOSE: f32 = 4.0;
 const REDUCE: f32 = 5.0;
 
 #[inline]
-pub fn cheapest(kit: &Kit, caches: Caches, job: &Job) -> (Method, f32) {
-    let tiles = tiles(kit, caches, job);
-    if suits_axpys(kit, caches, job) {
+pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
+    let tiles = tiles(set, caches, job);
+    if suits_axpys(set, caches, job) {
         return (Method::Axpys, tiles.1);
     }
-    if job.b_panel.is_some() || job.b.row != kit.size as isize {
+    if job.b_panel.is_some() || job.b.row != set.size as isize {
         return tiles;
     }
-    let dots = dots(kit, caches, job);
+    let dots = dots(set, caches, job);
     // With few rows and long columns memory sets the pace, and dot products read it in long runs.
-    let few = match (kit.native, b_is_far(kit, caches, job)) {
-        (true, true) => 8.max(kit.lanes * 3 / 4),
-        (true, false) => 4.max(kit.lanes * 5 / 8),
+    let few = match (set.direct, b_in_dram(set, caches, job)) {
+        (true, true) => 8.max(set.lanes * 3 / 4),
+        (true, false) => 4.max(set.lanes * 5 / 8),
         (false, true) => 16,
         (false, false) => 8,
     };
@@ -37,108 +37,108 @@ pub fn cheapest(kit: &Kit, caches: Caches, job: &Job) -> (Method, f32) {
 }
 
 /// Whether a few rows meet a B with long rows. Tiles are faster while they have little to read
-/// for each write of their sums, or can keep several rows busy from L2.
+/// for each write of their accumulators, or can keep several rows busy from L2.
 #[inline]
-fn suits_axpys(kit: &Kit, caches: Caches, job: &Job) -> bool {
-    let wide = job.b.column == kit.size as isize && job.n >= 1024 / kit.size;
-    let deep = job.k >= 128 && (job.m <= 2 || b_exceeds(kit, job, caches.l2));
-    job.m <= kit.axpys.len()
+fn suits_axpys(set: &KernelSet, caches: Caches, job: &Job) -> bool {
+    let wide = job.b.column == set.size as isize && job.n >= 1024 / set.size;
+    let deep = job.k >= 128 && (job.m <= 2 || b_exceeds(set, job, caches.l2));
+    job.m <= set.axpys.len()
         && wide
         && job.b_panel.is_none()
-        && (deep || (job.k >= 32 && b_is_far(kit, caches, job)))
+        && (deep || (job.k >= 32 && b_in_dram(set, caches, job)))
 }
 
-/// Moving `lines` lines of `vectors` vectors between registers and the rows of `grid`.
+/// Moving `lines` lines of `vectors` vectors between registers and the rows of `matrix`.
 #[inline]
-fn moving(kit: &Kit, grid: Grid, size: usize, lines: usize, vectors: usize) -> f32 {
-    let per_column = if grid.column == size as isize {
+fn moving(set: &KernelSet, matrix: Strided, size: usize, lines: usize, vectors: usize) -> f32 {
+    let per_column = if matrix.column == size as isize {
         COPY * lines as f32
-    } else if grid.row == size as isize {
-        TRANSPOSE * (kit.vectors_for(lines) * kit.lanes) as f32
+    } else if matrix.row == size as isize {
+        TRANSPOSE * (set.vectors_for(lines) * set.lanes) as f32
     } else {
-        (2 * kit.lanes * kit.group) as f32 * lines as f32
+        (2 * set.lanes * set.k_group) as f32 * lines as f32
     };
     per_column * vectors as f32
 }
 
 #[inline]
-fn finishing(kit: &Kit, job: &Job) -> f32 {
-    2.0 * moving(kit, job.c, job.output.size(), job.m, kit.vectors_for(job.n))
+fn epilogue_cycles(set: &KernelSet, job: &Job) -> f32 {
+    2.0 * moving(set, job.c, job.output.size(), job.m, set.vectors_for(job.n))
 }
 
 #[inline]
-fn packing_a(kit: &Kit, job: &Job) -> f32 {
-    if kit.native && job.a.column == kit.size as isize {
+fn packing_a(set: &KernelSet, job: &Job) -> f32 {
+    if set.direct && job.a.column == set.size as isize {
         return 0.0;
     }
-    moving(kit, job.a, kit.size, job.m, kit.vectors_for(kit.words(job.k)))
+    moving(set, job.a, set.size, job.m, set.vectors_for(set.words(job.k)))
 }
 
 #[inline]
-fn tile_method(kit: &Kit, caches: Caches, job: &Job) -> Method {
+fn tile_method(set: &KernelSet, caches: Caches, job: &Job) -> Method {
     let pack_b = if job.b_panel.is_some() {
-        kit.widens() && job.m > few_rows(kit)
+        set.widens() && job.m > few_rows(set)
     } else {
-        let readable = kit.reads_in_place() && job.b.column == kit.size as isize;
-        let small = kit.native && b_fits_l1(kit, caches, job) && job.m <= 256;
+        let readable = set.reads_in_place() && job.b.column == set.size as isize;
+        let small = set.direct && b_fits_l1(set, caches, job) && job.m <= 256;
         // Rows that lie a multiple of 2 KiB apart share too few sets of a cache to be read again.
-        let few = match (job.b.row % 2048 == 0, b_is_far(kit, caches, job)) {
+        let few = match (job.b.row % 2048 == 0, b_in_dram(set, caches, job)) {
             (true, false) => 8,
-            (true, true) => few_rows(kit).min(32),
-            (false, _) => few_rows(kit),
+            (true, true) => few_rows(set).min(32),
+            (false, _) => few_rows(set),
         };
         !(readable && (job.m <= few || small))
     };
-    let vectors = match kit.vectors_for(job.n) {
-        _ if job.b_panel.is_some() || (kit.widens() && !pack_b) => kit.vectors,
-        all if all <= kit.vectors => all,
+    let vectors = match set.vectors_for(job.n) {
+        _ if job.b_panel.is_some() || (set.widens() && !pack_b) => set.nr_vectors,
+        all if all <= set.nr_vectors => all,
         // One strip of narrower, taller tiles reads B only once.
         _ if !pack_b
-            && job.m > kit.rows[kit.vectors - 1]
-            && job.m <= kit.rows[kit.vectors - 2]
-            && kit.vectors > 2 =>
+            && job.m > set.mr[set.nr_vectors - 1]
+            && job.m <= set.mr[set.nr_vectors - 2]
+            && set.nr_vectors > 2 =>
         {
-            kit.vectors - 1
+            set.nr_vectors - 1
         }
         // These widths would leave a last panel too narrow to keep both units busy.
-        5 | 6 | 9 => kit.vectors.min(3),
-        _ => kit.vectors,
+        5 | 6 | 9 => set.nr_vectors.min(3),
+        _ => set.nr_vectors,
     };
     Method::Tiles { vectors, pack_b }
 }
 
 #[inline]
-fn tiles(kit: &Kit, caches: Caches, job: &Job) -> (Method, f32) {
-    let method = tile_method(kit, caches, job);
-    let (vectors, words) = (kit.vectors_for(job.n), kit.words(job.k));
-    // With fewer than eight sums in flight, the latency of the multiply-add sets the pace.
+fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
+    let method = tile_method(set, caches, job);
+    let (vectors, words) = (set.vectors_for(job.n), set.words(job.k));
+    // With fewer than eight accumulators in flight, the latency of the multiply-add sets the pace.
     let per_word =
         (0.5 * job.m as f32 * vectors as f32).max(4.0) * if vectors == 1 { 1.25 } else { 1.0 };
-    let mut cycles = per_word * words as f32 + packing_a(kit, job) * (1.0 + vectors as f32 / 16.0);
+    let mut cycles = per_word * words as f32 + packing_a(set, job) * (1.0 + vectors as f32 / 16.0);
     if let Method::Tiles { pack_b: true, .. } = method {
-        cycles += moving(kit, job.b, kit.size, words, vectors);
+        cycles += moving(set, job.b, set.size, words, vectors);
     }
-    if !job.can_sum_in_c(kit.lane) {
-        cycles += finishing(kit, job);
+    if !job.can_accumulate_in_c(set.acc_size) {
+        cycles += epilogue_cycles(set, job);
     }
     (method, cycles)
 }
 
 #[inline]
-fn dots(kit: &Kit, caches: Caches, job: &Job) -> (Method, f32) {
-    let kernel = match kit.near_dots.get(job.m - 1) {
-        _ if job.m == 1 && job.k > 512 / kit.size => kit.long_dots,
-        Some(&run) if (job.m > 2 || job.k <= 512 / kit.size) && !b_is_far(kit, caches, job) => {
+fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
+    let kernel = match set.cached_dots.get(job.m - 1) {
+        _ if job.m == 1 && job.k > 512 / set.size => set.long_dots,
+        Some(&run) if (job.m > 2 || job.k <= 512 / set.size) && !b_in_dram(set, caches, job) => {
             DotKernel { rows: job.m, columns: 4, run }
         }
-        _ => kit.dot_kernel(job.m),
+        _ => set.dot_kernel(job.m),
     };
-    let words = kit.words(job.k);
+    let words = set.words(job.k);
     let rows = job.m.next_multiple_of(kernel.rows) as f32;
     let columns = job.n.next_multiple_of(kernel.columns) as f32;
-    let passes = (words as f32 / dot_words(kit, caches, job) as f32).max(1.0);
-    let per_vector = if kit.native { 0.9 } else { 0.7 + 0.5 / kernel.rows as f32 };
-    let each = per_vector * kit.vectors_for(words) as f32 + REDUCE * passes;
-    let packing = packing_a(kit, job) * (1.0 + columns / 256.0);
-    (Method::Dots(kernel), rows * columns * each + packing + finishing(kit, job))
+    let k_blocks = (words as f32 / dot_words(set, caches, job) as f32).max(1.0);
+    let per_vector = if set.direct { 0.9 } else { 0.7 + 0.5 / kernel.rows as f32 };
+    let each = per_vector * set.vectors_for(words) as f32 + REDUCE * k_blocks;
+    let packing = packing_a(set, job) * (1.0 + columns / 256.0);
+    (Method::Dots(kernel), rows * columns * each + packing + epilogue_cycles(set, job))
 }

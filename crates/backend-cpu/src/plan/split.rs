@@ -2,7 +2,7 @@
 
 use super::{Method, Plan};
 use crate::job::Job;
-use crate::kit::Kit;
+use crate::kernel_set::KernelSet;
 
 /// The least work, in cycles, that pays for one more thread.
 const CYCLES_PER_THREAD: f32 = 16_000.0;
@@ -11,8 +11,8 @@ const HERTZ: f64 = 3e9;
 const BYTES_PER_CYCLE: f32 = 8.0;
 /// Past this many threads, memory gets no faster.
 const THREADS_TO_FILL_MEMORY: usize = 8;
-/// The most bytes of partial sums, for each thread, when k is split.
-const MOST_PARTIALS: usize = 256 << 10;
+/// The most bytes of partial accumulators, for each thread, when k is split.
+const MAX_PARTIAL_BYTES: usize = 256 << 10;
 
 /// A thread's share of more cycles than this is cut into several tasks, where that is cheap.
 const LONG_SHARE: f32 = 300_000.0;
@@ -28,15 +28,21 @@ impl Plan {
     /// Sets the threads and the estimate, and shrinks the tasks to share them evenly. One product
     /// of the batch takes `cycles`.
     #[inline]
-    pub fn split(&mut self, kit: &Kit, job: &Job, cycles: f32, thread_limit: &dyn Fn() -> usize) {
+    pub fn split(
+        &mut self,
+        set: &KernelSet,
+        job: &Job,
+        cycles: f32,
+        thread_limit: &dyn Fn() -> usize,
+    ) {
         let (computing, reading) =
-            (job.batch as f32 * cycles, job.bytes(kit.size) / BYTES_PER_CYCLE);
+            (job.batch as f32 * cycles, job.bytes(set.size) / BYTES_PER_CYCLE);
         // What is read by a product small enough for this to matter is likely in a cache.
         self.threads = threads_for(computing.max(reading / 4.0), thread_limit);
         if self.threads > 1 {
-            self.share(kit, job);
+            self.share(set, job);
             if computing > LONG_SHARE * self.threads as f32 {
-                self.refine(kit, job);
+                self.refine(set, job);
             }
         }
         let readers = self.threads.min(THREADS_TO_FILL_MEMORY);
@@ -44,12 +50,12 @@ impl Plan {
         self.seconds = f64::from(cycles + 200.0) / HERTZ;
     }
 
-    fn share(&mut self, kit: &Kit, job: &Job) {
+    fn share(&mut self, set: &KernelSet, job: &Job) {
         // Each task reads its own part of B, which costs as much as some more rows would, and
         // likewise for A.
         let (row_unit, column_unit, extra_rows) = match self.method {
             Method::Tiles { vectors, pack_b } => {
-                (4, vectors * kit.lanes, if pack_b { 12.0 } else { 4.0 })
+                (4, vectors * set.lanes, if pack_b { 12.0 } else { 4.0 })
             }
             Method::Dots(kernel) => (kernel.rows, kernel.columns, 4.0),
             Method::Axpys => (job.m, 64, 4.0),
@@ -61,9 +67,9 @@ impl Plan {
             _ => 6.0,
         };
         let threads = self.threads;
-        let time = |rows: usize, columns: usize, parts: usize| {
+        let time = |rows: usize, columns: usize, k_splits: usize| {
             let (down, across) = (job.m.div_ceil(rows), job.n.div_ceil(columns));
-            let tasks = [down, across, parts].into_iter().fold(job.batch, usize::saturating_mul);
+            let tasks = [down, across, k_splits].into_iter().fold(job.batch, usize::saturating_mul);
             let area = |rows: f32, columns: f32| (rows + extra_rows) * (columns + extra_columns);
             let largest = area(rows as f32, columns as f32);
             let mean = area(job.m as f32 / down as f32, job.n as f32 / across as f32);
@@ -72,52 +78,57 @@ impl Plan {
                 1 => largest,
                 rounds => (rounds as f32 - 0.5) * mean + 0.5 * largest,
             };
-            // Adding up partial sums is left to one thread.
-            let adding = if parts > 1 { 16 * parts * job.batch * job.m * job.n } else { 0 };
-            area * job.k.div_ceil(parts) as f32 + adding as f32
+            // Adding up partial accumulators is left to one thread.
+            let adding = if k_splits > 1 { 16 * k_splits * job.batch * job.m * job.n } else { 0 };
+            area * job.k.div_ceil(k_splits) as f32 + adding as f32
         };
-        let cut = |length: usize, parts: usize, unit: usize| {
-            length.div_ceil(parts).next_multiple_of(unit)
+        let cut = |length: usize, k_splits: usize, unit: usize| {
+            length.div_ceil(k_splits).next_multiple_of(unit)
         };
 
-        let (least_down, least_across) = (job.m.div_ceil(self.rows), job.n.div_ceil(self.columns));
-        let mut best = (time(self.rows, self.columns, 1), self.rows, self.columns);
+        let (least_down, least_across) = (job.m.div_ceil(self.task_m), job.n.div_ceil(self.nc));
+        let mut best = (time(self.task_m, self.nc, 1), self.task_m, self.nc);
         for down in least_down..least_down + threads.min(job.m) {
-            let rows = cut(job.m, down, row_unit).min(self.rows);
+            let rows = cut(job.m, down, row_unit).min(self.task_m);
             // The fewest blocks across that fill the last round of tasks.
             let stacked = down.saturating_mul(job.batch);
             let rounds = stacked.saturating_mul(least_across).div_ceil(threads);
             let across = (rounds.saturating_mul(threads) / stacked).max(least_across);
-            let columns = cut(job.n, across, column_unit).min(self.columns);
+            let columns = cut(job.n, across, column_unit).min(self.nc);
             let time = time(rows, columns, 1);
             if time < best.0 {
                 best = (time, rows, columns);
             }
         }
 
-        let partials = [job.m, job.n, kit.lane].into_iter().fold(job.batch, usize::saturating_mul);
-        let parts = (threads / least_down.saturating_mul(least_across).saturating_mul(job.batch))
-            .min(job.k / 256);
-        if parts > 1 && partials <= MOST_PARTIALS && time(self.rows, self.columns, parts) < best.0 {
-            self.span = cut(job.k, parts, kit.lanes * kit.group);
-            self.depth = super::even(self.span, self.depth, kit.lanes * kit.group);
+        let partials =
+            [job.m, job.n, set.acc_size].into_iter().fold(job.batch, usize::saturating_mul);
+        let k_splits = (threads
+            / least_down.saturating_mul(least_across).saturating_mul(job.batch))
+        .min(job.k / 256);
+        if k_splits > 1
+            && partials <= MAX_PARTIAL_BYTES
+            && time(self.task_m, self.nc, k_splits) < best.0
+        {
+            self.task_k = cut(job.k, k_splits, set.lanes * set.k_group);
+            self.kc = super::block_size(self.task_k, self.kc, set.lanes * set.k_group);
         } else {
-            (_, self.rows, self.columns) = best;
-            self.band = self.band.min(self.rows);
+            (_, self.task_m, self.nc) = best;
+            self.mc = self.mc.min(self.task_m);
         }
         self.threads = threads.min(self.tasks(job));
     }
 
     /// Halves large tasks until each thread has a few. Cores seldom run equally fast, and the
     /// faster ones then take more.
-    fn refine(&mut self, kit: &Kit, job: &Job) {
+    fn refine(&mut self, set: &KernelSet, job: &Job) {
         let Method::Tiles { vectors, pack_b: true } = self.method else { return };
-        let panel = vectors * kit.lanes;
+        let panel = vectors * set.lanes;
         while self.tasks(job) < 4 * self.threads {
-            if !self.pack_a && self.columns > 3 * panel {
-                self.columns = self.columns.div_ceil(2).next_multiple_of(panel);
-            } else if self.rows >= 8 * self.band {
-                self.rows = self.rows.div_ceil(2).next_multiple_of(kit.rows[vectors - 1]);
+            if !self.pack_a && self.nc > 3 * panel {
+                self.nc = self.nc.div_ceil(2).next_multiple_of(panel);
+            } else if self.task_m >= 8 * self.mc {
+                self.task_m = self.task_m.div_ceil(2).next_multiple_of(set.mr[vectors - 1]);
             } else {
                 break;
             }
@@ -133,6 +144,6 @@ impl Plan {
     pub fn counts(&self, job: &Job) -> [usize; 3] {
         let count =
             |length: usize, size: usize| if size >= length { 1 } else { length.div_ceil(size) };
-        [count(job.m, self.rows), count(job.n, self.columns), count(job.k, self.span)]
+        [count(job.m, self.task_m), count(job.n, self.nc), count(job.k, self.task_k)]
     }
 }

@@ -195,7 +195,7 @@ impl Sink for Bf16<__m256> {
 impl Source for Pairs<__m256i> {
     type Vector = __m256i;
     type Element = i8;
-    const GROUP: usize = 2;
+    const K_GROUP: usize = 2;
     methods! {
         fn load(from: *const u8) -> __m256i { _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())) }
         fn load_across(from: *const u8, row_stride: isize) -> __m256i {
@@ -210,14 +210,14 @@ impl Multiply for Pairs<__m256i> {
     type Vector = __m256i;
     const UNROLLS: bool = false;
     methods! {
-        fn accumulate(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { sums.add(_mm256_madd_epi16(a, b)) }
+        fn accumulate(acc: __m256i, a: __m256i, b: __m256i) -> __m256i { acc.add(_mm256_madd_epi16(a, b)) }
     }
 }
 
 impl Source for Quads<__m256i> {
     type Vector = __m256i;
     type Element = i8;
-    const GROUP: usize = 4;
+    const K_GROUP: usize = 4;
     methods! {
         fn load(from: *const u8) -> __m256i { __m256i::load(from) }
         fn load_across(from: *const u8, row_stride: isize) -> __m256i {
@@ -233,7 +233,7 @@ impl Multiply for Quads<__m256i> {
     type Vector = __m256i;
     const OFFSET_B: bool = true;
     methods! {
-        fn accumulate(sums: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_dpbusd_avx_epi32(sums, b, a) }
+        fn accumulate(acc: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_dpbusd_avx_epi32(acc, b, a) }
         fn encode_b(b: __m256i) -> __m256i { _mm256_xor_si256(b, _mm256_set1_epi8(-128)) }
     }
 }

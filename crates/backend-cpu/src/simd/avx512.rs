@@ -191,7 +191,7 @@ impl Sink for Bf16<__m512> {
 impl Source for Pairs<__m512i> {
     type Vector = __m512i;
     type Element = i8;
-    const GROUP: usize = 2;
+    const K_GROUP: usize = 2;
     methods! {
         fn load(from: *const u8) -> __m512i { _mm512_cvtepi8_epi16(__m256i::load(from)) }
         fn load_across(from: *const u8, row_stride: isize) -> __m512i {
@@ -207,14 +207,14 @@ impl Multiply for Pairs<__m512i> {
     type Vector = __m512i;
     const UNROLLS: bool = false;
     methods! {
-        fn accumulate(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { sums.add(_mm512_madd_epi16(a, b)) }
+        fn accumulate(acc: __m512i, a: __m512i, b: __m512i) -> __m512i { acc.add(_mm512_madd_epi16(a, b)) }
     }
 }
 
 impl Source for Quads<__m512i> {
     type Vector = __m512i;
     type Element = i8;
-    const GROUP: usize = 4;
+    const K_GROUP: usize = 4;
     methods! {
         fn load(from: *const u8) -> __m512i { __m512i::load(from) }
         fn load_across(from: *const u8, row_stride: isize) -> __m512i {
@@ -232,7 +232,7 @@ impl Multiply for Quads<__m512i> {
     type Vector = __m512i;
     const OFFSET_B: bool = true;
     methods! {
-        fn accumulate(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, b, a) }
+        fn accumulate(acc: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpbusd_epi32(acc, b, a) }
         fn encode_b(b: __m512i) -> __m512i { _mm512_xor_si512(b, _mm512_set1_epi8(-128)) }
     }
 }

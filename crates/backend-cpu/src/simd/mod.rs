@@ -2,7 +2,7 @@
 //! instruction set.
 //!
 //! Every method is inlined into an entry point that enables the instruction set (see
-//! [`crate::kit`]). All share one safety contract: the CPU has that instruction set, and each
+//! [`crate::kernel_set`]). All share one safety contract: the CPU has that instruction set, and each
 //! pointer is valid for the elements that the method names. No pointer needs vector alignment.
 
 use std::marker::PhantomData;
@@ -31,7 +31,7 @@ pub mod portable;
 /// The most lanes in any vector.
 pub const MAX_LANES: usize = 16;
 
-/// The type that sums are kept in.
+/// The type that accumulators are kept in.
 pub trait Lane: Copy + Default {
     /// Converts alpha, beta or a constant.
     fn from_f64(value: f64) -> Self;
@@ -117,18 +117,18 @@ pub trait Float: Vector {
 
 /// An element type in memory, and how it is read into vectors.
 ///
-/// A lane holds one *word*: `GROUP` elements that are consecutive along k, in the form that a
+/// A lane holds one *word*: `K_GROUP` elements that are consecutive along k, in the form that a
 /// [`Multiply`] consumes.
 pub trait Source {
     type Vector: Vector;
     type Element: Copy + Default;
-    const GROUP: usize = 1;
+    const K_GROUP: usize = 1;
     const SIZE: usize = size_of::<Self::Element>();
 
-    /// Reads `LANES * GROUP` consecutive elements.
+    /// Reads `LANES * K_GROUP` consecutive elements.
     unsafe fn load(from: *const u8) -> Self::Vector;
 
-    /// Reads `LANES` consecutive elements from each of `GROUP` rows, a word from each column.
+    /// Reads `LANES` consecutive elements from each of `K_GROUP` rows, a word from each column.
     #[inline(always)]
     unsafe fn load_across(from: *const u8, _row_stride: isize) -> Self::Vector {
         // SAFETY: with one row, which this default is for, the same elements are read.
@@ -166,14 +166,14 @@ pub trait Sink: Source {
 /// The multiply-accumulate step on words.
 pub trait Multiply {
     type Vector: Vector;
-    /// The instruction reads B as unsigned bytes. B is then stored as B + 128, and each sum is
-    /// seeded with -128 times the sum of its row of A.
+    /// The instruction reads B as unsigned bytes. B is then stored as B + 128, and each sum starts
+    /// from a *compensation*, -128 times the sum of its row of A.
     const OFFSET_B: bool = false;
     /// Unrolled, a step that ends in an integer addition is regrouped by the compiler into more
     /// values than there are registers.
     const UNROLLS: bool = true;
 
-    unsafe fn accumulate(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn accumulate(acc: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// Turns words of B, as a [`Source`] loads them, into the form `accumulate` takes.
     #[inline(always)]
@@ -209,7 +209,7 @@ impl<V: Vector> Sink for Plain<V> {
 
 impl<V: Vector> Multiply for Plain<V> {
     type Vector = V;
-    methods! { fn accumulate(sums: V, a: V, b: V) -> V { a.mul_add(b, sums) } }
+    methods! { fn accumulate(acc: V, a: V, b: V) -> V { a.mul_add(b, acc) } }
 }
 
 /// Asks for the cache line at `address`, which need not be valid.
@@ -230,7 +230,7 @@ pub fn prefetch(address: *const u8) {
 
 /// As [`prefetch`], into the second-level cache.
 #[inline(always)]
-pub fn prefetch_far(address: *const u8) {
+pub fn prefetch_l2(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {

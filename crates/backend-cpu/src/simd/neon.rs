@@ -161,7 +161,7 @@ impl Source for Singles<int32x4_t> {
 impl Source for Quads<int32x4_t> {
     type Vector = int32x4_t;
     type Element = i8;
-    const GROUP: usize = 4;
+    const K_GROUP: usize = 4;
     methods! {
         fn load(from: *const u8) -> int32x4_t { int32x4_t::load(from) }
         fn load_across(from: *const u8, row_stride: isize) -> int32x4_t {
@@ -176,19 +176,19 @@ impl Source for Quads<int32x4_t> {
 /// `sdot`, whose intrinsic is not stable.
 #[inline]
 #[target_feature(enable = "dotprod")]
-fn signed_dot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+fn signed_dot(mut acc: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: the instruction is enabled and works on registers alone.
     unsafe {
         asm!(
             "sdot {:v}.4s, {:v}.16b, {:v}.16b",
-            inout(vreg) sums, in(vreg) a, in(vreg) b,
+            inout(vreg) acc, in(vreg) a, in(vreg) b,
             options(pure, nomem, nostack, preserves_flags),
         );
     }
-    sums
+    acc
 }
 
 impl Multiply for Quads<int32x4_t> {
     type Vector = int32x4_t;
-    methods! { fn accumulate(sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t { signed_dot(sums, a, b) } }
+    methods! { fn accumulate(acc: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t { signed_dot(acc, a, b) } }
 }

@@ -16,7 +16,7 @@ use crate::{Lines, Partners, Plan, Slices, Stages, Sums};
 /// The elements that are worked on at a time, as f64 on the stack.
 const RUN: usize = 256;
 /// The elements that make another thread worth waking.
-const SHARE: usize = 1 << 14;
+const ELEMENTS_PER_THREAD: usize = 1 << 14;
 
 /// What a back end lends to [`Plan::run_on_host`].
 pub trait Host {
@@ -82,8 +82,8 @@ struct OnHost<'a> {
 
 impl OnHost<'_> {
     /// Runs `count` tasks that cover about `elements` elements in all.
-    fn share(&self, count: usize, elements: usize, task: &(dyn Fn(usize) + Sync)) {
-        let threads = (elements / SHARE).min(count);
+    fn parallel_for(&self, count: usize, elements: usize, task: &(dyn Fn(usize) + Sync)) {
+        let threads = (elements / ELEMENTS_PER_THREAD).min(count);
         if threads <= 1 {
             return (0..count).for_each(task);
         }
@@ -105,7 +105,7 @@ impl OnHost<'_> {
         let width = if along_k { 1 } else { RUN };
         let groups = lines.lines.len().div_ceil(width);
         let elements = lines.count().saturating_mul(work.plan.k());
-        self.share(lines.items.len() * groups, elements, &|task| {
+        self.parallel_for(lines.items.len() * groups, elements, &|task| {
             let (item, line) = (task / groups, task % groups * width);
             vectorised(
                 #[inline(always)]
@@ -154,7 +154,7 @@ impl Stages for OnHost<'_> {
     unsafe fn slice(&mut self, lines: &Lines, slices: &Slices) -> Result<()> {
         let (work, along_k) = (&self.work, self.work.plan.is_along_k(lines.side));
         let rows = if along_k { lines.lines.len() } else { slices.depth.len() };
-        self.share(lines.items.len() * rows, lines.count() * slices.depth.len(), &|task| {
+        self.parallel_for(lines.items.len() * rows, lines.count() * slices.depth.len(), &|task| {
             vectorised(
                 #[inline(always)]
                 // SAFETY: the caller's promise, and each task has its own row of slices.
@@ -193,9 +193,9 @@ impl Stages for OnHost<'_> {
     unsafe fn combine(&mut self, lines: &[Lines; 2], sums: &Sums) -> Result<()> {
         let (work, [rows, cols]) = (&self.work, lines.each_ref().map(|side| side.lines.len()));
         let [down, across] = [rows.div_ceil(combine::ROWS), cols.div_ceil(RUN)];
-        self.share(lines[0].items.len() * down * across, lines[0].count() * cols, &|task| {
-            let (band, left) = (task / across, task % across * RUN);
-            let corner = [band / down, band % down * combine::ROWS, left];
+        self.parallel_for(lines[0].items.len() * down * across, lines[0].count() * cols, &|task| {
+            let (tile_row, left) = (task / across, task % across * RUN);
+            let corner = [tile_row / down, tile_row % down * combine::ROWS, left];
             vectorised(
                 #[inline(always)]
                 // SAFETY: the caller's promise, and each task has its own tile of C.

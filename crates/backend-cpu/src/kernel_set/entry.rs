@@ -2,15 +2,15 @@
 
 use crate::kernels::activation::Activate;
 use crate::kernels::dot::Dots;
-use crate::kernels::finish::{Bias, Finish};
+use crate::kernels::epilogue::{Bias, EpilogueBlock};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 use crate::simd::{Multiply, Sink, Source, Vector};
 
 /// Entry points that enable an instruction set for the kernels inlined into them.
 pub trait Entry {
-    /// Whether it has 32 vector registers rather than 16.
-    const ROOMY: bool;
+    /// Its vector registers: 16 or 32.
+    const REGISTERS: usize;
     unsafe fn tile<
         M: Multiply,
         S: Source<Vector = M::Vector>,
@@ -23,23 +23,23 @@ pub trait Entry {
     unsafe fn dots<M: Multiply, S: Source<Vector = M::Vector>, const R: usize, const C: usize>(
         d: &Dots,
     );
-    unsafe fn near_dots<V: Vector, const R: usize>(d: &Dots);
+    unsafe fn cached_dots<V: Vector, const R: usize>(d: &Dots);
     unsafe fn long_dots<M: Multiply, S: Source<Vector = M::Vector>>(d: &Dots);
     unsafe fn axpys<S: Source, const R: usize, const STREAMS: usize>(d: &Dots);
     unsafe fn pack_a<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack);
     unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack);
-    unsafe fn finish<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &Finish);
+    unsafe fn epilogue<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock);
 }
 
 /// Defines an [`Entry`] whose functions carry the given attribute.
 macro_rules! entry {
-    ($name:ident, roomy: $roomy:literal, #[$enable:meta]) => {
+    ($name:ident, registers: $registers:literal, #[$enable:meta]) => {
         struct $name;
         const _: () = {
-            use $crate::kernels::{activation::Activate, axpy, dot, finish, pack, tile};
+            use $crate::kernels::{activation::Activate, axpy, dot, epilogue, pack, tile};
             use $crate::simd::{Multiply, Sink, Source, Vector};
-            impl $crate::kit::Entry for $name {
-                const ROOMY: bool = $roomy;
+            impl $crate::kernel_set::Entry for $name {
+                const REGISTERS: usize = $registers;
                 #[$enable]
                 unsafe fn tile<
                     M: Multiply,
@@ -66,9 +66,9 @@ macro_rules! entry {
                     unsafe { dot::dots::<M, S, R, C>(d) }
                 }
                 #[$enable]
-                unsafe fn near_dots<V: Vector, const R: usize>(d: &dot::Dots) {
+                unsafe fn cached_dots<V: Vector, const R: usize>(d: &dot::Dots) {
                     // SAFETY: the kernel's contract is the caller's.
-                    unsafe { dot::near_dots::<V, R>(d) }
+                    unsafe { dot::cached_dots::<V, R>(d) }
                 }
                 #[$enable]
                 unsafe fn long_dots<M: Multiply, S: Source<Vector = M::Vector>>(d: &dot::Dots) {
@@ -91,11 +91,15 @@ macro_rules! entry {
                     unsafe { pack::pack_b::<M, S>(p) }
                 }
                 #[$enable]
-                unsafe fn finish<S: Sink, B: finish::Bias<S::Vector>, A: Activate<S::Vector>>(
-                    f: &finish::Finish,
+                unsafe fn epilogue<
+                    S: Sink,
+                    B: epilogue::Bias<S::Vector>,
+                    A: Activate<S::Vector>,
+                >(
+                    f: &epilogue::EpilogueBlock,
                 ) {
                     // SAFETY: the kernel's contract is the caller's.
-                    unsafe { finish::finish::<S, B, A>(f) }
+                    unsafe { epilogue::epilogue::<S, B, A>(f) }
                 }
             }
         };

@@ -1,9 +1,9 @@
-//! What the tile kernels prefetch while they multiply: the next band of A and C, and towards the end of
-//! a pass the next block of B. That hides memory, and the page walks of wide matrices, behind
+//! What the tile kernels prefetch while they multiply: the next mc rows of A and C, and late in
+//! a k block the next block of B. That hides memory, and the page walks of wide matrices, behind
 //! arithmetic.
 
-use crate::grid::Grid;
-use crate::kernels::tile::Ahead;
+use crate::kernels::tile::Prefetch;
+use crate::strided::Strided;
 
 /// Words of k between bursts of prefetches.
 const PAUSE: usize = 16;
@@ -33,16 +33,16 @@ impl Runs {
         Self { first, stride, lines: (skew + bytes).div_ceil(64), count }
     }
 
-    /// The first `rows` by `columns` elements of a grid, along its denser axis.
+    /// The first `rows` by `columns` elements of a matrix, along its denser axis.
     #[inline]
-    pub fn of(grid: Grid, size: usize, rows: usize, columns: usize) -> Self {
-        let along_rows = grid.column.unsigned_abs() <= grid.row.unsigned_abs();
-        let (grid, rows, columns) =
-            if along_rows { (grid, rows, columns) } else { (grid.transposed(), columns, rows) };
-        if !(size as isize..=32).contains(&grid.column) {
+    pub fn of(matrix: Strided, size: usize, rows: usize, columns: usize) -> Self {
+        let along_rows = matrix.column.unsigned_abs() <= matrix.row.unsigned_abs();
+        let (matrix, rows, columns) =
+            if along_rows { (matrix, rows, columns) } else { (matrix.transposed(), columns, rows) };
+        if !(size as isize..=32).contains(&matrix.column) {
             return Self::NONE;
         }
-        Self::new(grid.origin, grid.row, columns * grid.column as usize, rows)
+        Self::new(matrix.origin, matrix.row, columns * matrix.column as usize, rows)
     }
 
     #[inline]
@@ -68,13 +68,13 @@ impl Runs {
 }
 
 /// Several blocks, prefetched one after the other at an even pace.
-pub struct Fetch {
-    ahead: Ahead,
+pub struct PrefetchQueue {
+    ahead: Prefetch,
     queue: [Runs; 3],
     next: usize,
 }
 
-impl Fetch {
+impl PrefetchQueue {
     /// Spreads the blocks over a little less than `words` words of multiplying, which take
     /// `cycles`. A block that would need too quick a pace is left to the hardware.
     #[inline]
@@ -90,17 +90,17 @@ impl Fetch {
             lines += runs.total_lines();
         }
         let burst = (lines * (PAUSE + PAUSE / 8)).div_ceil(words);
-        Self { ahead: Ahead { burst, pause: PAUSE, ..Ahead::NOTHING }, queue, next: 0 }
+        Self { ahead: Prefetch { burst, pause: PAUSE, ..Prefetch::NOTHING }, queue, next: 0 }
     }
 
     /// What the next tile is to prefetch.
     #[inline(always)]
-    pub fn current(&mut self) -> *mut Ahead {
+    pub fn current(&mut self) -> *mut Prefetch {
         while self.ahead.runs == 0 && self.next < self.queue.len() {
             let Runs { first, stride, lines, count } = self.queue[self.next];
             let (gap, runs) =
                 (stride.wrapping_sub(64 * lines as isize), if lines > 0 { count } else { 0 });
-            self.ahead = Ahead { line: first, left: lines, run: lines, gap, runs, ..self.ahead };
+            self.ahead = Prefetch { line: first, left: lines, run: lines, gap, runs, ..self.ahead };
             self.next += 1;
         }
         &raw mut self.ahead

@@ -1,4 +1,4 @@
-//! The epilogue: scaling, bias, activation and the one rounding, on sums still in cache.
+//! The epilogue: scaling, bias, activation and the one rounding, on accumulators still in cache.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -6,27 +6,27 @@ use std::mem::MaybeUninit;
 use crossgemm_api::{Activation, DType};
 
 use super::activation::Activate;
-use crate::grid::Grid;
 use crate::simd::{Bf16, F16, MAX_LANES, Plain, Sink, Source, Vector};
+use crate::strided::Strided;
 
-/// `C = activation(alpha * sums + beta * C + bias)`.
-pub struct Finish {
+/// `C = activation(alpha * acc + beta * C + bias)`.
+pub struct EpilogueBlock {
     /// Lanes, consecutive along a row or along a column. They may be C itself.
-    pub sums: Grid,
-    pub c: Grid,
+    pub acc: Strided,
+    pub c: Strided,
     pub rows: usize,
     pub columns: usize,
     pub epilogue: Epilogue,
 }
 
-/// What happens to the sums on their way to C.
+/// What happens to the accumulators on their way to C.
 #[derive(Clone, Copy)]
 pub struct Epilogue {
     pub alpha: f64,
     /// At zero, C is not read.
     pub beta: f64,
     /// As large as C, with a zero stride along one axis.
-    pub bias: Option<(DType, Grid)>,
+    pub bias: Option<(DType, Strided)>,
     pub activation: Activation,
 }
 
@@ -147,26 +147,26 @@ unsafe fn store<S: Sink>(vector: S::Vector, to: *mut u8, stride: isize, count: u
 }
 
 /// Rows finished together. Over the edge, the last row is repeated and the result dropped.
-const TOGETHER: usize = 4;
+const ROWS: usize = 4;
 
 /// Writes C as `S`, a vector of columns at a time.
 #[inline(always)]
-pub unsafe fn finish<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &Finish) {
+pub unsafe fn epilogue<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock) {
     let (lanes, width) = (S::Vector::LANES, size_of::<S::Vector>());
     let lane = width / lanes;
-    let Finish { sums, c, rows, columns, epilogue } = *f;
-    let transposed = sums.column != lane as isize;
-    let band = if transposed { lanes } else { TOGETHER };
+    let EpilogueBlock { acc, c, rows, columns, epilogue } = *f;
+    let transposed = acc.column != lane as isize;
+    let step = if transposed { lanes } else { ROWS };
     // SAFETY: every row and column is clamped to those that `f` describes.
     unsafe {
         let (alpha, beta) =
             (S::Vector::constant(epilogue.alpha), S::Vector::constant(epilogue.beta));
-        let mut turned = MaybeUninit::<[S::Vector; MAX_LANES]>::uninit();
-        for top in (0..rows).step_by(band) {
-            let height = band.min(rows - top);
+        let mut buffer = MaybeUninit::<[S::Vector; MAX_LANES]>::uninit();
+        for top in (0..rows).step_by(step) {
+            let height = step.min(rows - top);
             for column in (0..columns).step_by(lanes) {
                 let count = lanes.min(columns - column);
-                let mut block = sums.starting_at(top, column);
+                let mut block = acc.starting_at(top, column);
                 if transposed {
                     let mut square = [S::Vector::zero(); MAX_LANES];
                     for i in 0..lanes {
@@ -174,16 +174,16 @@ pub unsafe fn finish<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &Fi
                             S::Vector::load_bytes(block.at(0, i.min(count - 1)), height * lane);
                     }
                     S::Vector::transpose(&mut square);
-                    block = Grid::rows(turned.as_mut_ptr().cast(), width, lane);
+                    block = Strided::rows(buffer.as_mut_ptr().cast(), width, lane);
                     for i in 0..lanes {
                         square[i].store(block.at(i, 0));
                     }
                 }
-                for first in (0..height).step_by(TOGETHER) {
-                    let last = TOGETHER.min(height - first) - 1;
+                for first in (0..height).step_by(ROWS) {
+                    let last = ROWS.min(height - first) - 1;
                     let row = top + first;
-                    let mut x = [S::Vector::zero(); TOGETHER];
-                    for i in 0..TOGETHER {
+                    let mut x = [S::Vector::zero(); ROWS];
+                    for i in 0..ROWS {
                         x[i] = load::<Plain<S::Vector>>(
                             block.at(first + i.min(last), 0),
                             lane as isize,
@@ -192,14 +192,14 @@ pub unsafe fn finish<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &Fi
                         .mul(alpha);
                     }
                     if epilogue.beta != 0.0 {
-                        for i in 0..TOGETHER {
+                        for i in 0..ROWS {
                             x[i] = load::<S>(c.at(row + i.min(last), column), c.column, count)
                                 .mul_add(beta, x[i]);
                         }
                     }
                     if let Some((dtype, bias)) = epilogue.bias {
                         let mut term = B::load(dtype, bias.at(row, column), bias.column, count);
-                        for i in 0..TOGETHER {
+                        for i in 0..ROWS {
                             if i > 0 && bias.row != 0 {
                                 term = B::load(dtype, bias.at(row + i.min(last), 0), 0, count);
                             }
@@ -207,7 +207,7 @@ pub unsafe fn finish<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &Fi
                         }
                     }
                     A::apply(epilogue.activation, &mut x);
-                    for i in 0..TOGETHER {
+                    for i in 0..ROWS {
                         if i <= last {
                             store::<S>(x[i], c.at(row + i, column), c.column, count);
                         }

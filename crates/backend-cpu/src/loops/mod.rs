@@ -1,13 +1,12 @@
 //! The loops around the kernels.
 //!
-//! Every function here has one safety contract: the CPU runs the kit's instruction set, the kit is
-//! for the job's input type, the job's memory is valid as a `Problem` proves it, and the plan was
-//! made for the job.
+//! Every function here has one safety contract: the CPU runs the set's instructions, the job was
+//! made for the set and the plan for the job, and the job's memory is valid as a `Problem` proves it.
 
-mod block;
-mod dots;
-mod fetch;
-mod tiles;
+mod blocked;
+mod gemv;
+mod macro_kernel;
+mod prefetch;
 pub mod tiny;
 
 use std::ops::Range;
@@ -17,18 +16,18 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crossgemm_api::{DType, Result};
 
 use crate::caches::Caches;
-use crate::grid::Grid;
 use crate::job::Job;
-use crate::kernels::finish::{Epilogue, Finish};
+use crate::kernel_set::KernelSet;
+use crate::kernels::epilogue::{Epilogue, EpilogueBlock};
 use crate::kernels::pack::Pack;
-use crate::kit::Kit;
 use crate::plan::{Method, Plan, Scratch};
+use crate::strided::Strided;
 use crate::{pool, scratch};
 
 /// Plans and computes a job.
 #[inline]
 pub unsafe fn multiply(
-    kit: &Kit,
+    set: &KernelSet,
     caches: Caches,
     job: &mut Job,
     thread_limit: &dyn Fn() -> usize,
@@ -36,89 +35,89 @@ pub unsafe fn multiply(
     // SAFETY: the module's contract.
     unsafe {
         if job.k == 0 {
-            scale(kit, job);
-        } else if let Some(outcome) = tiny::try_staged(kit, job, thread_limit) {
+            scale(set, job);
+        } else if let Some(outcome) = tiny::try_staged(set, job, thread_limit) {
             return outcome;
         } else {
-            let plan = Plan::new(kit, caches, job, thread_limit);
-            return run(kit, job, &plan);
+            let plan = Plan::new(set, caches, job, thread_limit);
+            return run(set, job, &plan);
         }
     }
     Ok(())
 }
 
-pub unsafe fn run(kit: &Kit, job: &Job, plan: &Plan) -> Result<()> {
-    let [_, _, parts] = plan.counts(job);
-    if parts == 1 {
+pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
+    let [_, _, k_splits] = plan.counts(job);
+    if k_splits == 1 {
         // SAFETY: the module's contract.
-        return unsafe { run_tasks(kit, job, plan, 0) };
+        return unsafe { run_tasks(set, job, plan, 0) };
     }
-    // Each part of k writes a product of its own, and they are added in order.
-    let row = (job.n * kit.lane).next_multiple_of(64);
-    let (item_bytes, part_bytes) = (job.m * row, job.batch * job.m * row);
+    // Split-K: each range of k writes a product of its own, and they are added in order.
+    let row = (job.n * set.acc_size).next_multiple_of(64);
+    let (item_bytes, split_bytes) = (job.m * row, job.batch * job.m * row);
     let mut outcome = Ok(());
-    scratch::off_stack(&scratch::PARTIALS, parts * part_bytes, &mut |memory| {
-        let (c, output) = (Grid::rows(memory, row, kit.lane), job.output.accumulator());
+    scratch::off_stack(&scratch::PARTIALS, k_splits * split_bytes, &mut |memory| {
+        let (c, output) = (Strided::rows(memory, row, set.acc_size), job.output.accumulator());
         let steps = [job.steps[0], job.steps[1], item_bytes as isize];
         let partial = Job { c, steps, output, epilogue: Epilogue::COPY, ..*job };
-        // SAFETY: the module's contract, with the scratch memory holding every part's output.
+        // SAFETY: the module's contract, with the scratch memory holding every split's output.
         unsafe {
-            outcome = run_tasks(kit, &partial, plan, part_bytes);
+            outcome = run_tasks(set, &partial, plan, split_bytes);
             for item in (0..job.batch).take_while(|_| outcome.is_ok()) {
                 let adding = Epilogue { beta: 1.0, ..Epilogue::COPY };
                 let total = Job { epilogue: adding, ..partial.item(item) };
-                for part in 1..parts {
-                    finish(
-                        kit,
+                for split in 1..k_splits {
+                    apply_epilogue(
+                        set,
                         &total,
-                        total.c.shifted((part * part_bytes) as isize),
+                        total.c.shifted((split * split_bytes) as isize),
                         0..job.m,
                         0..job.n,
                     );
                 }
-                finish(kit, &job.item(item), total.c, 0..job.m, 0..job.n);
+                apply_epilogue(set, &job.item(item), total.c, 0..job.m, 0..job.n);
             }
         }
     })?;
     outcome
 }
 
-/// One block of C, over one part of k, with the memory to compute it in.
+/// One block of C, over one range of k, with the memory to compute it in.
 struct Task<'a> {
-    kit: &'a Kit,
+    set: &'a KernelSet,
     job: &'a Job,
     plan: &'a Plan,
     rows: Range<usize>,
     columns: Range<usize>,
-    span: Range<usize>,
+    k_range: Range<usize>,
     layout: &'a Scratch,
     memory: *mut u8,
 }
 
-/// Runs every task. The output of each part of k is `part_bytes` after that of the one before.
-unsafe fn run_tasks(kit: &Kit, job: &Job, plan: &Plan, part_bytes: usize) -> Result<()> {
-    let [down, across, parts] = plan.counts(job);
-    let (per_item, layout) = (down * across * parts, plan.scratch(kit));
+/// Runs every task. The output of each split of k is `split_bytes` after that of the one before.
+unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize) -> Result<()> {
+    let [down, across, k_splits] = plan.counts(job);
+    let (per_item, layout) = (down * across * k_splits, plan.scratch(set));
     let count = job.batch * per_item;
     let place = |index: usize| {
-        let (item, [i, j, part]) = match per_item {
+        let (item, [i, j, split]) = match per_item {
             1 => (index, [0; 3]),
             _ => (
                 index / per_item,
-                [index / across % down, index % across, index / (across * down) % parts],
+                [index / across % down, index % across, index / (across * down) % k_splits],
             ),
         };
         let piece = |index: usize, size: usize, length: usize| {
             index * size..length.min(index * size + size)
         };
         let mut job = job.item(item);
-        job.c = job.c.shifted((part * part_bytes) as isize);
+        job.c = job.c.shifted((split * split_bytes) as isize);
         (
             job,
             [
-                piece(i, plan.rows, job.m),
-                piece(j, plan.columns, job.n),
-                piece(part, plan.span, job.k),
+                piece(i, plan.task_m, job.m),
+                piece(j, plan.nc, job.n),
+                piece(split, plan.task_k, job.k),
             ],
         )
     };
@@ -130,27 +129,27 @@ unsafe fn run_tasks(kit: &Kit, job: &Job, plan: &Plan, part_bytes: usize) -> Res
             );
             let [task, following] = [Some(&here), next.as_ref()].map(|place| {
                 let (job, ranges) = place?;
-                let [rows, columns, span] = ranges.clone();
-                Some(Task { kit, job, plan, rows, columns, span, layout: &layout, memory })
+                let [rows, columns, k_range] = ranges.clone();
+                Some(Task { set, job, plan, rows, columns, k_range, layout: &layout, memory })
             });
             let Some(task) = task else { continue };
             // SAFETY: the module's contract. Tasks write disjoint blocks, and each runs once.
             unsafe {
                 match plan.method {
                     Method::Tiles { vectors, pack_b } => {
-                        tiles::run(&task, following.as_ref(), vectors, pack_b)
+                        blocked::run(&task, following.as_ref(), vectors, pack_b)
                     }
-                    Method::Dots(kernel) => dots::run(&task, kernel.run, job.b.column),
-                    Method::Axpys => dots::run(&task, kit.axpys[task.rows.len() - 1], job.b.row),
+                    Method::Dots(kernel) => gemv::run(&task, kernel.run, job.b.column),
+                    Method::Axpys => gemv::run(&task, set.axpys[task.rows.len() - 1], job.b.row),
                 }
             }
         }
     };
-    share_out(count, plan.threads, layout.bytes, &run_some)
+    parallel_for(count, plan.threads, layout.bytes, &run_some)
 }
 
 /// Calls `run_some` on ranges that together cover `0..count`, each with `bytes` of scratch memory.
-fn share_out(
+fn parallel_for(
     count: usize,
     threads: usize,
     bytes: usize,
@@ -181,26 +180,32 @@ fn share_out(
 impl Task<'_> {
     /// Rows of A as words, packed if the plan says so.
     #[inline]
-    unsafe fn words_of_a(&self, rows: Range<usize>, pass: &Range<usize>) -> Grid {
-        let from = self.job.a.starting_at(rows.start, pass.start);
+    unsafe fn words_of_a(&self, rows: Range<usize>, k_block: &Range<usize>) -> Strided {
+        let from = self.job.a.starting_at(rows.start, k_block.start);
         if !self.plan.pack_a {
             return from;
         }
         let (to, to_row) = (self.memory.wrapping_add(self.layout.a), self.layout.a_row);
-        let (lines, depth, seeds) = (rows.len(), pass.len(), self.seeds());
-        // SAFETY: the module's contract; the scratch memory has room for a band of one pass.
-        unsafe { (self.kit.pack_a)(&Pack { from, lines, depth, to, to_row, to_panel: 0, seeds }) };
-        Grid::rows(to, to_row, self.kit.lane)
+        let (lines, depth, compensation) = (rows.len(), k_block.len(), self.compensation());
+        // SAFETY: the module's contract; the scratch memory has room for mc × kc.
+        unsafe {
+            (self.set.pack_a)(&Pack { from, lines, depth, to, to_row, to_panel: 0, compensation })
+        };
+        Strided::rows(to, to_row, self.set.acc_size)
     }
 
     #[inline]
-    fn seeds(&self) -> *mut u8 {
-        self.memory.wrapping_add(self.layout.seeds)
+    fn compensation(&self) -> *mut u8 {
+        self.memory.wrapping_add(self.layout.compensation)
     }
 
     #[inline]
-    fn sums(&self) -> Grid {
-        Grid::rows(self.memory.wrapping_add(self.layout.sums), self.layout.sums_row, self.kit.lane)
+    fn acc(&self) -> Strided {
+        Strided::rows(
+            self.memory.wrapping_add(self.layout.acc),
+            self.layout.acc_row,
+            self.set.acc_size,
+        )
     }
 }
 
@@ -215,36 +220,42 @@ fn pieces(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize
     })
 }
 
-/// Takes a block of sums through the job's epilogue to C, along whichever axis of C is dense.
+/// Takes accumulators through the job's epilogue to C, along whichever axis of C is dense.
 #[inline]
-unsafe fn finish(kit: &Kit, job: &Job, sums: Grid, rows: Range<usize>, columns: Range<usize>) {
+unsafe fn apply_epilogue(
+    set: &KernelSet,
+    job: &Job,
+    acc: Strided,
+    rows: Range<usize>,
+    columns: Range<usize>,
+) {
     let c = job.c.starting_at(rows.start, columns.start);
     let epilogue = job.epilogue.starting_at(rows.start, columns.start);
     let (rows, columns) = (rows.len(), columns.len());
-    let block = if runs_down(c, job.output) {
-        let (sums, c, epilogue) = (sums.transposed(), c.transposed(), epilogue.transposed());
-        Finish { sums, c, rows: columns, columns: rows, epilogue }
+    let block = if is_column_major(c, job.output) {
+        let (acc, c, epilogue) = (acc.transposed(), c.transposed(), epilogue.transposed());
+        EpilogueBlock { acc, c, rows: columns, columns: rows, epilogue }
     } else {
-        Finish { sums, c, rows, columns, epilogue }
+        EpilogueBlock { acc, c, rows, columns, epilogue }
     };
-    // SAFETY: the module's contract, and the caller's sums cover the block.
-    unsafe { kit.finish(job.output)(&block) }
+    // SAFETY: the module's contract, and the caller's accumulators cover the block.
+    unsafe { set.epilogue(job.output)(&block) }
 }
 
 #[inline]
-fn runs_down(c: Grid, dtype: DType) -> bool {
+fn is_column_major(c: Strided, dtype: DType) -> bool {
     c.column != dtype.size() as isize && c.row == dtype.size() as isize
 }
 
 /// A job with k = 0: the epilogue alone.
-unsafe fn scale(kit: &Kit, job: &Job) {
+unsafe fn scale(set: &KernelSet, job: &Job) {
     static ZEROS: [u64; 512] = [0; 512];
-    let job = if runs_down(job.c, job.output) { job.transposed() } else { *job };
-    let zeros = Grid::rows(ZEROS.as_ptr().cast_mut().cast(), 0, kit.lane);
+    let job = if is_column_major(job.c, job.output) { job.transposed() } else { *job };
+    let zeros = Strided::rows(ZEROS.as_ptr().cast_mut().cast(), 0, set.acc_size);
     for item in 0..job.batch {
         for columns in pieces(&(0..job.n), ZEROS.len()) {
-            // SAFETY: the module's contract. Every row of sums is the zeros, which are only read.
-            unsafe { finish(kit, &job.item(item), zeros, 0..job.m, columns) };
+            // SAFETY: the module's contract. Every row of the product is the zeros, only read.
+            unsafe { apply_epilogue(set, &job.item(item), zeros, 0..job.m, columns) };
         }
     }
 }

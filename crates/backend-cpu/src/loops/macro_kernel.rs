@@ -1,19 +1,19 @@
-//! A block of B in panels, and the ways to sweep rows of A over it.
+//! The macro-kernel: a block of B in panels, and the ways to sweep rows of A over it.
 
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use super::fetch::Fetch;
+use super::prefetch::PrefetchQueue;
 use super::{Task, pieces};
-use crate::grid::Grid;
+use crate::kernel_set::{KernelSet, TileFn, TileKernels};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
-use crate::kit::{Heights, Kit, TileFn};
+use crate::strided::Strided;
 
 /// Panels of B side by side, all of one width, and the kernels that read them.
 #[derive(Clone, Copy)]
 struct Panels<'a> {
-    kernels: &'a Heights,
+    kernels: &'a TileKernels,
     count: usize,
     first: *const u8,
     /// Bytes between the rows of a panel, between panels, and between their tiles of C.
@@ -27,7 +27,7 @@ struct Panels<'a> {
 pub struct Block<'a> {
     runs: [Panels<'a>; 2],
     /// Rows of the tallest tile that both have.
-    pub tallest: usize,
+    pub mr: usize,
     /// Set until the whole panels are packed.
     unpacked: Option<Unpacked>,
 }
@@ -36,7 +36,7 @@ pub struct Block<'a> {
 #[derive(Clone, Copy)]
 struct Unpacked {
     kernel: TileFn,
-    first: Grid,
+    first: Strided,
     step: usize,
     /// As in [`Tile`].
     stream: isize,
@@ -46,15 +46,15 @@ impl<'a> Block<'a> {
     /// Words in panels of `vectors` vectors. Unless `padded`, nothing past `columns` is readable.
     #[inline(always)]
     fn of_words(
-        kit: &'a Kit,
+        set: &'a KernelSet,
         vectors: usize,
         columns: usize,
-        b: Grid,
+        b: Strided,
         step: usize,
         padded: bool,
     ) -> Self {
-        let (count, left) = (columns / (vectors * kit.lanes), columns % (vectors * kit.lanes));
-        let (kernels, c_step) = (&kit.tiles[vectors - 1], vectors * kit.width());
+        let (count, left) = (columns / (vectors * set.lanes), columns % (vectors * set.lanes));
+        let (kernels, c_step) = (&set.tiles[vectors - 1], vectors * set.vector_bytes());
         let whole = Panels {
             kernels,
             count,
@@ -62,19 +62,19 @@ impl<'a> Block<'a> {
             row: b.row,
             step,
             c_step,
-            last_lanes: kit.lanes,
+            last_lanes: set.lanes,
         };
         let mut narrow =
             Panels { count: left.min(1), first: whole.first.wrapping_add(count * step), ..whole };
         if left > 0 {
-            let (exact, ..) = kit.tiles_for(left, &mut narrow.last_lanes);
-            narrow.kernels = if padded && 2 * left > kit.lanes {
-                &kit.tiles[kit.vectors_for(left) - 1]
+            let (exact, ..) = set.tiles_for(left, &mut narrow.last_lanes);
+            narrow.kernels = if padded && 2 * left > set.lanes {
+                &set.tiles[set.vectors_for(left) - 1]
             } else {
                 exact
             };
         }
-        Self { runs: [whole, narrow], tallest: kit.rows[vectors - 1], unpacked: None }
+        Self { runs: [whole, narrow], mr: set.mr[vectors - 1], unpacked: None }
     }
 
     pub fn panels(&self) -> usize {
@@ -98,22 +98,22 @@ impl<'a> Block<'a> {
             }
             tile.stream = 0;
             let rest = Self { runs: [Panels { count: 0, ..whole }, narrow], ..*self };
-            rest.sweep(tile, self.tallest, None);
+            rest.sweep(tile, self.mr, None);
         }
-        tile.c = c.wrapping_offset(tile.c_row.wrapping_mul(self.tallest as isize));
-        self.tallest
+        tile.c = c.wrapping_offset(tile.c_row.wrapping_mul(self.mr as isize));
+        self.mr
     }
 
     /// As `sweep`, a panel at a time, so that each stays in L1 for all the rows.
     #[inline(always)]
     pub unsafe fn sweep_by_panels(&self, tile: &mut Tile, rows: usize) {
-        let (a, seeds, mut c) = (tile.a, tile.seeds, tile.c);
+        let (a, compensation, mut c) = (tile.a, tile.compensation, tile.c);
         for panels in &self.runs {
             (tile.b, tile.b_row, tile.last_lanes) = (panels.first, panels.row, panels.last_lanes);
             for _ in 0..panels.count {
-                (tile.a, tile.seeds, tile.c) = (a, seeds, c);
+                (tile.a, tile.compensation, tile.c) = (a, compensation, c);
                 // SAFETY: as for `sweep`.
-                unsafe { down(panels.kernels, self.tallest, tile, rows) };
+                unsafe { down(panels.kernels, self.mr, tile, rows) };
                 (tile.b, c) = (tile.b.wrapping_add(panels.step), c.wrapping_add(panels.c_step));
             }
         }
@@ -121,16 +121,21 @@ impl<'a> Block<'a> {
 
     /// Multiplies `rows` rows of A by the block. `tile` holds what all the tiles share.
     #[inline(always)]
-    pub unsafe fn sweep(&self, tile: &mut Tile, mut rows: usize, mut fetch: Option<&mut Fetch>) {
+    pub unsafe fn sweep(
+        &self,
+        tile: &mut Tile,
+        mut rows: usize,
+        mut fetch: Option<&mut PrefetchQueue>,
+    ) {
         let shallow = tile.depth <= 32 && tile.stream == 0 && fetch.is_none();
         while rows > 0 {
-            let (height, c) = (height(rows, self.tallest), tile.c);
+            let (height, c) = (height(rows, self.mr), tile.c);
             for panels in self.runs.iter().filter(|panels| panels.count > 0) {
                 let kernel = panels.kernels.of(height);
                 (tile.b, tile.b_row, tile.last_lanes) =
                     (panels.first, panels.row, panels.last_lanes);
-                let repeats = shallow && height == self.tallest && panels.count > 1;
-                if let Some(kernel) = panels.kernels.repeating.filter(|_| repeats) {
+                let repeats = shallow && height == self.mr && panels.count > 1;
+                if let Some(kernel) = panels.kernels.repeated.filter(|_| repeats) {
                     tile.repeat = (panels.count, panels.step);
                     // SAFETY: as below.
                     unsafe { kernel(tile) };
@@ -155,9 +160,9 @@ impl<'a> Block<'a> {
 
 /// Runs the tiles of one panel, from `tile` down over `rows` rows.
 #[inline(always)]
-pub unsafe fn down(kernels: &Heights, tallest: usize, tile: &mut Tile, mut rows: usize) {
+pub unsafe fn down(kernels: &TileKernels, mr: usize, tile: &mut Tile, mut rows: usize) {
     while rows > 0 {
-        let height = height(rows, tallest);
+        let height = height(rows, mr);
         // SAFETY: the module's contract; the tile lies within the caller's rows and columns.
         unsafe { kernels.of(height)(tile) };
         tile.descend(height);
@@ -167,44 +172,44 @@ pub unsafe fn down(kernels: &Heights, tallest: usize, tile: &mut Tile, mut rows:
 
 /// The rows of the next tile, with `left` rows to go.
 #[inline(always)]
-fn height(left: usize, tallest: usize) -> usize {
-    if left <= tallest {
+fn height(left: usize, mr: usize) -> usize {
+    if left <= mr {
         left
-    } else if left < 2 * tallest {
-        // A last tile of few rows would have too few sums to keep the units busy.
+    } else if left < 2 * mr {
+        // A last tile of few rows would have too few accumulators to keep the units busy.
         left.div_ceil(2)
     } else {
-        tallest
+        mr
     }
 }
 
-/// The task's columns of B over one pass, packed if they need to be.
+/// The task's columns of B over one k block, packed if they need to be.
 #[inline]
 pub unsafe fn block_of_b<'a>(
     task: &Task<'a>,
-    pass: &Range<usize>,
+    k_block: &Range<usize>,
     vectors: usize,
     pack_b: bool,
 ) -> Block<'a> {
-    let Task { kit, job, layout, memory, .. } = *task;
-    let (columns, panel) = (task.columns.len(), vectors * kit.lanes);
+    let Task { set, job, layout, memory, .. } = *task;
+    let (columns, panel) = (task.columns.len(), vectors * set.lanes);
     let (source, step) = match job.b_panel {
         Some(step) => {
             let panels = job.b.shifted((task.columns.start / panel * step) as isize);
-            (panels.starting_at(kit.words(pass.start), 0), step)
+            (panels.starting_at(set.words(k_block.start), 0), step)
         }
-        None => (job.b.starting_at(pass.start, task.columns.start), panel * kit.size),
+        None => (job.b.starting_at(k_block.start, task.columns.start), panel * set.size),
     };
-    let (to_row, to_panel) = (vectors * kit.width(), layout.b_panel);
-    let pack = |from: Grid, lines: usize, to: *mut u8| {
-        let (from, depth, seeds) = (from.transposed(), pass.len(), null_mut());
+    let (to_row, to_panel) = (vectors * set.vector_bytes(), layout.b_panel);
+    let pack = |from: Strided, lines: usize, to: *mut u8| {
+        let (from, depth, compensation) = (from.transposed(), k_block.len(), null_mut());
         // SAFETY: the module's contract; the scratch memory has room for the panels.
-        unsafe { (kit.pack_b)(&Pack { from, lines, depth, to, to_row, to_panel, seeds }) }
+        unsafe { (set.pack_b)(&Pack { from, lines, depth, to, to_row, to_panel, compensation }) }
     };
-    let packed = Grid::rows(memory, to_row, kit.lane);
-    let strip = task.plan.band.min(task.rows.len()) >= kit.rows[vectors - 1];
-    let copying = kit.copying[vectors - 1].filter(|_| strip && source.column == kit.size as isize);
-    if let (true, Some(kernel)) = (pack_b, copying) {
+    let packed = Strided::rows(memory, to_row, set.acc_size);
+    let strip = task.plan.mc.min(task.rows.len()) >= set.mr[vectors - 1];
+    let packing = set.packing[vectors - 1].filter(|_| strip && source.column == set.size as isize);
+    if let (true, Some(kernel)) = (pack_b, packing) {
         let (count, left) = (columns / panel, columns % panel);
         if left > 0 {
             pack(
@@ -214,9 +219,9 @@ pub unsafe fn block_of_b<'a>(
             );
         }
         // From afar, each tile fetches the next one's panel.
-        let stream = if task.plan.far_b { step.max(256) as isize } else { 0 };
+        let stream = if task.plan.b_in_dram { step.max(256) as isize } else { 0 };
         let unpacked = Some(Unpacked { kernel, first: source, step, stream });
-        Block { unpacked, ..Block::of_words(kit, vectors, columns, packed, to_panel, true) }
+        Block { unpacked, ..Block::of_words(set, vectors, columns, packed, to_panel, true) }
     } else if pack_b {
         if job.b_panel.is_some() {
             for (index, lines) in pieces(&(0..columns), panel).enumerate() {
@@ -229,15 +234,15 @@ pub unsafe fn block_of_b<'a>(
         } else {
             pack(source, columns, memory);
         }
-        Block::of_words(kit, vectors, columns, packed, to_panel, true)
-    } else if kit.widens() {
+        Block::of_words(set, vectors, columns, packed, to_panel, true)
+    } else if set.widens() {
         let (count, left) = (columns / panel, columns % panel);
         if left > 0 {
             pack(source.shifted((count * step) as isize), left, memory);
         }
-        let mut block = Block::of_words(kit, vectors, left, packed, to_panel, true);
+        let mut block = Block::of_words(set, vectors, left, packed, to_panel, true);
         block.runs[0] = Panels {
-            kernels: &kit.widening,
+            kernels: &set.widening,
             count,
             first: source.origin,
             row: source.row,
@@ -246,6 +251,6 @@ pub unsafe fn block_of_b<'a>(
         };
         block
     } else {
-        Block::of_words(kit, vectors, columns, source, step, job.b_panel.is_some())
+        Block::of_words(set, vectors, columns, source, step, job.b_panel.is_some())
     }
 }

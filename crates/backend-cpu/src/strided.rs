@@ -2,13 +2,13 @@
 
 /// The address of element (0, 0) and the strides, in bytes.
 #[derive(Clone, Copy, Debug)]
-pub struct Grid {
+pub struct Strided {
     pub origin: *mut u8,
     pub row: isize,
     pub column: isize,
 }
 
-impl Grid {
+impl Strided {
     /// Rows `row` bytes apart, of consecutive elements of `size` bytes.
     #[inline(always)]
     pub fn rows(origin: *mut u8, row: usize, size: usize) -> Self {

@@ -1,34 +1,34 @@
-//! Tables of compiled kernels. The planner and the loop nests see only these, so they exist once
+//! Tables of compiled kernels. The planner and the loops see only these, so they exist once
 //! for all types and instruction sets.
 
 mod build;
 mod entry;
 
-pub use build::{FloatKits, floats, integers};
+pub use build::{FloatSets, floats, integers};
 use crossgemm_api::DType;
 pub use entry::Entry;
 pub(crate) use entry::entry;
 
 use crate::kernels::dot::Dots;
-use crate::kernels::finish::Finish;
+use crate::kernels::epilogue::EpilogueBlock;
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 
 pub type TileFn = unsafe fn(&mut Tile);
 pub type DotFn = unsafe fn(&Dots);
-pub type FinishFn = unsafe fn(&Finish);
+pub type EpilogueFn = unsafe fn(&EpilogueBlock);
 
-/// Tile kernels of one width.
+/// The micro-kernels of one width.
 #[derive(Clone, Copy)]
-pub struct Heights {
+pub struct TileKernels {
     /// By their rows less one.
     by_rows: [Option<TileFn>; 8],
     /// The tallest, for several tiles in one call. Only for floats.
-    pub repeating: Option<TileFn>,
+    pub repeated: Option<TileFn>,
 }
 
-impl Heights {
-    const NONE: Self = Self { by_rows: [None; 8], repeating: None };
+impl TileKernels {
+    const NONE: Self = Self { by_rows: [None; 8], repeated: None };
 
     #[inline(always)]
     pub fn of(&self, rows: usize) -> TileFn {
@@ -45,54 +45,54 @@ pub struct DotKernel {
 }
 
 /// Everything that multiplies one input type on one instruction set.
-pub struct Kit {
-    /// Bytes of an input element, and of a lane.
+pub struct KernelSet {
+    /// Bytes of an input element, and of an accumulator, which fills a lane.
     pub size: usize,
-    pub lane: usize,
+    pub acc_size: usize,
     /// Lanes in a vector.
     pub lanes: usize,
     /// Elements in a word.
-    pub group: usize,
+    pub k_group: usize,
     /// Elements are words as they lie, so the kernels can read both operands in place.
-    pub native: bool,
+    pub direct: bool,
     /// Vectors in the widest tile.
-    pub vectors: usize,
+    pub nr_vectors: usize,
     /// Rows of the tallest tile, and the kernels, by vectors less one.
-    pub rows: [usize; 4],
-    pub tiles: [Heights; 4],
-    /// The same, for a B in place that ends inside the last vector. Only in native kits.
-    pub ragged: [Heights; 4],
+    pub mr: [usize; 4],
+    pub tiles: [TileKernels; 4],
+    /// The same, for a B in place that ends inside the last vector. Only in direct sets.
+    pub masked: [TileKernels; 4],
     /// Half a vector, and less, where there are such registers. Wide masked moves are slow.
-    pub halves: [Heights; 2],
+    pub half_vector: [TileKernels; 2],
     /// The widest tile, on 16-bit B in place.
-    pub widening: Heights,
+    pub widening: TileKernels,
     /// The tallest tile of each width, which packs a B in place as it goes. Only for floats.
-    pub copying: [Option<TileFn>; 4],
+    pub packing: [Option<TileFn>; 4],
     /// By rising rows.
     pub dots: &'static [DotKernel],
     /// For one row, against long columns.
     pub long_dots: DotKernel,
-    /// For small products, by their rows less one. Only in native kits.
-    pub near_dots: &'static [DotFn],
+    /// For small products, by their rows less one. Only in direct sets.
+    pub cached_dots: &'static [DotFn],
     /// By their rows less one. Only for floats.
     pub axpys: &'static [DotFn],
     pub pack_a: unsafe fn(&Pack),
     pub pack_b: unsafe fn(&Pack),
     /// To f16, to bf16, and to the lanes' own type.
-    finish: [FinishFn; 3],
+    epilogue: [EpilogueFn; 3],
 }
 
-impl Kit {
+impl KernelSet {
     /// Bytes of a vector.
     #[inline]
-    pub fn width(&self) -> usize {
-        self.lane * self.lanes
+    pub fn vector_bytes(&self) -> usize {
+        self.acc_size * self.lanes
     }
 
     /// Columns of the widest tile.
     #[inline]
-    pub fn panel_columns(&self) -> usize {
-        self.vectors * self.lanes
+    pub fn nr(&self) -> usize {
+        self.nr_vectors * self.lanes
     }
 
     /// The vectors that hold `lanes` lanes. Like `words`, it shifts because dividing is slow
@@ -105,24 +105,28 @@ impl Kit {
     /// The words that hold `elements` elements.
     #[inline]
     pub fn words(&self, elements: usize) -> usize {
-        elements.saturating_add(self.group - 1) >> self.group.trailing_zeros()
+        elements.saturating_add(self.k_group - 1) >> self.k_group.trailing_zeros()
     }
 
     /// The kernels for the first tile of `columns` columns of words, the rows of their tallest,
-    /// and their columns. Only a native kit stops reading B inside a vector.
+    /// and their columns. Only a direct set stops reading B inside a vector.
     #[inline(always)]
-    pub fn tiles_for(&self, columns: usize, last_lanes: &mut usize) -> (&Heights, usize, usize) {
-        let width = columns.min(self.panel_columns());
+    pub fn tiles_for(
+        &self,
+        columns: usize,
+        last_lanes: &mut usize,
+    ) -> (&TileKernels, usize, usize) {
+        let width = columns.min(self.nr());
         let last = ((width - 1) >> self.lanes.trailing_zeros()) % 4;
         *last_lanes = ((width - 1) & (self.lanes - 1)) + 1;
-        let kernels = if *last_lanes == self.lanes || !self.native {
+        let kernels = if *last_lanes == self.lanes || !self.direct {
             &self.tiles[last]
-        } else if 2 * width <= self.lanes && self.halves[0].by_rows[0].is_some() {
-            &self.halves[usize::from(2 * width < self.lanes)]
+        } else if 2 * width <= self.lanes && self.half_vector[0].by_rows[0].is_some() {
+            &self.half_vector[usize::from(2 * width < self.lanes)]
         } else {
-            &self.ragged[last]
+            &self.masked[last]
         };
-        (kernels, self.rows[last], width)
+        (kernels, self.mr[last], width)
     }
 
     /// Whether the elements are 16-bit floats.
@@ -134,15 +138,15 @@ impl Kit {
     /// Whether the tile kernels can read a B with consecutive columns where it lies.
     #[inline]
     pub fn reads_in_place(&self) -> bool {
-        self.native || self.widens()
+        self.direct || self.widens()
     }
 
     #[inline]
-    pub fn finish(&self, output: DType) -> FinishFn {
+    pub fn epilogue(&self, output: DType) -> EpilogueFn {
         match output {
-            DType::F16 => self.finish[0],
-            DType::BF16 => self.finish[1],
-            _ => self.finish[2],
+            DType::F16 => self.epilogue[0],
+            DType::BF16 => self.epilogue[1],
+            _ => self.epilogue[2],
         }
     }
 
@@ -152,8 +156,8 @@ impl Kit {
             return *kernel;
         }
         let time = |kernel: &&DotKernel| m.min(48).div_ceil(kernel.rows) * (kernel.rows + 1);
-        // The tallest has too few columns to read B well in several turns.
+        // The tallest has too few columns to read B well more than once.
         let able = self.dots.iter().filter(|kernel| kernel.rows < 8);
-        *able.min_by_key(time).expect("every kit has dot kernels")
+        *able.min_by_key(time).expect("every set has dot kernels")
     }
 }
