@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Operand, Problem, Spec};
+use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Problem, Spec};
 use crossgemm_api::{DType, Error, Facts, Precision, Result};
 
 use crate::caches::Caches;
@@ -21,7 +21,7 @@ pub struct Cpu;
 /// The open device of [`Cpu`].
 pub struct CpuEngine {
     supported: Vec<&'static Isa>,
-    /// The choice for each input type, by its code, when no kernel is forced.
+    /// The choice for two inputs of one type, by its code, when no kernel is forced.
     fastest: [Option<(&'static Isa, &'static KernelSet)>; 8],
     caches: Caches,
     /// The value of `CROSSGEMM_THREADS`.
@@ -44,7 +44,8 @@ impl Backend for Cpu {
         .union(Features::I8)
         .union(Features::EPILOGUE)
         .union(Features::REPRODUCIBLE)
-        .union(Features::UNALIGNED);
+        .union(Features::UNALIGNED)
+        .union(Features::OUTER_BATCH);
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -57,7 +58,7 @@ impl Backend for Cpu {
         let supported = isa::supported();
         let fastest = std::array::from_fn(|code| {
             let dtype = DType::ALL.iter().find(|&&dtype| dtype as usize == code)?;
-            choose(&supported, None, *dtype).ok()
+            choose(&supported, None, [*dtype; 2]).ok()
         });
         Ok(CpuEngine { supported, fastest, caches: Caches::host(), threads })
     }
@@ -69,8 +70,8 @@ impl Backend for Cpu {
         let engine = Self::open(0)?;
         let compiled: Vec<_> = isa::compiled().collect();
         let (isa, set) = match spec.kernel().or(arch) {
-            None => choose(&engine.supported, None, spec.a().dtype())?,
-            name => choose(&compiled, name, spec.a().dtype())?,
+            None => choose(&engine.supported, None, inputs(spec))?,
+            name => choose(&compiled, name, inputs(spec))?,
         };
         let facts = Facts::new().with("kernel", isa.name);
         Ok(match engine.plan(set, spec)? {
@@ -89,21 +90,28 @@ fn parse_threads(text: &str) -> Result<Option<usize>> {
     }
 }
 
-/// The instruction set called `name`, or the first with kernels for `dtype`.
+#[inline(always)]
+fn inputs(spec: &Spec) -> [DType; 2] {
+    [spec.a().dtype(), spec.b().dtype()]
+}
+
+/// The instruction set called `name`, or the first with kernels for these types of A and B.
 fn choose(
     among: &[&'static Isa],
     name: Option<&str>,
-    dtype: DType,
+    inputs: [DType; 2],
 ) -> Result<(&'static Isa, &'static KernelSet)> {
     let mut named = among.iter().filter(|isa| name.is_none_or(|name| name == isa.name));
     named
-        .find_map(|&isa| Some((isa, isa.kernel_set(dtype)?)))
-        .ok_or_else(|| no_kernel(among, name, dtype))
+        .find_map(|&isa| Some((isa, isa.kernel_set(inputs)?)))
+        .ok_or_else(|| no_kernel(among, name, inputs))
 }
 
 #[cold]
-fn no_kernel(among: &[&Isa], name: Option<&str>, dtype: DType) -> Error {
-    let able = among.iter().filter(|isa| isa.kernel_set(dtype).is_some());
+fn no_kernel(among: &[&Isa], name: Option<&str>, inputs: [DType; 2]) -> Error {
+    let [a, b] = inputs;
+    let dtype = if a == b { a.to_string() } else { format!("{a} by {b}") };
+    let able = among.iter().filter(|isa| isa.kernel_set(inputs).is_some());
     let able = able.map(|isa| isa.name).collect::<Vec<_>>().join(", ");
     Error::unsupported(match name {
         Some(name) => format!("there is no kernel `{name}` for {dtype} here; use one of {able}"),
@@ -121,12 +129,7 @@ fn check_precision(spec: &Spec) -> Result<()> {
 
 #[inline]
 fn check_memory(spec: &Spec) -> Result<()> {
-    let on_device = |operand: Operand| operand.memory() == Memory::Device;
-    if on_device(spec.a())
-        || on_device(spec.b())
-        || on_device(spec.c())
-        || spec.bias().is_some_and(on_device)
-    {
+    if spec.operands().any(|(_, operand)| operand.memory() == Memory::Device) {
         return Err(Error::unsupported("the CPU cannot reach device memory"));
     }
     Ok(())
@@ -151,30 +154,29 @@ impl CpuEngine {
     /// The plan for operands that may not exist; `None` if there is nothing to multiply.
     fn plan(&self, set: &KernelSet, spec: &Spec) -> Result<Option<Plan>> {
         check_precision(spec)?;
+        let mut job = Job::new(set, spec)?;
         if spec.is_empty() || spec.k() == 0 {
             return Ok(None);
         }
-        let mut job = Job::new(spec);
         if spec.b().memory() == Memory::Packed {
             weights::Shape::new(set, job.k, job.n).describe(std::ptr::null_mut(), &mut job);
         }
-        job.fold_batch();
         Ok(Some(Plan::new(set, self.caches, &mut job, &|| self.thread_limit(spec.threads()))))
     }
 
     #[inline(always)]
     fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static KernelSet)> {
-        let dtype = spec.a().dtype();
-        match (spec.kernel(), self.fastest.get(dtype as usize)) {
-            (None, Some(&Some(fastest))) => Ok(fastest),
-            (name, _) => choose(&self.supported, name, dtype),
+        let inputs = inputs(spec);
+        match (spec.kernel(), self.fastest.get(inputs[0] as usize)) {
+            (None, Some(&Some(fastest))) if inputs[0] == inputs[1] => Ok(fastest),
+            (name, _) => choose(&self.supported, name, inputs),
         }
     }
 
     #[inline(never)]
     fn multiply_reproducibly(&self, problem: &Problem) -> Result<&'static str> {
         check_memory(problem)?;
-        let (isa, _) = choose(&self.supported, problem.kernel(), DType::I8)?;
+        let (isa, _) = choose(&self.supported, problem.kernel(), [DType::I8; 2])?;
         Ok(reproducible::multiply(self, problem)?.unwrap_or(isa.name))
     }
 
@@ -186,13 +188,12 @@ impl CpuEngine {
         if problem.is_empty() {
             return Ok(());
         }
-        let mut job = Job::new(problem);
+        let mut job = Job::new(set, problem)?;
         if let Some(weights) = Weights::of(problem)? {
             weights.attach(isa, &mut job)?;
         }
-        job.fold_batch();
         let threads = problem.threads();
-        // SAFETY: the kernel set is of a supported instruction set, and the problem proves that the
+        // SAFETY: the set is of a supported instruction set, and the problem proves that the
         // job's memory is valid.
         unsafe { loops::multiply(set, self.caches, &mut job, &|| self.thread_limit(threads)) }
     }
@@ -206,7 +207,7 @@ impl Engine for CpuEngine {
             return self.multiply_reproducibly(problem);
         }
         let (isa, set) = self.kernel_for(problem)?;
-        // SAFETY: the kernel set is of a supported instruction set, and for the problem's type.
+        // SAFETY: the set is of a supported instruction set, and for the problem's types.
         if !unsafe { loops::tiny::try_in_place(set, problem) } {
             self.multiply(isa, set, problem)?;
         }
@@ -216,7 +217,7 @@ impl Engine for CpuEngine {
     fn describe(&self) -> Facts {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-        let floats = choose(&self.supported, None, DType::F32).map_or("", |(isa, _)| isa.name);
+        let floats = choose(&self.supported, None, [DType::F32; 2]).map_or("", |(isa, _)| isa.name);
         let facts = Facts::new()
             .with("model", model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()))
             .with("arch", floats)
@@ -240,7 +241,7 @@ impl Engine for CpuEngine {
             return reproducible::estimate(self, spec);
         }
         let (_, set) = self.kernel_for(spec)?;
-        let scaling = || 1e-9 * spec.batch() as f64 * spec.m() as f64 * spec.n() as f64;
+        let scaling = || spec.extent().iter().fold(1e-9, |seconds, &len| seconds * len as f64);
         Ok(Estimate::new(self.plan(set, spec)?.map_or_else(scaling, |plan| plan.seconds)))
     }
 
@@ -249,7 +250,7 @@ impl Engine for CpuEngine {
             return Err(Error::unsupported("only weights in host memory can be packed"));
         }
         let (isa, set) = self.kernel_for(problem)?;
-        // SAFETY: the kernel set is of a supported instruction set, and the problem proves B readable.
+        // SAFETY: the set is of a supported instruction set, and the problem proves B readable.
         Ok(Box::new(unsafe { Weights::new(isa, set, problem.b())? }))
     }
 }

@@ -1,91 +1,106 @@
 //! A product in bytes and addresses, with its types erased.
 
-use crossgemm_api::DType;
-use crossgemm_api::backend::{Operand, Spec};
+use crossgemm_api::backend::{Operand, Role, Spec};
+use crossgemm_api::{Error, Result};
 
+use crate::kernel_set::{KernelSet, Output};
+use crate::kernels::activation;
 use crate::kernels::epilogue::Epilogue;
 use crate::strided::Strided;
+
+/// Bytes from one item of a batch to the next, along the outer axis and the inner one.
+pub type Steps = [isize; 2];
 
 /// `C = epilogue(A * B)` for each item of a batch.
 #[derive(Clone, Copy)]
 pub struct Job {
+    /// The items in all, and along the inner axis.
     pub batch: usize,
+    pub inner_batch: usize,
     pub m: usize,
     pub n: usize,
     pub k: usize,
     pub a: Strided,
     pub b: Strided,
     pub c: Strided,
-    /// Bytes from one item to the next in A, B and C.
-    pub steps: [isize; 3],
+    /// Of A, B and C.
+    pub steps: [Steps; 3],
     /// If B is packed weights, the bytes between their panels. `b` is then the first panel.
     pub b_panel: Option<usize>,
-    pub output: DType,
+    pub output: &'static Output,
     pub epilogue: Epilogue,
 }
 
 // SAFETY: a job holds addresses as numbers; using them takes an `unsafe` block.
 unsafe impl Sync for Job {}
 
-/// The first matrix of an operand with elements of `size` bytes, and the bytes to the next.
+/// The first matrix of an operand with elements of `size` bytes, and the way to the others.
 #[inline(always)]
-pub fn locate(operand: Operand, size: usize) -> (Strided, isize) {
+pub fn locate(operand: Operand, size: usize) -> (Strided, Steps) {
     let layout = operand.layout();
     let bytes = |stride: isize| stride.wrapping_mul(size as isize);
     let (row, column) = (bytes(layout.row_stride()), bytes(layout.col_stride()));
-    (Strided { origin: operand.ptr(), row, column }, bytes(layout.batch_stride()))
+    (
+        Strided { origin: operand.ptr(), row, column },
+        [bytes(layout.outer_stride()), bytes(layout.batch_stride())],
+    )
 }
 
 impl Job {
+    /// Declines an operand, a type or an activation that the kernels of `set` would not honour.
     #[inline]
-    pub fn new(spec: &Spec) -> Self {
+    pub fn new(set: &KernelSet, spec: &Spec) -> Result<Self> {
         let locate = |operand: Operand| locate(operand, operand.dtype().size());
-        let ((a, a_step), (b, b_step)) = (locate(spec.a()), locate(spec.b()));
-        let (c, c_step) = locate(spec.c());
-        let bias = spec.bias().map(|bias| (bias.dtype(), Strided { row: 0, ..locate(bias).0 }));
-        let (alpha, beta, activation) = (spec.alpha(), spec.beta(), spec.activation());
-        Self {
-            batch: spec.batch(),
+        let [(a, a_steps), (b, b_steps), (c, c_steps)] = [spec.a(), spec.b(), spec.c()].map(locate);
+        let (alpha, beta, activation) =
+            (spec.alpha(), spec.beta(), activation::known(spec.activation())?);
+        let mut epilogue = Epilogue { alpha, beta, activation, ..Epilogue::COPY };
+        for (role, operand) in spec.operands() {
+            let term = || set.output(operand.dtype()).map(|it| (it.dtype, locate(operand).0));
+            match role {
+                Role::A | Role::B | Role::C => {}
+                Role::Bias => {
+                    epilogue.bias =
+                        Some(term().map(|(dtype, it)| (dtype, Strided { row: 0, ..it }))?)
+                }
+                _ => {
+                    return Err(Error::unsupported(format!("no kernel takes the operand {role:?}")));
+                }
+            }
+        }
+        Ok(Self {
+            batch: spec.outer_batch().saturating_mul(spec.batch()),
+            inner_batch: spec.batch(),
             m: spec.m(),
             n: spec.n(),
             k: spec.k(),
             a,
             b,
             c,
-            steps: [a_step, b_step, c_step],
+            steps: [a_steps, b_steps, c_steps],
             b_panel: None,
-            output: spec.c().dtype(),
-            epilogue: Epilogue { alpha, beta, bias, activation },
-        }
+            output: set.output(spec.c().dtype())?,
+            epilogue,
+        })
     }
 
-    /// Makes one tall product of a batch that shares B, if its rows are evenly spaced.
+    /// Whether A and B can change places.
     #[inline]
-    pub fn fold_batch(&mut self) {
-        let [a_step, b_step, c_step] = self.steps;
-        if self.batch == 1 || b_step != 0 {
-            return;
-        }
-        let follows = |matrix: Strided, step| matrix.row.checked_mul(self.m as isize) == Some(step);
-        if self.m == 1 {
-            (self.a.row, self.c.row) = (a_step, c_step);
-        } else if !(follows(self.a, a_step) && follows(self.c, c_step)) {
-            return;
-        }
-        (self.m, self.batch) = (self.m.saturating_mul(self.batch), 1);
+    pub fn can_transpose(&self, set: &KernelSet) -> bool {
+        self.b_panel.is_none() && set.inputs[0] == set.inputs[1]
     }
 
-    /// The same product as `Cᵀ = Bᵀ * Aᵀ`. B must not be packed.
+    /// The same product as `Cᵀ = Bᵀ * Aᵀ`.
     #[inline]
     pub fn transposed(&self) -> Self {
-        let [a_step, b_step, c_step] = self.steps;
+        let [a_steps, b_steps, c_steps] = self.steps;
         Self {
             m: self.n,
             n: self.m,
             a: self.b.transposed(),
             b: self.a.transposed(),
             c: self.c.transposed(),
-            steps: [b_step, a_step, c_step],
+            steps: [b_steps, a_steps, c_steps],
             epilogue: self.epilogue.transposed(),
             ..*self
         }
@@ -94,20 +109,31 @@ impl Job {
     /// One product of the batch.
     #[inline]
     pub fn item(&self, index: usize) -> Self {
-        let [a, b, c] = self.steps.map(|step| step.wrapping_mul(index as isize));
+        let inner = self.inner_batch;
+        let [i, j] = if index < inner { [0, index] } else { [index / inner, index % inner] };
+        let [a, b, c] = self.steps.map(|[outer, inner]| {
+            outer.wrapping_mul(i as isize).wrapping_add(inner.wrapping_mul(j as isize))
+        });
         Self { batch: 1, a: self.a.shifted(a), b: self.b.shifted(b), c: self.c.shifted(c), ..*self }
     }
 
-    /// The bytes in A, B and C, with inputs of `size` bytes.
+    /// The bytes in A, B and C.
     #[inline]
-    pub fn bytes(&self, size: usize) -> f32 {
+    pub fn bytes(&self, set: &KernelSet) -> f32 {
         let [batch, m, n, k] = [self.batch, self.m, self.n, self.k].map(|side| side as f32);
-        batch * ((m + n) * k * size as f32 + m * n * self.output.size() as f32)
+        batch
+            * ((m * set.a_size as f32 + n * set.b_size as f32) * k
+                + m * n * self.output.size as f32)
     }
 
-    /// Whether the kernels can keep their accumulators, lanes of `lane` bytes, in C itself.
     #[inline]
-    pub fn can_accumulate_in_c(&self, lane: usize) -> bool {
-        self.output.size() == lane && self.c.column == lane as isize
+    pub fn c_is_column_major(&self) -> bool {
+        self.c.column != self.output.size as isize && self.c.row == self.output.size as isize
+    }
+
+    /// Whether the kernels can keep their accumulators in C itself.
+    #[inline]
+    pub fn can_accumulate_in_c(&self, set: &KernelSet) -> bool {
+        self.output.dtype == set.outputs[0].dtype && self.c.column == set.acc_size as isize
     }
 }

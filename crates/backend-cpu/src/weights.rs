@@ -27,7 +27,7 @@ pub struct Shape {
 impl Shape {
     /// Sizes that overflow come out too large to allocate.
     pub fn new(set: &KernelSet, k: usize, n: usize) -> Self {
-        let word = if set.widens() { set.size } else { set.acc_size };
+        let word = if set.widens() { set.b_size } else { set.acc_size };
         let row = word * set.nr();
         let panel = row.saturating_mul(k.div_ceil(set.k_group));
         Self { word, row, panel, matrix: panel.saturating_mul(n.div_ceil(set.nr())) }
@@ -37,7 +37,8 @@ impl Shape {
     pub fn describe(self, start: *mut u8, job: &mut Job) {
         job.b = Strided::rows(start, self.row, self.word);
         job.b_panel = Some(self.panel);
-        job.steps[1] = if job.steps[1] == 0 { 0 } else { self.matrix as isize };
+        // Packed weights have only the inner batch axis.
+        job.steps[1] = [0, if job.steps[1][1] == 0 { 0 } else { self.matrix as isize }];
     }
 }
 
@@ -57,7 +58,7 @@ impl Weights {
     pub unsafe fn new(isa: &'static Isa, set: &KernelSet, b: Operand) -> Result<Self> {
         /// Elements along k that are packed at a time.
         const DEPTH: usize = 128;
-        let (layout, (first, step)) = (b.layout(), locate(b, set.size));
+        let (layout, (first, [_, step])) = (b.layout(), locate(b, set.b_size));
         let (k, n, columns) = (layout.rows(), layout.cols(), set.nr());
         let matrices = if step == 0 { 1 } else { layout.batch() };
         let shape = Shape::new(set, k, n);
@@ -88,7 +89,7 @@ impl Weights {
                         compensation,
                     });
                     if set.widens() {
-                        set.epilogue(b.dtype())(&EpilogueBlock {
+                        (set.output(b.dtype())?.epilogue)(&EpilogueBlock {
                             acc: Strided::rows(to, wide_row, set.acc_size),
                             c: Strided::rows(place, shape.row, shape.word),
                             rows: depth,
@@ -131,7 +132,7 @@ impl Weights {
             )));
         }
         if self.matrices == 1 {
-            job.steps[1] = 0;
+            job.steps[1] = [0; 2];
         }
         self.shape.describe(self.memory.start(), job);
         Ok(())

@@ -9,6 +9,8 @@ pub struct Array {
     first: *mut u8,
     dtype: DType,
     strides: [isize; 3],
+    /// Items count through both batch axes: the length of the inner one, and the outer stride.
+    outer: (usize, isize),
     /// If the rows lie in groups: the rows in each, and the elements from one to the next.
     groups: Option<(usize, isize)>,
 }
@@ -22,7 +24,13 @@ impl Array {
     pub(crate) fn of(operand: Operand) -> Self {
         let layout = operand.layout();
         let strides = [layout.batch_stride(), layout.row_stride(), layout.col_stride()];
-        Self { first: operand.ptr(), dtype: operand.dtype(), strides, groups: None }
+        Self {
+            first: operand.ptr(),
+            dtype: operand.dtype(),
+            strides,
+            outer: (usize::MAX, layout.outer_stride()),
+            groups: None,
+        }
     }
 
     /// Bᵀ, of a B that is packed at `first` in panels of `width` columns. Each panel is row-major,
@@ -35,7 +43,22 @@ impl Array {
         item_stride: isize,
     ) -> Self {
         let groups = Some((width, (k * width) as isize));
-        Self { first, dtype, strides: [item_stride, 1, width as isize], groups }
+        Self {
+            first,
+            dtype,
+            strides: [item_stride, 1, width as isize],
+            outer: (usize::MAX, 0),
+            groups,
+        }
+    }
+
+    pub(crate) fn with_inner_batch(self, length: usize) -> Self {
+        Self { outer: (length.max(1), self.outer.1), ..self }
+    }
+
+    /// Whether every item is the same matrix.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.strides[0] == 0 && self.outer.1 == 0
     }
 
     pub(crate) fn transposed(mut self) -> Self {
@@ -48,7 +71,8 @@ impl Array {
         self.dtype
     }
 
-    /// The elements from one item, row and column to the next.
+    /// The elements from one item, row and column to the next. The items of a panel in device
+    /// memory are evenly spaced.
     pub fn strides(&self) -> [isize; 3] {
         self.strides
     }
@@ -66,12 +90,19 @@ impl Array {
             Some((rows, stride)) => (row / rows, row % rows, stride),
             None => (0, row, 0),
         };
-        let [item_stride, row_stride, col_stride] = self.strides;
-        let offset =
-            [(item, item_stride), (group, group_stride), (row, row_stride), (col, col_stride)]
-                .map(|(index, stride)| stride.wrapping_mul(index as isize))
-                .into_iter()
-                .fold(0, isize::wrapping_add);
+        let ([item_stride, row_stride, col_stride], (batch, outer_stride)) =
+            (self.strides, self.outer);
+        let (outer, item) = if item < batch { (0, item) } else { (item / batch, item % batch) };
+        let offset = [
+            (outer, outer_stride),
+            (item, item_stride),
+            (group, group_stride),
+            (row, row_stride),
+            (col, col_stride),
+        ]
+        .map(|(index, stride)| stride.wrapping_mul(index as isize))
+        .into_iter()
+        .fold(0, isize::wrapping_add);
         self.first.wrapping_offset(offset.wrapping_mul(self.dtype.size() as isize))
     }
 

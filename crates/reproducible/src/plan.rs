@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crossgemm_api::backend::{Memory, Operand, Spec};
+use crossgemm_api::backend::{Memory, Operand, Role, Spec};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Facts, Layout, Precision, Result};
 
 use crate::{Array, Epilogue, Lines, Partners, Scheme, Slices, Stages, Sums};
@@ -28,7 +28,7 @@ const DOTS: &str = "reproducible-dots";
 /// Whether a call needs this crate. An int8 product is reproducible as it is.
 #[inline]
 pub fn applies(spec: &Spec) -> bool {
-    spec.precision() == Precision::Reproducible && spec.a().dtype() != DType::I8
+    spec.precision() == Precision::Reproducible && spec.c().dtype() != DType::I32
 }
 
 /// How one reproducible call runs. If C is column-major, it is planned as Cᵀ = Bᵀ·Aᵀ.
@@ -67,11 +67,22 @@ impl<'a> Plan<'a> {
                 "{activation} has no reproducible form; use relu, or native precision"
             )));
         }
+        for (role, operand) in spec.operands() {
+            let known = matches!(role, Role::A | Role::B | Role::C | Role::Bias);
+            let dtype = operand.dtype();
+            if !known || !matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64) {
+                return Err(Error::unsupported(format!(
+                    "an operand {role:?} of {dtype} has no reproducible form"
+                )));
+            }
+        }
         if spec.k() as u64 >= K_LIMIT {
             return Err(Error::unsupported("a reproducible product needs k below 2^48"));
         }
-        let (c, mut whole) = (Array::of(spec.c()), [spec.batch(), spec.m(), spec.n(), spec.k()]);
-        let mut inputs = [Array::of(spec.a()), b];
+        let [a, b, c] = [Array::of(spec.a()), b, Array::of(spec.c())]
+            .map(|array| array.with_inner_batch(spec.batch()));
+        let items = spec.outer_batch().saturating_mul(spec.batch());
+        let (mut inputs, mut whole) = ([a, b], [items, spec.m(), spec.n(), spec.k()]);
         let bias = spec.bias().map(|bias| {
             let layout = Layout::strided(2, spec.n(), 0, bias.layout().col_stride());
             Array::of(Operand::new(bias.dtype(), layout).at(bias.ptr(), bias.memory()))
@@ -88,6 +99,7 @@ impl<'a> Plan<'a> {
         let mut cut = whole.map(|length| length.clamp(1, MAX_SIDE));
         cut[3] = spec.k().div_ceil(spec.k().div_ceil(MAX_KC).max(1));
         let mut plan = Self { spec: *spec, scheme, inputs, epilogue, memory, whole, cut };
+        plan.cut[0] = plan.cut[0].min(plan.period(0));
         while plan.rough_bytes() > budget.min(1 << 31) as f64 && plan.halve() {}
         Ok(plan)
     }
@@ -166,7 +178,11 @@ impl<'a> Plan<'a> {
     ) -> Result<Option<&'static str>> {
         let parts = |axis: usize| {
             let (length, step) = (self.whole[axis], self.cut[axis].max(1));
-            (0..length).step_by(step).map(move |start| start..length.min(start + step))
+            let period = self.period(axis);
+            (0..length).step_by(period).flat_map(move |first| {
+                let end = first + period;
+                (first..end).step_by(step).map(move |start| start..end.min(start + step))
+            })
         };
         let (mut kernel, mut touched) = (None, false);
         let (mut measured, mut sliced) = ([None, None], [None, None]);
@@ -231,13 +247,19 @@ impl<'a> Plan<'a> {
         (few && wanted).then_some(Partners { side, count: count(side) })
     }
 
+    /// No panel crosses a multiple of this. A device's kernels know only one batch axis.
+    fn period(&self, axis: usize) -> usize {
+        let inner = axis == 0 && self.memory == Memory::Device;
+        if inner { self.spec.batch() } else { self.whole[axis] }.max(1)
+    }
+
     fn counts(&self) -> [usize; 4] {
         std::array::from_fn(|axis| self.whole[axis].div_ceil(self.cut[axis].max(1)))
     }
 
     /// Whether the items of a panel are one tall product.
     fn shares_columns(&self) -> bool {
-        self.inputs[1].strides()[0] == 0
+        self.inputs[1].is_shared()
     }
 
     /// The scratch memory of the largest panel, from above, in a type that cannot overflow.

@@ -1,11 +1,15 @@
 //! Which kernels each set has. These functions run at compile time, and only the kernels left in a
 //! finished table are compiled.
 
-use super::{DotFn, DotKernel, Entry, EpilogueFn, KernelSet, TileFn, TileKernels};
-use crate::kernels::activation::{Floats, Integers};
-use crate::kernels::epilogue::{AnyWidth, SameType};
+use crossgemm_api::DType;
+
+use super::{DotFn, DotKernel, Entry, KernelSet, Output, TileFn, TileKernels};
+use crate::kernels::activation::{Activate, Floats, Integers};
+use crate::kernels::epilogue::{AnyWidth, Bias, SameType};
 use crate::kernels::tile::{FULL, MASKED, PACKING, REPEATED};
 use crate::simd::{Bf16, F16, Float, Multiply, Plain, Sink, Source, Vector};
+
+type Outputs = &'static [Output];
 
 const fn tile_kernels<
     E: Entry,
@@ -84,11 +88,21 @@ const fn dot<
     DotKernel { rows: R, columns: C, run: E::dots::<M, S, R, C> }
 }
 
-const fn kernel_set<E: Entry, M: Multiply, S: Source<Vector = M::Vector>>(
-    epilogue: [EpilogueFn; 3],
+/// The kernels that every set has, for an A read as `A` and a B read as `S`.
+const fn kernel_set<
+    E: Entry,
+    M: Multiply,
+    A: Source<Vector = M::Vector>,
+    S: Source<Vector = M::Vector>,
+>(
+    inputs: [DType; 2],
+    outputs: Outputs,
 ) -> KernelSet {
+    assert!(inputs[0].size() == A::SIZE && inputs[1].size() == S::SIZE && A::K_GROUP == S::K_GROUP);
     KernelSet {
-        size: S::SIZE,
+        inputs,
+        a_size: A::SIZE,
+        b_size: S::SIZE,
         acc_size: size_of::<<M::Vector as Vector>::Lane>(),
         lanes: M::Vector::LANES,
         k_group: S::K_GROUP,
@@ -100,44 +114,43 @@ const fn kernel_set<E: Entry, M: Multiply, S: Source<Vector = M::Vector>>(
         half_vector: [TileKernels::NONE; 2],
         widening: TileKernels::NONE,
         packing: [None; 4],
-        dots: &[],
+        dots: dots::<E, M, S>(),
         long_dots: DotKernel { rows: 1, columns: 2, run: E::long_dots::<M, S> },
         cached_dots: &[],
         axpys: &[],
-        pack_a: E::pack_a::<M, S>,
+        pack_a: E::pack_a::<M, A>,
         pack_b: E::pack_b::<M, S>,
-        epilogue,
-    }
-    .with_dots::<E, M, S>()
-}
-
-impl KernelSet {
-    const fn with_dots<E: Entry, M: Multiply, S: Source<Vector = M::Vector>>(mut self) -> Self {
-        self.dots = if E::REGISTERS == 32 {
-            const {
-                &[
-                    dot::<E, M, S, 1, 4>(),
-                    dot::<E, M, S, 2, 4>(),
-                    dot::<E, M, S, 4, 6>(),
-                    dot::<E, M, S, 6, 4>(),
-                    dot::<E, M, S, 8, 3>(),
-                ]
-            }
-        } else {
-            const { &[dot::<E, M, S, 1, 4>(), dot::<E, M, S, 2, 4>(), dot::<E, M, S, 4, 3>()] }
-        };
-        self
+        outputs,
     }
 }
 
-const fn float<E: Entry, V: Vector, S: Source<Vector = V>>(epilogue: [EpilogueFn; 3]) -> KernelSet {
-    let mut set = kernel_set::<E, Plain<V>, S>(epilogue);
+const fn dots<E: Entry, M: Multiply, S: Source<Vector = M::Vector>>() -> &'static [DotKernel] {
+    if E::REGISTERS == 32 {
+        const {
+            &[
+                dot::<E, M, S, 1, 4>(),
+                dot::<E, M, S, 2, 4>(),
+                dot::<E, M, S, 4, 6>(),
+                dot::<E, M, S, 6, 4>(),
+                dot::<E, M, S, 8, 3>(),
+            ]
+        }
+    } else {
+        const { &[dot::<E, M, S, 1, 4>(), dot::<E, M, S, 2, 4>(), dot::<E, M, S, 4, 3>()] }
+    }
+}
+
+const fn float<E: Entry, V: Vector, S: Source<Vector = V>>(
+    input: DType,
+    outputs: Outputs,
+) -> KernelSet {
+    let mut set = kernel_set::<E, Plain<V>, S, S>([input; 2], outputs);
     let [.., w2, w3, w4] = &mut set.tiles;
     [_, w2.repeated, w3.repeated, w4.repeated] = tallest::<E, V, Plain<V>, REPEATED>();
     KernelSet { packing: tallest::<E, V, S, PACKING>(), axpys: axpys::<E, S>(), ..set }
 }
 
-const fn direct<E: Entry, V: Vector>(epilogue: [EpilogueFn; 3]) -> KernelSet {
+const fn direct<E: Entry, V: Vector>(outputs: Outputs) -> KernelSet {
     KernelSet {
         direct: true,
         cached_dots: if E::REGISTERS == 32 {
@@ -153,66 +166,68 @@ const fn direct<E: Entry, V: Vector>(epilogue: [EpilogueFn; 3]) -> KernelSet {
             const { &[E::cached_dots::<V, 1>, E::cached_dots::<V, 2>] }
         },
         masked: widths::<E, Plain<V>, MASKED>(),
-        ..float::<E, V, Plain<V>>(epilogue)
+        ..float::<E, V, Plain<V>>(outputs[0].dtype, outputs)
     }
 }
 
 const fn widening<E: Entry, V: Vector, S: Source<Vector = V>>(
-    epilogue: [EpilogueFn; 3],
+    input: DType,
+    outputs: Outputs,
 ) -> KernelSet {
     let widening = if E::REGISTERS == 32 {
         tile_kernels::<E, Plain<V>, S, 4, FULL>(rows::<E, Plain<V>>()[3])
     } else {
         tile_kernels::<E, Plain<V>, S, 2, FULL>(rows::<E, Plain<V>>()[1])
     };
-    KernelSet { widening, ..float::<E, V, S>(epilogue) }
+    KernelSet { widening, ..float::<E, V, S>(input, outputs) }
 }
 
-/// The kernel sets of the floating-point types.
-pub struct FloatSets {
-    pub f16: KernelSet,
-    pub bf16: KernelSet,
-    pub f32: KernelSet,
-    pub f64: KernelSet,
-}
-
-impl FloatSets {
-    /// Adds tiles on vectors `V` of f32 and `D` of f64 that are half as wide.
-    #[cfg(target_arch = "x86_64")]
-    pub const fn with_half_vectors<E: Entry, V: Vector, D: Vector>(mut self) -> Self {
+/// Adds tiles on vectors `V` of f32 and `D` of f64 that are half as wide to the sets of [`floats`].
+#[cfg(target_arch = "x86_64")]
+pub const fn with_half_vectors<E: Entry, V: Vector, D: Vector>(
+    mut sets: [KernelSet; 4],
+) -> [KernelSet; 4] {
+    const fn tiles<E: Entry, V: Vector>() -> [TileKernels; 2] {
         use crate::kernels::tile::EXACT;
-        self.f32.half_vector = [
+        [
             tile_kernels::<E, Plain<V>, Plain<V>, 1, EXACT>(8),
             tile_kernels::<E, Plain<V>, Plain<V>, 1, MASKED>(8),
-        ];
-        self.f64.half_vector = [
-            tile_kernels::<E, Plain<D>, Plain<D>, 1, EXACT>(8),
-            tile_kernels::<E, Plain<D>, Plain<D>, 1, MASKED>(8),
-        ];
-        self
+        ]
     }
+    (sets[0].half_vector, sets[1].half_vector) = (tiles::<E, V>(), tiles::<E, D>());
+    sets
 }
 
-/// The kernel sets on vectors `V` of f32 and `D` of f64.
-pub const fn floats<E: Entry, V: Float, D: Float>() -> FloatSets
+const fn output<E: Entry, S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(
+    dtype: DType,
+) -> Output {
+    assert!(dtype.size() == S::SIZE);
+    Output { dtype, size: S::SIZE, epilogue: E::epilogue::<S, B, A> }
+}
+
+/// The sets for f32, f64, f16 and bf16, on vectors `V` of f32 and `D` of f64.
+pub const fn floats<E: Entry, V: Float, D: Float>() -> [KernelSet; 4]
 where
     F16<V>: Sink<Vector = V>,
     Bf16<V>: Sink<Vector = V>,
 {
-    let epilogue: [EpilogueFn; 3] = [
-        E::epilogue::<F16<V>, AnyWidth<V>, Floats>,
-        E::epilogue::<Bf16<V>, AnyWidth<V>, Floats>,
-        E::epilogue::<Plain<V>, AnyWidth<V>, Floats>,
-    ];
-    FloatSets {
-        f16: widening::<E, V, F16<V>>(epilogue),
-        bf16: widening::<E, V, Bf16<V>>(epilogue),
-        f32: direct::<E, V>(epilogue),
-        f64: direct::<E, D>([E::epilogue::<Plain<D>, SameType, Floats>; 3]),
-    }
+    let singles = const {
+        &[
+            output::<E, Plain<V>, AnyWidth<V>, Floats>(DType::F32),
+            output::<E, F16<V>, AnyWidth<V>, Floats>(DType::F16),
+            output::<E, Bf16<V>, AnyWidth<V>, Floats>(DType::BF16),
+        ]
+    };
+    [
+        direct::<E, V>(singles),
+        direct::<E, D>(const { &[output::<E, Plain<D>, SameType, Floats>(DType::F64)] }),
+        widening::<E, V, F16<V>>(DType::F16, singles),
+        widening::<E, V, Bf16<V>>(DType::BF16, singles),
+    ]
 }
 
-/// The i8 kernel set that reads words as `S` and multiplies them by `M`.
+/// The i8 set that reads words as `S` and multiplies them by `M`.
 pub const fn integers<E: Entry, M: Multiply, S: Source<Vector = M::Vector>>() -> KernelSet {
-    kernel_set::<E, M, S>([E::epilogue::<Plain<M::Vector>, SameType, Integers>; 3])
+    let outputs = const { &[output::<E, Plain<M::Vector>, SameType, Integers>(DType::I32)] };
+    kernel_set::<E, M, S, S>([DType::I8; 2], outputs)
 }

@@ -4,8 +4,10 @@
 mod build;
 mod entry;
 
-pub use build::{FloatSets, floats, integers};
-use crossgemm_api::DType;
+#[cfg(target_arch = "x86_64")]
+pub use build::with_half_vectors;
+pub use build::{floats, integers};
+use crossgemm_api::{DType, Error, Result};
 pub use entry::Entry;
 pub(crate) use entry::entry;
 
@@ -16,7 +18,14 @@ use crate::kernels::tile::Tile;
 
 pub type TileFn = unsafe fn(&mut Tile);
 pub type DotFn = unsafe fn(&Dots);
-pub type EpilogueFn = unsafe fn(&EpilogueBlock);
+
+/// A type of C, and the epilogue that writes it.
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub dtype: DType,
+    pub size: usize,
+    pub epilogue: unsafe fn(&EpilogueBlock),
+}
 
 /// The micro-kernels of one width.
 #[derive(Clone, Copy)]
@@ -44,16 +53,19 @@ pub struct DotKernel {
     pub run: DotFn,
 }
 
-/// Everything that multiplies one input type on one instruction set.
+/// Everything that multiplies one pair of input types on one instruction set.
 pub struct KernelSet {
-    /// Bytes of an input element, and of an accumulator, which fills a lane.
-    pub size: usize,
+    /// The types of A and B.
+    pub inputs: [DType; 2],
+    /// Bytes of an element of each, and of an accumulator, which fills a lane.
+    pub a_size: usize,
+    pub b_size: usize,
     pub acc_size: usize,
     /// Lanes in a vector.
     pub lanes: usize,
     /// Elements in a word.
     pub k_group: usize,
-    /// Elements are words as they lie, so the kernels can read both operands in place.
+    /// A and B are words as they lie, so the kernels can read both operands in place.
     pub direct: bool,
     /// Vectors in the widest tile.
     pub nr_vectors: usize,
@@ -78,8 +90,8 @@ pub struct KernelSet {
     pub axpys: &'static [DotFn],
     pub pack_a: unsafe fn(&Pack),
     pub pack_b: unsafe fn(&Pack),
-    /// To f16, to bf16, and to the lanes' own type.
-    epilogue: [EpilogueFn; 3],
+    /// The types that C and the bias may have. The first is the accumulators' own.
+    pub outputs: &'static [Output],
 }
 
 impl KernelSet {
@@ -129,7 +141,7 @@ impl KernelSet {
         (kernels, self.mr[last], width)
     }
 
-    /// Whether the elements are 16-bit floats.
+    /// Whether B holds 16-bit floats.
     #[inline]
     pub fn widens(&self) -> bool {
         self.widening.by_rows[0].is_some()
@@ -142,12 +154,9 @@ impl KernelSet {
     }
 
     #[inline]
-    pub fn epilogue(&self, output: DType) -> EpilogueFn {
-        match output {
-            DType::F16 => self.epilogue[0],
-            DType::BF16 => self.epilogue[1],
-            _ => self.epilogue[2],
-        }
+    pub fn output(&self, dtype: DType) -> Result<&'static Output> {
+        let found = self.outputs.iter().find(|output| output.dtype == dtype);
+        found.ok_or_else(|| Error::unsupported(format!("no kernel adds or writes {dtype}")))
     }
 
     /// The dot kernel that covers `m` rows in the least time.

@@ -4,7 +4,7 @@
 
 #![allow(clippy::approx_constant)]
 
-use crossgemm_api::Activation;
+use crossgemm_api::{Activation, Error, Result};
 
 use crate::simd::Float;
 
@@ -179,6 +179,15 @@ unsafe fn silu<V: Float, const N: usize>(x: &mut [V; N]) {
     }
 }
 
+/// Declines an activation that [`Floats`] does not implement.
+#[inline]
+pub fn known(activation: Activation) -> Result<Activation> {
+    match activation {
+        Activation::None | Activation::Relu | Activation::Gelu | Activation::Silu => Ok(activation),
+        _ => Err(Error::unsupported(format!("no kernel applies {activation}"))),
+    }
+}
+
 /// Vectors that an activation can be applied to.
 pub trait Activate<V> {
     unsafe fn apply<const N: usize>(activation: Activation, x: &mut [V; N]);
@@ -202,7 +211,8 @@ impl<V: Float> Activate<V> for Floats {
                 }
                 Activation::Gelu => gelu(x),
                 Activation::Silu => silu(x),
-                _ => {}
+                Activation::None => {}
+                _ => unreachable!("a job has a known activation"),
             }
         }
     }

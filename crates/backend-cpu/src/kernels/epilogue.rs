@@ -81,7 +81,8 @@ where
             match dtype {
                 DType::F16 => load::<F16<V>>(from, stride, count),
                 DType::BF16 => load::<Bf16<V>>(from, stride, count),
-                _ => load::<Plain<V>>(from, stride, count),
+                DType::F32 => load::<Plain<V>>(from, stride, count),
+                _ => unreachable!("a job's terms have the types of its outputs"),
             }
         }
     }

@@ -16,7 +16,7 @@ fn inputs(task: &Task, k_block: Range<usize>) -> (Runs, Runs) {
     let b = match job.b_panel {
         None => Runs::of(
             job.b.starting_at(k_block.start, columns.start),
-            set.size,
+            set.b_size,
             k_block.len(),
             columns.len(),
         ),
@@ -31,7 +31,7 @@ fn inputs(task: &Task, k_block: Range<usize>) -> (Runs, Runs) {
         b,
         Runs::of(
             job.a.starting_at(rows.start, k_block.start),
-            set.size,
+            set.a_size,
             plan.mc.min(rows.len()),
             k_block.len(),
         ),
@@ -52,10 +52,12 @@ fn prefetch_for(
     let left = (rows.end - m_block.end).min(plan.mc);
     let a = match left {
         0 => *next_a,
-        _ => Runs::of(job.a.starting_at(m_block.end, k_block.start), set.size, left, k_block.len()),
+        _ => {
+            Runs::of(job.a.starting_at(m_block.end, k_block.start), set.a_size, left, k_block.len())
+        }
     };
     let of_c = |top, rows| {
-        Runs::of(job.c.starting_at(top, columns.start), job.output.size(), rows, columns.len())
+        Runs::of(job.c.starting_at(top, columns.start), job.output.size, rows, columns.len())
     };
     let c = match plan.buffered {
         true if k_block.end == k_range.end => of_c(m_block.start, m_block.len()),
@@ -116,10 +118,10 @@ pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b:
                     block.sweep(&mut tile, left, None);
                 }
                 if last && plan.buffered {
-                    apply_epilogue(set, job, acc, m_block, columns.clone());
+                    apply_epilogue(job, acc, m_block, columns.clone());
                 } else if last && job.epilogue.is_fused() {
                     let epilogue = Epilogue { alpha: 1.0, beta: 0.0, ..job.epilogue };
-                    apply_epilogue(set, &Job { epilogue, ..**job }, acc, m_block, columns.clone());
+                    apply_epilogue(&Job { epilogue, ..**job }, acc, m_block, columns.clone());
                 }
             }
         }

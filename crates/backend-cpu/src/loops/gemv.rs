@@ -6,7 +6,7 @@ use crate::kernels::dot::Dots;
 
 /// The lines of B, as the kernel reads them, are `b_line` bytes apart.
 pub unsafe fn run(task: &Task, kernel: DotFn, b_line: isize) {
-    let Task { set, job, plan, rows, columns, k_range, layout, .. } = task;
+    let Task { job, plan, rows, columns, k_range, layout, .. } = task;
     // SAFETY: the module's contract. The task has no more than mc rows, and the scratch memory
     // holds their accumulators.
     unsafe {
@@ -27,6 +27,6 @@ pub unsafe fn run(task: &Task, kernel: DotFn, b_line: isize) {
                 in_dram: plan.b_in_dram,
             });
         }
-        apply_epilogue(set, job, task.acc(), rows.clone(), columns.clone());
+        apply_epilogue(job, task.acc(), rows.clone(), columns.clone());
     }
 }

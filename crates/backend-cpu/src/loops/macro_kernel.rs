@@ -198,7 +198,7 @@ pub unsafe fn block_of_b<'a>(
             let panels = job.b.shifted((task.columns.start / panel * step) as isize);
             (panels.starting_at(set.words(k_block.start), 0), step)
         }
-        None => (job.b.starting_at(k_block.start, task.columns.start), panel * set.size),
+        None => (job.b.starting_at(k_block.start, task.columns.start), panel * set.b_size),
     };
     let (to_row, to_panel) = (vectors * set.vector_bytes(), layout.b_panel);
     let pack = |from: Strided, lines: usize, to: *mut u8| {
@@ -208,7 +208,8 @@ pub unsafe fn block_of_b<'a>(
     };
     let packed = Strided::rows(memory, to_row, set.acc_size);
     let strip = task.plan.mc.min(task.rows.len()) >= set.mr[vectors - 1];
-    let packing = set.packing[vectors - 1].filter(|_| strip && source.column == set.size as isize);
+    let packing =
+        set.packing[vectors - 1].filter(|_| strip && source.column == set.b_size as isize);
     if let (true, Some(kernel)) = (pack_b, packing) {
         let (count, left) = (columns / panel, columns % panel);
         if left > 0 {

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crossgemm_api::{DType, Result};
+use crossgemm_api::Result;
 
 use crate::caches::Caches;
 use crate::job::Job;
@@ -57,8 +57,12 @@ pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
     let (item_bytes, split_bytes) = (job.m * row, job.batch * job.m * row);
     let mut outcome = Ok(());
     scratch::off_stack(&scratch::PARTIALS, k_splits * split_bytes, &mut |memory| {
-        let (c, output) = (Strided::rows(memory, row, set.acc_size), job.output.accumulator());
-        let steps = [job.steps[0], job.steps[1], item_bytes as isize];
+        let (c, output) = (Strided::rows(memory, row, set.acc_size), &set.outputs[0]);
+        let steps = [
+            job.steps[0],
+            job.steps[1],
+            [job.inner_batch, 1].map(|items| (items * item_bytes) as isize),
+        ];
         let partial = Job { c, steps, output, epilogue: Epilogue::COPY, ..*job };
         // SAFETY: the module's contract, with the scratch memory holding every split's output.
         unsafe {
@@ -68,14 +72,13 @@ pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
                 let total = Job { epilogue: adding, ..partial.item(item) };
                 for split in 1..k_splits {
                     apply_epilogue(
-                        set,
                         &total,
                         total.c.shifted((split * split_bytes) as isize),
                         0..job.m,
                         0..job.n,
                     );
                 }
-                apply_epilogue(set, &job.item(item), total.c, 0..job.m, 0..job.n);
+                apply_epilogue(&job.item(item), total.c, 0..job.m, 0..job.n);
             }
         }
     })?;
@@ -222,40 +225,29 @@ fn pieces(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize
 
 /// Takes accumulators through the job's epilogue to C, along whichever axis of C is dense.
 #[inline]
-unsafe fn apply_epilogue(
-    set: &KernelSet,
-    job: &Job,
-    acc: Strided,
-    rows: Range<usize>,
-    columns: Range<usize>,
-) {
+unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, columns: Range<usize>) {
     let c = job.c.starting_at(rows.start, columns.start);
     let epilogue = job.epilogue.starting_at(rows.start, columns.start);
     let (rows, columns) = (rows.len(), columns.len());
-    let block = if is_column_major(c, job.output) {
+    let block = if job.c_is_column_major() {
         let (acc, c, epilogue) = (acc.transposed(), c.transposed(), epilogue.transposed());
         EpilogueBlock { acc, c, rows: columns, columns: rows, epilogue }
     } else {
         EpilogueBlock { acc, c, rows, columns, epilogue }
     };
     // SAFETY: the module's contract, and the caller's accumulators cover the block.
-    unsafe { set.epilogue(job.output)(&block) }
-}
-
-#[inline]
-fn is_column_major(c: Strided, dtype: DType) -> bool {
-    c.column != dtype.size() as isize && c.row == dtype.size() as isize
+    unsafe { (job.output.epilogue)(&block) }
 }
 
 /// A job with k = 0: the epilogue alone.
 unsafe fn scale(set: &KernelSet, job: &Job) {
     static ZEROS: [u64; 512] = [0; 512];
-    let job = if is_column_major(job.c, job.output) { job.transposed() } else { *job };
+    let job = if job.c_is_column_major() { job.transposed() } else { *job };
     let zeros = Strided::rows(ZEROS.as_ptr().cast_mut().cast(), 0, set.acc_size);
     for item in 0..job.batch {
         for columns in pieces(&(0..job.n), ZEROS.len()) {
             // SAFETY: the module's contract. Every row of the product is the zeros, only read.
-            unsafe { apply_epilogue(set, &job.item(item), zeros, 0..job.m, columns) };
+            unsafe { apply_epilogue(&job.item(item), zeros, 0..job.m, columns) };
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::ptr::null_mut;
 
-use crossgemm_api::backend::{Memory, Operand, Problem};
+use crossgemm_api::backend::{Memory, Operand, Problem, Role};
 use crossgemm_api::{Activation, Result};
 
-use super::{apply_epilogue, is_column_major, parallel_for};
+use super::{apply_epilogue, parallel_for};
 use crate::job::{Job, locate};
 use crate::kernel_set::KernelSet;
 use crate::kernels::dot::Dots;
@@ -26,7 +26,10 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let on_host = |operand: Operand| operand.memory() == Memory::Host;
     let dense = |operand: Operand| operand.layout().col_stride() == 1 && on_host(operand);
     let plain = problem.batch() == 1
-        && problem.bias().is_none()
+        && problem.outer_batch() == 1
+        && Role::ALL.iter().all(|&role| {
+            matches!(role, Role::A | Role::B | Role::C) || problem.operand(role).is_none()
+        })
         && problem.activation() == Activation::None;
     if !(needs_no_plan(set, m, n, k, dense(b))
         && set.direct
@@ -38,20 +41,20 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     {
         return false;
     }
-    let matrix = |operand| locate(operand, set.size).0;
+    let matrix = |operand| locate(operand, set.b_size).0;
     let mut tile = Tile::new(matrix(a), matrix(c), k, problem.alpha(), problem.beta());
     (tile.b, tile.b_row) = (b.ptr(), matrix(b).row);
     // SAFETY: the module's contract.
     unsafe {
         if n == 1
             && k >= 8
-            && matrix(b).row == set.size as isize
-            && matrix(c).row == set.size as isize
+            && matrix(b).row == set.b_size as isize
+            && matrix(c).row == set.b_size as isize
         {
             // A matrix times a vector is one row of dot products, transposed.
             let mut transposed =
                 Tile::new(matrix(b).transposed(), matrix(c), k, problem.alpha(), problem.beta());
-            (transposed.b, transposed.b_row) = (a.ptr(), set.size as isize);
+            (transposed.b, transposed.b_row) = (a.ptr(), set.b_size as isize);
             return try_dots(set, &transposed, matrix(a).row, 1, m);
         } else if !dense(b) && (is_narrow(m, n, k) || !pays_to_copy_b(set, m, n, k)) {
             return try_dots(set, &tile, matrix(b).column, m, n);
@@ -104,18 +107,18 @@ unsafe fn try_with_copy_of_b(
 
 #[inline(never)]
 unsafe fn try_dots_with_copy_of_b(set: &KernelSet, tile: &Tile, m: usize, n: usize) -> bool {
-    let line = (tile.depth * set.size).next_multiple_of(64);
+    let line = (tile.depth * set.b_size).next_multiple_of(64);
     if n * line > ON_STACK {
         return false;
     }
     let mut memory = scratch::Aligned::<ON_STACK>::UNINIT;
-    let (to, size) = (memory.start(), set.size as isize);
-    let copy = if set.size == 4 { copy_strided::<u32> } else { copy_strided::<u64> };
+    let (to, size) = (memory.start(), set.b_size as isize);
+    let copy = if set.b_size == 4 { copy_strided::<u32> } else { copy_strided::<u64> };
     // SAFETY: the module's contract; a direct kernel set's elements have 4 or 8 bytes, and the copy fits.
     unsafe {
         for column in 0..n {
             copy(
-                tile.b.add(column * set.size),
+                tile.b.add(column * set.b_size),
                 tile.b_row,
                 to.add(column * line),
                 size,
@@ -138,7 +141,7 @@ unsafe fn try_dots(
     let Tile { a, a_row, b, c: acc, depth, compensation, .. } = *tile;
     let unscaled = tile.alpha == 1.0 && (tile.beta == 0.0 || tile.beta == 1.0);
     let (kernels, Ok(acc_row)) = (set.cached_dots, tile.c_row.try_into()) else { return false };
-    let able = unscaled && tile.b_row == set.size as isize;
+    let able = unscaled && tile.b_row == set.b_size as isize;
     if able {
         let accumulate = tile.beta == 1.0;
         let mut dots = Dots {
@@ -201,21 +204,21 @@ pub unsafe fn try_staged(
         return None;
     }
     let transposed;
-    let job = if is_column_major(job.c, job.output) {
+    let job = if job.c_is_column_major() && job.can_transpose(set) {
         transposed = job.transposed();
         &transposed
     } else {
         job
     };
-    let in_place = |matrix: Strided| set.direct && matrix.column == set.size as isize;
+    let in_place = |matrix: Strided| set.direct && matrix.column == set.b_size as isize;
     let (pack_a, pack_b) = (!in_place(job.a), !in_place(job.b));
-    if job.b.column != set.size as isize
+    if job.b.column != set.b_size as isize
         && job.n * job.k > 2048
         && !pays_to_copy_b(set, job.m, job.n, job.k)
     {
         return None;
     }
-    let buffered = !job.can_accumulate_in_c(set.acc_size) || job.epilogue.is_fused();
+    let buffered = !job.can_accumulate_in_c(set) || job.epilogue.is_fused();
     let (words, vectors) = (set.words(job.k), set.vectors_for(job.n));
     let (a_row, row) = (set.vectors_for(words) * set.vector_bytes(), vectors * set.vector_bytes());
     let b_start = if pack_a { job.m * a_row } else { 0 };
@@ -264,7 +267,7 @@ pub unsafe fn try_staged(
             (tile.b, tile.b_row, tile.compensation) = (b.origin, b.row, compensation);
             cover(set, &mut tile, job.m, job.n);
             if buffered {
-                apply_epilogue(set, job, acc, 0..job.m, 0..job.n);
+                apply_epilogue(job, acc, 0..job.m, 0..job.n);
             }
         }
     };

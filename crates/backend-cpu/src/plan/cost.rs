@@ -19,7 +19,7 @@ pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     if suits_axpys(set, caches, job) {
         return (Method::Axpys, tiles.1);
     }
-    if job.b_panel.is_some() || job.b.row != set.size as isize {
+    if job.b_panel.is_some() || job.b.row != set.b_size as isize {
         return tiles;
     }
     let dots = dots(set, caches, job);
@@ -40,7 +40,7 @@ pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
 /// for each write of their accumulators, or can keep several rows busy from L2.
 #[inline]
 fn suits_axpys(set: &KernelSet, caches: Caches, job: &Job) -> bool {
-    let wide = job.b.column == set.size as isize && job.n >= 1024 / set.size;
+    let wide = job.b.column == set.b_size as isize && job.n >= 1024 / set.b_size;
     let deep = job.k >= 128 && (job.m <= 2 || b_exceeds(set, job, caches.l2));
     job.m <= set.axpys.len()
         && wide
@@ -63,15 +63,15 @@ fn moving(set: &KernelSet, matrix: Strided, size: usize, lines: usize, vectors: 
 
 #[inline]
 fn epilogue_cycles(set: &KernelSet, job: &Job) -> f32 {
-    2.0 * moving(set, job.c, job.output.size(), job.m, set.vectors_for(job.n))
+    2.0 * moving(set, job.c, job.output.size, job.m, set.vectors_for(job.n))
 }
 
 #[inline]
 fn packing_a(set: &KernelSet, job: &Job) -> f32 {
-    if set.direct && job.a.column == set.size as isize {
+    if set.direct && job.a.column == set.a_size as isize {
         return 0.0;
     }
-    moving(set, job.a, set.size, job.m, set.vectors_for(set.words(job.k)))
+    moving(set, job.a, set.a_size, job.m, set.vectors_for(set.words(job.k)))
 }
 
 #[inline]
@@ -79,7 +79,7 @@ fn tile_method(set: &KernelSet, caches: Caches, job: &Job) -> Method {
     let pack_b = if job.b_panel.is_some() {
         set.widens() && job.m > few_rows(set)
     } else {
-        let readable = set.reads_in_place() && job.b.column == set.size as isize;
+        let readable = set.reads_in_place() && job.b.column == set.b_size as isize;
         let small = set.direct && b_fits_l1(set, caches, job) && job.m <= 256;
         // Rows that lie a multiple of 2 KiB apart share too few sets of a cache to be read again.
         let few = match (job.b.row % 2048 == 0, b_in_dram(set, caches, job)) {
@@ -116,9 +116,9 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
         (0.5 * job.m as f32 * vectors as f32).max(4.0) * if vectors == 1 { 1.25 } else { 1.0 };
     let mut cycles = per_word * words as f32 + packing_a(set, job) * (1.0 + vectors as f32 / 16.0);
     if let Method::Tiles { pack_b: true, .. } = method {
-        cycles += moving(set, job.b, set.size, words, vectors);
+        cycles += moving(set, job.b, set.b_size, words, vectors);
     }
-    if !job.can_accumulate_in_c(set.acc_size) {
+    if !job.can_accumulate_in_c(set) {
         cycles += epilogue_cycles(set, job);
     }
     (method, cycles)
@@ -127,8 +127,8 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
 #[inline]
 fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let kernel = match set.cached_dots.get(job.m - 1) {
-        _ if job.m == 1 && job.k > 512 / set.size => set.long_dots,
-        Some(&run) if (job.m > 2 || job.k <= 512 / set.size) && !b_in_dram(set, caches, job) => {
+        _ if job.m == 1 && job.k > 512 / set.b_size => set.long_dots,
+        Some(&run) if (job.m > 2 || job.k <= 512 / set.b_size) && !b_in_dram(set, caches, job) => {
             DotKernel { rows: job.m, columns: 4, run }
         }
         _ => set.dot_kernel(job.m),

@@ -77,15 +77,15 @@ fn b_fits_l1(set: &KernelSet, caches: Caches, job: &Job) -> bool {
 
 #[inline]
 fn b_exceeds(set: &KernelSet, job: &Job, bytes: usize) -> bool {
-    job.k.saturating_mul(job.n) > bytes >> set.size.trailing_zeros()
+    job.k.saturating_mul(job.n) > bytes >> set.b_size.trailing_zeros()
 }
 
 /// Whether the batch's matrices B are too large to expect in a cache. From any cache, the
 /// hardware's own prefetching is faster than ours.
 #[inline]
 fn b_in_dram(set: &KernelSet, caches: Caches, job: &Job) -> bool {
-    let items = if job.steps[1] == 0 { 1 } else { job.batch };
-    let bytes = [job.k, job.n, set.size].into_iter().fold(items, usize::saturating_mul);
+    let items = if job.steps[1] == [0; 2] { 1 } else { job.batch };
+    let bytes = [job.k, job.n, set.b_size].into_iter().fold(items, usize::saturating_mul);
     bytes > 8 * caches.l2
 }
 
@@ -99,7 +99,7 @@ impl Plan {
     ) -> Self {
         let (mut method, mut cycles) = cost::cheapest(set, caches, job);
         let mut transposed = false;
-        if job.b_panel.is_none() {
+        if job.can_transpose(set) {
             let other = job.transposed();
             let (other_method, other_cycles) = cost::cheapest(set, caches, &other);
             if other_cycles < cycles {
@@ -117,8 +117,8 @@ impl Plan {
         let mut plan = Self {
             method,
             transposed: false,
-            pack_a: !set.direct || job.a.column != set.size as isize,
-            buffered: !job.can_accumulate_in_c(set.acc_size),
+            pack_a: !set.direct || job.a.column != set.a_size as isize,
+            buffered: !job.can_accumulate_in_c(set),
             prefetch: false,
             b_in_dram: b_in_dram(set, caches, job),
             stream: 0,
@@ -176,13 +176,13 @@ impl Plan {
             let acc = if self.buffered { SMALL * 5 / 8 } else { 4 * caches.l1 };
             self.nc = block_size(job.n, acc / (set.acc_size * job.m), panel);
             let (least, most) = (if job.m > 2 { 32 } else { 8 }, if set.direct { 512 } else { 64 });
-            let rows = if self.b_in_dram { caches.l1 / (set.size * self.nc) } else { most };
+            let rows = if self.b_in_dram { caches.l1 / (set.b_size * self.nc) } else { most };
             self.kc = block_size(job.k, rows.clamp(least, most), 8);
         } else {
             // A block of B fills half of L2, and every row of A passes over it.
             let lanes = caches.l2 / 2 / set.acc_size;
             // A is gathered again for each block, so if that is slow the blocks are wider.
-            let scattered = ![job.a.row, job.a.column].contains(&(set.size as isize));
+            let scattered = ![job.a.row, job.a.column].contains(&(set.a_size as isize));
             let width = set.vectors_for(job.n).min(if scattered { 64 } else { 16 }) * set.lanes;
             let words = (lanes / width).min(1024);
             self.kc = block_size(job.k, words * set.k_group, set.lanes * set.k_group);
@@ -190,7 +190,7 @@ impl Plan {
         }
         if self.b_in_dram && streams && vectors > 1 {
             // Memory needs some 8 KiB of requests in flight, over all the runs that are being read.
-            let one_run = job.b_panel.is_some() || job.n <= 512 / set.size;
+            let one_run = job.b_panel.is_some() || job.n <= 512 / set.b_size;
             self.stream = if one_run {
                 8 << 10
             } else if job.m > 2 {
@@ -201,7 +201,7 @@ impl Plan {
         }
         // What is only a few times L2 is near enough. Short tiles have little time to spare, so
         // they prefetch only what is beyond any cache.
-        let times_l2 = job.bytes(set.size) / caches.l2 as f32;
+        let times_l2 = job.bytes(set) / caches.l2 as f32;
         let pays = (job.k >= 64 && times_l2 > 4.0) || (job.k >= 24 && times_l2 > 16.0);
         self.prefetch = pays && self.stream == 0;
 

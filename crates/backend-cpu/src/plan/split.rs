@@ -35,8 +35,7 @@ impl Plan {
         cycles: f32,
         thread_limit: &dyn Fn() -> usize,
     ) {
-        let (computing, reading) =
-            (job.batch as f32 * cycles, job.bytes(set.size) / BYTES_PER_CYCLE);
+        let (computing, reading) = (job.batch as f32 * cycles, job.bytes(set) / BYTES_PER_CYCLE);
         // What is read by a product small enough for this to matter is likely in a cache.
         self.threads = threads_for(computing.max(reading / 4.0), thread_limit);
         if self.threads > 1 {

@@ -40,7 +40,7 @@ impl Placement {
         Self { skew: 0, ..self }
     }
 
-    fn layout(self, [batch, rows, cols]: [usize; 3]) -> Layout {
+    fn layout(self, [outer, batch, rows, cols]: [usize; 4]) -> Layout {
         let (lines, length) = if self.by_columns { (cols, rows) } else { (rows, cols) };
         let pitch = length.max(1) as isize * self.step + self.gap;
         let item = pitch * lines as isize + if self.at_end { 0 } else { self.gap };
@@ -48,7 +48,9 @@ impl Placement {
             if self.by_columns { [item, self.step, pitch] } else { [item, pitch, self.step] };
         let [item, row, col] =
             [0, 1, 2].map(|i| if self.reversed[i] { -strides[i] } else { strides[i] });
-        Layout::strided(rows, cols, row, col).batched(batch, item)
+        Layout::strided(rows, cols, row, col)
+            .batched(batch, item)
+            .outer_batched(outer, item * batch as isize + item.signum() * self.gap)
     }
 }
 
@@ -67,7 +69,7 @@ pub struct Fenced {
 }
 
 impl Fenced {
-    pub fn new(dtype: DType, shape: [usize; 3], placement: Placement) -> Self {
+    pub fn new(dtype: DType, shape: [usize; 4], placement: Placement) -> Self {
         let layout = placement.layout(shape);
         let span = layout.span().unwrap();
         let bytes = span.len() * dtype.size();
@@ -118,9 +120,13 @@ impl Fenced {
     fn elements(&mut self, mut visit: impl FnMut(&mut [u8])) {
         let (layout, size, offset) = (self.layout, self.dtype.size(), self.offset as isize);
         let bytes = self.bytes_mut();
-        for item in 0..layout.batch() as isize {
+        let batch = layout.batch() as isize;
+        for item in 0..layout.outer_batch() as isize * batch {
             for row in 0..layout.rows() as isize {
-                let first = offset + item * layout.batch_stride() + row * layout.row_stride();
+                let first = offset
+                    + item / batch * layout.outer_stride()
+                    + item % batch * layout.batch_stride()
+                    + row * layout.row_stride();
                 for col in 0..layout.cols() as isize {
                     visit(
                         &mut bytes[(first + col * layout.col_stride()) as usize * size..][..size],

@@ -6,8 +6,10 @@ mod fenced;
 
 use std::sync::LazyLock;
 
-use crossgemm_api::backend::Backend;
-use crossgemm_api::{Activation, DType, Device, ErrorKind, Library, Product, Result, bf16, f16};
+use crossgemm_api::backend::{Backend, Features};
+use crossgemm_api::{
+    Activation, DType, Device, ErrorKind, Library, Precision, Product, Result, bf16, f16,
+};
 use crossgemm_cpu::{Cpu, CpuEngine};
 use fenced::{Fenced, Placement, placements};
 use proptest::prelude::*;
@@ -20,7 +22,7 @@ struct Cramped;
 impl Backend for Cramped {
     const NAME: &'static str = "cramped";
     const VERSION: &'static str = "0";
-    const FEATURES: crossgemm_api::backend::Features = Cpu::FEATURES;
+    const FEATURES: Features = Cpu::FEATURES;
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -45,10 +47,13 @@ struct Case {
     /// Of the inputs, the output and the bias.
     types: [DType; 3],
     placements: [Placement; 4],
-    broadcast: [bool; 2],
+    outer_batch: usize,
+    /// Of A and B, along the outer and the inner batch axis.
+    broadcast: [[bool; 2]; 2],
     scalars: (f64, f64),
     bias: bool,
     relu: bool,
+    precision: Precision,
     threads: usize,
     device: usize,
     seed: u64,
@@ -83,13 +88,32 @@ fn cases() -> impl Strategy<Value = Case> {
     let scalars = (select(&[1.0, 1.0, 1.0, 1.0, -2.0, 0.5, 0.0]), select(&[0.0, 0.0, 1.0, -3.0]));
     let sometimes = || proptest::bool::weighted(0.25);
     let placed = [placements(), placements(), placements(), placements()];
-    let options = ([sometimes(), sometimes()], scalars, sometimes(), sometimes());
+    let outer = prop_oneof![3 => Just(1), 1 => 2..4usize];
+    let precision = prop_oneof![7 => Just(Precision::Native), 1 => Just(Precision::Reproducible)];
+    let options = (
+        outer,
+        [0; 2].map(|_| [sometimes(), sometimes()]),
+        scalars,
+        sometimes(),
+        sometimes(),
+        precision,
+    );
     (shapes(), types, placed, options, 1..6usize, 0..2usize, any::<u64>()).prop_map(
-        |(shape, types, placements, (broadcast, scalars, bias, relu), threads, device, seed)| {
+        |(
+            shape,
+            types,
+            placements,
+            (outer_batch, broadcast, scalars, bias, relu, precision),
+            threads,
+            device,
+            seed,
+        )| {
             let case = Case {
                 shape,
                 types,
                 placements,
+                outer_batch,
+                precision,
                 broadcast,
                 scalars,
                 bias,
@@ -114,16 +138,21 @@ fn cases() -> impl Strategy<Value = Case> {
 fn check(case: &Case) {
     let ([batch, m, n, k], [input, output, bias_type]) = (case.shape, case.types);
     let ((alpha, beta), device, mut seed) = (case.scalars, DEVICES[case.device], case.seed);
-    let [a_batch, b_batch] = case.broadcast.map(|shared| if shared { 1 } else { batch });
-    let mut a = Fenced::new(input, [a_batch, m, k], case.placements[0]);
-    let mut b = Fenced::new(input, [b_batch, k, n], case.placements[1]);
-    let mut bias = Fenced::new(bias_type, [1, 1, n], case.placements[3]);
+    let outer = case.outer_batch;
+    let [[a_outer, a_batch], [b_outer, b_batch]] = case
+        .broadcast
+        .map(|shared| [0, 1].map(|axis| if shared[axis] { 1 } else { [outer, batch][axis] }));
+    let mut a = Fenced::new(input, [a_outer, a_batch, m, k], case.placements[0]);
+    let mut b = Fenced::new(input, [b_outer, b_batch, k, n], case.placements[1]);
+    let mut bias = Fenced::new(bias_type, [1, 1, 1, n], case.placements[3]);
     let (a_values, b_values, bias_values) =
         (a.fill(&mut seed), b.fill(&mut seed), bias.fill(&mut seed));
 
-    let mut sums = vec![0; batch * m * n];
+    let mut sums = vec![0; outer * batch * m * n];
     for (index, row) in sums.chunks_mut(n).enumerate() {
-        let (a_row, b_first) = (index % (a_batch * m) * k, index / m % b_batch * k * n);
+        let item = |outers, items| index / m / batch % outers * items + index / m % items;
+        let (a_row, b_first) =
+            ((item(a_outer, a_batch) * m + index % m) * k, item(b_outer, b_batch) * k * n);
         for p in 0..k {
             let (factor, b_row, mut j) = (a_values[a_row + p], &b_values[b_first + p * n..], 0);
             while j < n {
@@ -139,7 +168,7 @@ fn check(case: &Case) {
         kernels.iter().map(|kernel| (kernel.as_str(), b.view())).chain([("", (&weights).into())]);
     let mut wanted = None;
     for (kernel, b) in runs {
-        let mut c = Fenced::new(output, [batch, m, n], case.placements[2].aligned());
+        let mut c = Fenced::new(output, [outer, batch, m, n], case.placements[2].aligned());
         let old = if beta == 0.0 { vec![0; sums.len()] } else { c.fill(&mut seed.clone()) };
         let mut product = Product::new(a.view(), b, c.view_mut()).alpha(alpha).beta(beta);
         if case.bias {
@@ -148,7 +177,8 @@ fn check(case: &Case) {
         if case.relu {
             product = product.activation(Activation::Relu);
         }
-        match device.execute(product.kernel(kernel).threads(case.threads)) {
+        match device.execute(product.precision(case.precision).kernel(kernel).threads(case.threads))
+        {
             // The kernels named `base-extension` are for i8 alone.
             Err(e)
                 if e.kind() == ErrorKind::Unsupported

@@ -30,7 +30,8 @@ impl Array {
                     DType::F16 => read(first, step, part, |bits| widen_f16(bits).into()),
                     DType::BF16 => read(first, step, part, |bits| widen_bf16(bits).into()),
                     DType::F32 => read(first, step, part, |value: f32| value.into()),
-                    _ => read(first, step, part, |value: f64| value),
+                    DType::F64 => read(first, step, part, |value: f64| value),
+                    _ => unreachable!("a plan has only these types"),
                 }
             }
             start[axis as usize] += part.len();
@@ -56,7 +57,8 @@ impl Array {
                     bf16::from_f32(round_to_odd(value)).to_bits()
                 }),
                 DType::F32 => write(first, step, values, 0x7fc0 << 16, |x| (x as f32).to_bits()),
-                _ => write(first, step, values, 0x7ff8 << 48, f64::to_bits),
+                DType::F64 => write(first, step, values, 0x7ff8 << 48, f64::to_bits),
+                _ => unreachable!("a plan has only these types"),
             }
         }
     }
