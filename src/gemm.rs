@@ -109,7 +109,7 @@ impl Gemm {
     #[inline]
     pub fn execute(&self, mut product: Product) -> Result<Report> {
         product.set_defaults(self.precision, self.threads);
-        float_mode::with_default(|| self.dispatch(&mut product))
+        self.dispatch(&mut product)
     }
 
     #[inline(never)]
@@ -118,13 +118,15 @@ impl Gemm {
         if let Some(outcome) = self.device_for_tiny().and_then(|it| crate::tiny::run(it, product)) {
             return outcome;
         }
-        let spec = product.spec()?;
-        match self.target {
-            // SAFETY: the spec is this product's own.
-            Target::Device(device) => unsafe { device.launch(product, &spec) },
-            // SAFETY: as above.
-            Target::Auto(registry) => unsafe { registry.launch(product, &spec) },
-        }
+        float_mode::with_default(|| {
+            let spec = product.spec()?;
+            match self.target {
+                // SAFETY: the spec is this product's own.
+                Target::Device(device) => unsafe { device.launch(product, &spec) },
+                // SAFETY: as above.
+                Target::Auto(registry) => unsafe { registry.launch(product, &spec) },
+            }
+        })
     }
 
     #[cfg(feature = "cpu")]

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Problem, Spec};
-use crossgemm_api::{DType, Error, Facts, Precision, Result};
+use crossgemm_api::{DType, Error, Facts, Precision, Result, float_mode};
 
 use crate::caches::Caches;
 use crate::isa::{self, Isa};
@@ -127,14 +127,6 @@ fn check_precision(spec: &Spec) -> Result<()> {
     }
 }
 
-#[inline]
-fn check_memory(spec: &Spec) -> Result<()> {
-    if spec.operands().any(|(_, operand)| operand.memory() == Memory::Device) {
-        return Err(Error::unsupported("the CPU cannot reach device memory"));
-    }
-    Ok(())
-}
-
 impl CpuEngine {
     /// Blocks for other caches than the CPU's, so that tests reach every loop with small shapes.
     #[doc(hidden)]
@@ -165,53 +157,60 @@ impl CpuEngine {
     }
 
     #[inline(always)]
-    fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static KernelSet)> {
+    fn find(&self, spec: &Spec) -> Option<(&'static Isa, &'static KernelSet)> {
         let inputs = inputs(spec);
         match (spec.kernel(), self.fastest.get(inputs[0] as usize)) {
-            (None, Some(&Some(fastest))) if inputs[0] == inputs[1] => Ok(fastest),
-            (name, _) => choose(&self.supported, name, inputs),
+            (None, Some(&fastest)) if inputs[0] == inputs[1] => fastest,
+            (name, _) => choose(&self.supported, name, inputs).ok(),
         }
     }
 
-    #[inline(never)]
-    fn multiply_reproducibly(&self, problem: &Problem) -> Result<&'static str> {
-        check_memory(problem)?;
-        let (isa, _) = choose(&self.supported, problem.kernel(), [DType::I8; 2])?;
-        Ok(reproducible::multiply(self, problem)?.unwrap_or(isa.name))
+    fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static KernelSet)> {
+        self.find(spec).ok_or_else(|| no_kernel(&self.supported, spec.kernel(), inputs(spec)))
     }
 
     /// Any product on host memory and packed weights.
-    #[inline(never)]
-    fn multiply(&self, isa: &Isa, set: &KernelSet, problem: &Problem) -> Result<()> {
-        check_memory(problem)?;
-        // What `pack` is given has no rows, and safe code can pass it on to `gemm`.
-        if problem.is_empty() {
-            return Ok(());
+    fn multiply(&self, problem: &Problem) -> Result<&'static str> {
+        check_precision(problem)?;
+        if problem.operands().any(|(_, operand)| operand.memory() == Memory::Device) {
+            return Err(Error::unsupported("the CPU cannot reach device memory"));
         }
+        if crossgemm_reproducible::applies(problem) {
+            let (isa, _) = choose(&self.supported, problem.kernel(), [DType::I8; 2])?;
+            return Ok(reproducible::multiply(self, problem)?.unwrap_or(isa.name));
+        }
+        let (isa, set) = self.kernel_for(problem)?;
         let mut job = Job::new(set, problem)?;
         if let Some(weights) = Weights::of(problem)? {
             weights.attach(isa, &mut job)?;
         }
         let threads = problem.threads();
-        // SAFETY: the set is of a supported instruction set, and the problem proves that the
-        // job's memory is valid.
-        unsafe { loops::multiply(set, self.caches, &mut job, &|| self.thread_limit(threads)) }
+        // What `pack` is given has no rows, and safe code can pass it on to `gemm`.
+        if !problem.is_empty() {
+            // SAFETY: the set is of a supported instruction set, and the problem proves that the
+            // job's memory is valid.
+            unsafe { loops::multiply(set, self.caches, &mut job, &|| self.thread_limit(threads))? };
+        }
+        Ok(isa.name)
     }
 }
 
 impl Engine for CpuEngine {
     #[inline(always)]
     fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        check_precision(problem)?;
-        if crossgemm_reproducible::applies(problem) {
-            return self.multiply_reproducibly(problem);
+        // The tiniest products are spared even a look at the floating-point mode, which would add a
+        // tenth to their time.
+        if matches!(problem.precision(), Precision::Native | Precision::Tf32)
+            && let Some((isa, set)) = self.find(problem)
+            // SAFETY: the set is of a supported instruction set, and for the problem's types.
+            && unsafe { loops::tiny::try_in_place(set, problem) }
+        {
+            return Ok(isa.name);
         }
-        let (isa, set) = self.kernel_for(problem)?;
-        // SAFETY: the set is of a supported instruction set, and for the problem's types.
-        if !unsafe { loops::tiny::try_in_place(set, problem) } {
-            self.multiply(isa, set, problem)?;
-        }
-        Ok(isa.name)
+        // With a copy here, the compiler need not build the problem in memory for the lines above.
+        // SAFETY: it is the same problem.
+        let problem = unsafe { Problem::new(**problem) };
+        float_mode::with_default(|| self.multiply(&problem))
     }
 
     fn describe(&self) -> Facts {

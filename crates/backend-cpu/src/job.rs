@@ -64,7 +64,9 @@ impl Job {
                         Some(term().map(|(dtype, it)| (dtype, Strided { row: 0, ..it }))?)
                 }
                 _ => {
-                    return Err(Error::unsupported(format!("no kernel takes the operand {role:?}")));
+                    return Err(Error::unsupported(format!(
+                        "no kernel takes the operand {role:?}"
+                    )));
                 }
             }
         }
@@ -106,15 +108,26 @@ impl Job {
         }
     }
 
+    /// A, B and C of one product of the batch.
+    #[inline(always)]
+    pub fn matrices(&self, index: usize) -> [Strided; 3] {
+        let at =
+            |matrix: Strided, role: usize| matrix.shifted(self.offset(self.steps[role], index));
+        [at(self.a, 0), at(self.b, 1), at(self.c, 2)]
+    }
+
+    #[inline(always)]
+    fn offset(&self, steps: Steps, index: usize) -> isize {
+        let inner = self.inner_batch;
+        let [i, j] = if index < inner { [0, index] } else { [index / inner, index % inner] };
+        steps[0].wrapping_mul(i as isize).wrapping_add(steps[1].wrapping_mul(j as isize))
+    }
+
     /// One product of the batch.
     #[inline]
     pub fn item(&self, index: usize) -> Self {
-        let inner = self.inner_batch;
-        let [i, j] = if index < inner { [0, index] } else { [index / inner, index % inner] };
-        let [a, b, c] = self.steps.map(|[outer, inner]| {
-            outer.wrapping_mul(i as isize).wrapping_add(inner.wrapping_mul(j as isize))
-        });
-        Self { batch: 1, a: self.a.shifted(a), b: self.b.shifted(b), c: self.c.shifted(c), ..*self }
+        let [a, b, c] = self.matrices(index);
+        Self { batch: 1, a, b, c, ..*self }
     }
 
     /// The bytes in A, B and C.

@@ -13,8 +13,6 @@ use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crossgemm_api::float_mode;
-
 /// The most threads in one call.
 pub const MAX_THREADS: usize = 1024;
 
@@ -116,8 +114,8 @@ fn start_afresh_after_fork() {
 }
 
 /// Runs `work` on this thread and on up to `threads - 1` others, and returns when all are done.
-/// `work` must itself share out what there is to do. All of them run it in the default
-/// floating-point mode, which workers inherit from here.
+/// `work` must itself share out what there is to do. The floating-point mode must be the
+/// default one, since new workers inherit it.
 pub fn run(threads: usize, work: &(dyn Fn() + Sync)) {
     let call = Call {
         work,
@@ -126,7 +124,7 @@ pub fn run(threads: usize, work: &(dyn Fn() + Sync)) {
         limit: threads.max(available_cpus()).min(MAX_THREADS) - 1,
         panicked: AtomicBool::new(false),
     };
-    float_mode::with_default(|| pool().map_or_else(work, |pool| pool.take_part(&call)));
+    pool().map_or_else(work, |pool| pool.take_part(&call));
     assert!(!call.panicked.load(Relaxed), "a thread of the CPU back end panicked");
 }
 

@@ -228,10 +228,10 @@ pub unsafe fn try_staged(
     if bytes > scratch::SMALL {
         return None;
     }
-    let one = |memory: *mut u8, job: &Job| {
+    let one = |memory: *mut u8, item: usize| {
         let [to_b, acc, compensation] =
             [b_start, acc_start, compensation_start].map(|start| memory.wrapping_add(start));
-        let (mut a, mut b, depth) = (job.a, job.b, job.k);
+        let ([mut a, mut b, c], depth) = (job.matrices(item), job.k);
         // SAFETY: the module's contract; the scratch memory has room for each copy.
         unsafe {
             if pack_a {
@@ -262,21 +262,21 @@ pub unsafe fn try_staged(
             let acc = Strided::rows(acc, row, set.acc_size);
             let mut tile = match buffered {
                 true => Tile::new(a, acc, words, 1.0, 0.0),
-                false => Tile::new(a, job.c, words, job.epilogue.alpha, job.epilogue.beta),
+                false => Tile::new(a, c, words, job.epilogue.alpha, job.epilogue.beta),
             };
             (tile.b, tile.b_row, tile.compensation) = (b.origin, b.row, compensation);
             cover(set, &mut tile, job.m, job.n);
             if buffered {
-                apply_epilogue(job, acc, 0..job.m, 0..job.n);
+                apply_epilogue(&job.item(item), acc, 0..job.m, 0..job.n);
             }
         }
     };
     if job.batch == 1 {
-        return Some(scratch::with(&scratch::BLOCKS, bytes, |memory| one(memory, job)));
+        return Some(scratch::with(&scratch::BLOCKS, bytes, |memory| one(memory, 0)));
     }
     let cycles = job.batch as f32 * (100 + job.m * vectors * (words / 2 + 2)) as f32;
     let threads = plan::threads_for(cycles, thread_limit).min(job.batch);
     Some(parallel_for(job.batch, threads, bytes, &|memory, items| {
-        items.for_each(|item| one(memory, &job.item(item)))
+        items.for_each(|item| one(memory, item))
     }))
 }
