@@ -45,7 +45,11 @@ impl Backend for Cpu {
         .union(Features::EPILOGUE)
         .union(Features::REPRODUCIBLE)
         .union(Features::UNALIGNED)
-        .union(Features::OUTER_BATCH);
+        .union(Features::OUTER_BATCH)
+        .union(Features::RESIDUAL)
+        .union(Features::GATED)
+        .union(Features::GELU_TANH)
+        .union(Features::BATCH_INVARIANT);
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {

@@ -25,6 +25,11 @@ pub struct Job {
     pub c: Strided,
     /// Of A, B and C.
     pub steps: [Steps; 3],
+    pub residual_steps: Steps,
+    /// If the job is gated, where A and B start for its second half, up.
+    pub up: Option<[*mut u8; 2]>,
+    /// Each element is to be summed in an order that only k decides.
+    pub batch_invariant: bool,
     /// If B is packed weights, the bytes between their panels. `b` is then the first panel.
     pub b_panel: Option<usize>,
     pub output: &'static Output,
@@ -55,14 +60,16 @@ impl Job {
         let (alpha, beta, activation) =
             (spec.alpha(), spec.beta(), activation::known(spec.activation())?);
         let mut epilogue = Epilogue { alpha, beta, activation, ..Epilogue::COPY };
+        let (mut residual_steps, mut up) = ([0; 2], None);
         for (role, operand) in spec.operands() {
-            let term = || set.output(operand.dtype()).map(|it| (it.dtype, locate(operand).0));
+            let (matrix, steps) = locate(operand);
+            let term = |matrix| set.output(operand.dtype()).map(|it| Some((it.dtype, matrix)));
             match role {
                 Role::A | Role::B | Role::C => {}
-                Role::Bias => {
-                    epilogue.bias =
-                        Some(term().map(|(dtype, it)| (dtype, Strided { row: 0, ..it }))?)
-                }
+                Role::Bias => epilogue.bias = term(Strided { row: 0, ..matrix })?,
+                Role::UpBias => epilogue.up_bias = term(Strided { row: 0, ..matrix })?,
+                Role::Residual => (epilogue.residual, residual_steps) = (term(matrix)?, steps),
+                Role::Up => up = Some([a.origin, matrix.origin]),
                 _ => {
                     return Err(Error::unsupported(format!(
                         "no kernel takes the operand {role:?}"
@@ -80,6 +87,9 @@ impl Job {
             b,
             c,
             steps: [a_steps, b_steps, c_steps],
+            residual_steps,
+            up,
+            batch_invariant: spec.batch_invariant(),
             b_panel: None,
             output: set.output(spec.c().dtype())?,
             epilogue,
@@ -103,6 +113,7 @@ impl Job {
             b: self.a.transposed(),
             c: self.c.transposed(),
             steps: [b_steps, a_steps, c_steps],
+            up: self.up.map(|[a, b]| [b, a]),
             epilogue: self.epilogue.transposed(),
             ..*self
         }
@@ -127,14 +138,25 @@ impl Job {
     #[inline]
     pub fn item(&self, index: usize) -> Self {
         let [a, b, c] = self.matrices(index);
-        Self { batch: 1, a, b, c, ..*self }
+        let mut item = Self { batch: 1, a, b, c, ..*self };
+        if let Some((_, residual)) = &mut item.epilogue.residual {
+            *residual = residual.shifted(self.offset(self.residual_steps, index));
+        }
+        item
+    }
+
+    /// The products behind each element of C.
+    #[inline]
+    pub fn halves(&self) -> usize {
+        1 + usize::from(self.up.is_some())
     }
 
     /// The bytes in A, B and C.
     #[inline]
     pub fn bytes(&self, set: &KernelSet) -> f32 {
         let [batch, m, n, k] = [self.batch, self.m, self.n, self.k].map(|side| side as f32);
-        batch
+        self.halves() as f32
+            * batch
             * ((m * set.a_size as f32 + n * set.b_size as f32) * k
                 + m * n * self.output.size as f32)
     }
@@ -144,9 +166,14 @@ impl Job {
         self.c.column != self.output.size as isize && self.c.row == self.output.size as isize
     }
 
-    /// Whether the kernels can keep their accumulators in C itself.
+    /// Whether the kernels can keep their accumulators in C itself. They then apply alpha and beta
+    /// themselves, in each k block, and overwrite a residual that is C.
     #[inline]
     pub fn can_accumulate_in_c(&self, set: &KernelSet) -> bool {
-        self.output.dtype == set.outputs[0].dtype && self.c.column == set.acc_size as isize
+        self.epilogue.residual.is_none()
+            && self.up.is_none()
+            && !self.batch_invariant
+            && self.output.dtype == set.outputs[0].dtype
+            && self.c.column == set.acc_size as isize
     }
 }

@@ -37,6 +37,7 @@ impl Shape {
     pub fn describe(self, start: *mut u8, job: &mut Job) {
         job.b = Strided::rows(start, self.row, self.word);
         job.b_panel = Some(self.panel);
+        job.up = job.up.map(|[a, _]| [a, start]);
         // Packed weights have only the inner batch axis.
         job.steps[1] = [0, if job.steps[1][1] == 0 { 0 } else { self.matrix as isize }];
     }
@@ -107,8 +108,9 @@ impl Weights {
     /// packed another matrix than the caller's.
     pub fn of<'a>(problem: &'a Problem) -> Result<Option<&'a Self>> {
         let Some(packed) = problem.packed_b().filter(|_| problem.k() > 0) else { return Ok(None) };
+        let n = problem.n().saturating_mul(if problem.up().is_some() { 2 } else { 1 });
         let fits = |weights: &&Self| {
-            weights.source == (problem.b().dtype(), problem.k(), problem.n())
+            weights.source == (problem.b().dtype(), problem.k(), n)
                 && [1, problem.batch()].contains(&weights.matrices)
         };
         let weights = packed.downcast_ref().filter(fits);

@@ -7,6 +7,10 @@ fn reference(activation: Activation, x: f64) -> f64 {
     match activation {
         _ if x == f64::NEG_INFINITY => 0.0,
         Activation::Gelu => x * (libm::erfc(-x / std::f64::consts::SQRT_2) / 2.0),
+        Activation::GeluTanh => {
+            let u = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+            x * ((1.0 + u.tanh()) / 2.0)
+        }
         Activation::Silu => x / (1.0 + (-x).exp()),
         _ if x < 0.0 => 0.0,
         _ => x,
@@ -23,7 +27,7 @@ fn check<T: Element + Into<f64>>(round: fn(f64) -> T, epsilon: f64, largest: f64
     let one = Matrix::from_vec(1, 1, vec![round(1.0)]).unwrap();
     let x = Matrix::from_vec(1, inputs.len(), inputs).unwrap();
     for kernel in device.kernels().unwrap().iter().filter(|name| !name.contains('-')) {
-        for activation in [Activation::Relu, Activation::Gelu, Activation::Silu] {
+        for &activation in &Activation::ALL[1..] {
             let mut y = x.clone();
             device
                 .execute(Product::new(&one, &x, &mut y).activation(activation).kernel(kernel))

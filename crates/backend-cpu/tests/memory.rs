@@ -91,7 +91,7 @@ fn scratch_memory_is_kept_and_does_not_grow_with_the_product() {
 }
 
 #[test]
-fn no_plan_needs_more_than_three_mebibytes_for_a_thread() {
+fn no_plan_needs_more_than_four_mebibytes_for_a_thread() {
     let sides = [1, 7, 50, 1000, 10_000, 100_000, 1 << 30];
     for (m, n, k) in
         sides.iter().flat_map(|&m| sides.iter().flat_map(move |&n| sides.map(|k| (m, n, k))))
@@ -109,12 +109,16 @@ fn no_plan_needs_more_than_three_mebibytes_for_a_thread() {
                     (Operand::new(dtype, layout(0, m, k)), Operand::new(dtype, layout(1, k, n)));
                 let spec = Spec::from_operands(a, b, Operand::new(dtype.output(), layout(2, m, n)))
                     .unwrap();
-                let plan = Cpu::plan(None, &spec.with_threads(1 + 9 * usize::from(form))).unwrap();
-                let bytes = plan.get("scratch_per_thread_bytes");
-                assert!(
-                    matches!(bytes, Some(&Value::Integer(..=0x30_0000))),
-                    "{dtype} {m}×{n}×{k}:\n{plan}"
-                );
+                let spec = spec.with_threads(1 + 9 * usize::from(form));
+                let gated = spec.with_up(b, None).unwrap_or(spec);
+                for spec in [spec, gated, gated.with_batch_invariant(true)] {
+                    let plan = Cpu::plan(None, &spec).unwrap();
+                    let bytes = plan.get("scratch_per_thread_bytes");
+                    assert!(
+                        matches!(bytes, Some(&Value::Integer(..=0x40_0000))),
+                        "{dtype} {m}×{n}×{k}:\n{plan}"
+                    );
+                }
             }
         }
     }

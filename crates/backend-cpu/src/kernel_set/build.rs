@@ -5,7 +5,7 @@ use crossgemm_api::DType;
 
 use super::{DotFn, DotKernel, Entry, KernelSet, Output, TileFn, TileKernels};
 use crate::kernels::activation::{Activate, Floats, Integers};
-use crate::kernels::epilogue::{AnyWidth, Bias, SameType};
+use crate::kernels::epilogue::{AnyWidth, LoadTerm, SameType};
 use crate::kernels::tile::{FULL, MASKED, PACKING, REPEATED};
 use crate::simd::{Bf16, F16, Float, Multiply, Plain, Sink, Source, Vector};
 
@@ -198,7 +198,7 @@ pub const fn with_half_vectors<E: Entry, V: Vector, D: Vector>(
     sets
 }
 
-const fn output<E: Entry, S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(
+const fn output<E: Entry, S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector>>(
     dtype: DType,
 ) -> Output {
     assert!(dtype.size() == S::SIZE);

@@ -2,7 +2,7 @@
 
 use crate::kernels::activation::Activate;
 use crate::kernels::dot::Dots;
-use crate::kernels::epilogue::{Bias, EpilogueBlock};
+use crate::kernels::epilogue::{EpilogueBlock, LoadTerm};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 use crate::simd::{Multiply, Sink, Source, Vector};
@@ -28,7 +28,7 @@ pub trait Entry {
     unsafe fn axpys<S: Source, const R: usize, const STREAMS: usize>(d: &Dots);
     unsafe fn pack_a<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack);
     unsafe fn pack_b<M: Multiply, S: Source<Vector = M::Vector>>(p: &Pack);
-    unsafe fn epilogue<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock);
+    unsafe fn epilogue<S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock);
 }
 
 /// Defines an [`Entry`] whose functions carry the given attribute.
@@ -93,7 +93,7 @@ macro_rules! entry {
                 #[$enable]
                 unsafe fn epilogue<
                     S: Sink,
-                    B: epilogue::Bias<S::Vector>,
+                    B: epilogue::LoadTerm<S::Vector>,
                     A: Activate<S::Vector>,
                 >(
                     f: &epilogue::EpilogueBlock,

@@ -90,7 +90,7 @@ pub struct KernelSet {
     pub axpys: &'static [DotFn],
     pub pack_a: unsafe fn(&Pack),
     pub pack_b: unsafe fn(&Pack),
-    /// The types that C and the bias may have. The first is the accumulators' own.
+    /// The types that C, and what is added to it, may have. The first is the accumulators' own.
     pub outputs: &'static [Output],
 }
 

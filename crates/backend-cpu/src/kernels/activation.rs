@@ -4,6 +4,8 @@
 
 #![allow(clippy::approx_constant)]
 
+use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+
 use crossgemm_api::{Activation, Error, Result};
 
 use crate::simd::Float;
@@ -159,9 +161,9 @@ unsafe fn gelu<V: Float, const N: usize>(x: &mut [V; N]) {
     }
 }
 
-/// x / (1 + e^-x).
+/// x / (1 + e^-u), where u = `linear`·x + `cubic`·x³.
 #[inline(always)]
-unsafe fn silu<V: Float, const N: usize>(x: &mut [V; N]) {
+unsafe fn times_sigmoid<V: Float, const N: usize>(x: &mut [V; N], linear: f64, cubic: f64) {
     let limit = format::<V>().exponent_bias + 1.0;
     // SAFETY: the caller gives the instruction set.
     unsafe {
@@ -169,7 +171,11 @@ unsafe fn silu<V: Float, const N: usize>(x: &mut [V; N]) {
         for i in 0..N {
             // The floor also makes minus infinity give zero.
             x[i] = x[i].at_least(V::constant(-limit));
-            let scaled = x[i].mul(V::constant(-std::f64::consts::LOG2_E));
+            let mut slope = V::constant(-LOG2_E * linear);
+            if cubic != 0.0 {
+                slope = x[i].mul(x[i]).mul_add(V::constant(-LOG2_E * cubic), slope);
+            }
+            let scaled = x[i].mul(slope);
             exponent[i] = scaled.at_least(V::constant(1.0 - limit)).at_most(V::constant(limit));
         }
         let (fraction, power) = exp2(exponent);
@@ -183,7 +189,11 @@ unsafe fn silu<V: Float, const N: usize>(x: &mut [V; N]) {
 #[inline]
 pub fn known(activation: Activation) -> Result<Activation> {
     match activation {
-        Activation::None | Activation::Relu | Activation::Gelu | Activation::Silu => Ok(activation),
+        Activation::None
+        | Activation::Relu
+        | Activation::Gelu
+        | Activation::Silu
+        | Activation::GeluTanh => Ok(activation),
         _ => Err(Error::unsupported(format!("no kernel applies {activation}"))),
     }
 }
@@ -210,7 +220,12 @@ impl<V: Float> Activate<V> for Floats {
                     }
                 }
                 Activation::Gelu => gelu(x),
-                Activation::Silu => silu(x),
+                Activation::Silu => times_sigmoid(x, 1.0, 0.0),
+                Activation::GeluTanh => {
+                    // (1 + tanh u)/2 is the sigmoid of 2u, and this is 2·√(2/π).
+                    let linear = FRAC_2_SQRT_PI * SQRT_2;
+                    times_sigmoid(x, linear, 0.044715 * linear);
+                }
                 Activation::None => {}
                 _ => unreachable!("a job has a known activation"),
             }

@@ -1,4 +1,4 @@
-//! The epilogue: scaling, bias, activation and the one rounding, on accumulators still in cache.
+//! The epilogue: from accumulators still in cache to C, with one rounding.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -9,7 +9,7 @@ use super::activation::Activate;
 use crate::simd::{Bf16, F16, MAX_LANES, Plain, Sink, Source, Vector};
 use crate::strided::Strided;
 
-/// `C = activation(alpha * acc + beta * C + bias)`.
+/// `C = activation(alpha * acc + beta * C + bias) * (alpha * up + up_bias) + residual`.
 pub struct EpilogueBlock {
     /// Lanes, consecutive along a row or along a column. They may be C itself.
     pub acc: Strided,
@@ -25,23 +25,46 @@ pub struct Epilogue {
     pub alpha: f64,
     /// At zero, C is not read.
     pub beta: f64,
-    /// As large as C, with a zero stride along one axis.
-    pub bias: Option<(DType, Strided)>,
     pub activation: Activation,
+    pub bias: Option<Term>,
+    /// The accumulators of a gated product's second half, once they are computed.
+    pub up: Option<Strided>,
+    pub up_bias: Option<Term>,
+    /// It may be C itself.
+    pub residual: Option<Term>,
 }
 
+/// Something that is added, addressed as C is. A bias has a zero stride along one axis.
+pub type Term = (DType, Strided);
+
 impl Epilogue {
-    pub const COPY: Self = Self { alpha: 1.0, beta: 0.0, bias: None, activation: Activation::None };
+    pub const COPY: Self = Self {
+        alpha: 1.0,
+        beta: 0.0,
+        bias: None,
+        up: None,
+        up_bias: None,
+        residual: None,
+        activation: Activation::None,
+    };
 
     /// The epilogue of the block that starts at an element.
     #[inline]
     pub fn starting_at(self, row: usize, column: usize) -> Self {
-        Self { bias: self.bias.map(|(dtype, bias)| (dtype, bias.starting_at(row, column))), ..self }
+        self.map(|matrix| matrix.starting_at(row, column))
     }
 
     #[inline]
     pub fn transposed(self) -> Self {
-        Self { bias: self.bias.map(|(dtype, bias)| (dtype, bias.transposed())), ..self }
+        self.map(Strided::transposed)
+    }
+
+    #[inline(always)]
+    fn map(self, change: impl Fn(Strided) -> Strided) -> Self {
+        let Self { alpha, beta, activation, bias, up, up_bias, residual } = self;
+        let term = |term: Option<Term>| term.map(|(dtype, matrix)| (dtype, change(matrix)));
+        let (bias, up_bias, residual) = (term(bias), term(up_bias), term(residual));
+        Self { alpha, beta, activation, bias, up: up.map(change), up_bias, residual }
     }
 
     /// Whether it does more than the tile kernel can do itself.
@@ -51,17 +74,17 @@ impl Epilogue {
     }
 }
 
-/// Reads a bias whose type is known only at run time.
-pub trait Bias<V> {
+/// Reads a term whose type is known only at run time.
+pub trait LoadTerm<V> {
     unsafe fn load(dtype: DType, from: *const u8, stride: isize, count: usize) -> V;
 }
 
-/// The bias has the lanes' type.
+/// The term has the lanes' type.
 pub struct SameType;
-/// The bias is f16, bf16 or f32.
+/// The term is f16, bf16 or f32.
 pub struct AnyWidth<V>(PhantomData<V>);
 
-impl<V: Vector> Bias<V> for SameType {
+impl<V: Vector> LoadTerm<V> for SameType {
     #[inline(always)]
     unsafe fn load(_: DType, from: *const u8, stride: isize, count: usize) -> V {
         // SAFETY: the caller's elements are readable.
@@ -69,7 +92,7 @@ impl<V: Vector> Bias<V> for SameType {
     }
 }
 
-impl<V: Vector> Bias<V> for AnyWidth<V>
+impl<V: Vector> LoadTerm<V> for AnyWidth<V>
 where
     F16<V>: Source<Vector = V>,
     Bf16<V>: Source<Vector = V>,
@@ -150,12 +173,32 @@ unsafe fn store<S: Sink>(vector: S::Vector, to: *mut u8, stride: isize, count: u
 /// Rows finished together. Over the edge, the last row is repeated and the result dropped.
 const ROWS: usize = 4;
 
+/// Adds `count` columns of a term from `column` on, in the rows from `row` to `row + last`.
+#[inline(always)]
+unsafe fn add<V: Vector, B: LoadTerm<V>>(
+    x: &mut [V; ROWS],
+    term: &Option<Term>,
+    [row, last, column, count]: [usize; 4],
+) {
+    let Some((dtype, term)) = *term else { return };
+    // SAFETY: the caller's elements are readable.
+    unsafe {
+        let mut value = B::load(dtype, term.at(row, column), term.column, count);
+        for i in 0..ROWS {
+            if i > 0 && term.row != 0 {
+                value = B::load(dtype, term.at(row + i.min(last), column), term.column, count);
+            }
+            x[i] = x[i].add(value);
+        }
+    }
+}
+
 /// Writes C as `S`, a vector of columns at a time.
 #[inline(always)]
-pub unsafe fn epilogue<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock) {
+pub unsafe fn epilogue<S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock) {
     let (lanes, width) = (S::Vector::LANES, size_of::<S::Vector>());
     let lane = width / lanes;
-    let EpilogueBlock { acc, c, rows, columns, epilogue } = *f;
+    let EpilogueBlock { acc, c, rows, columns, ref epilogue } = *f;
     let transposed = acc.column != lane as isize;
     let step = if transposed { lanes } else { ROWS };
     // SAFETY: every row and column is clamped to those that `f` describes.
@@ -198,16 +241,21 @@ pub unsafe fn epilogue<S: Sink, B: Bias<S::Vector>, A: Activate<S::Vector>>(f: &
                                 .mul_add(beta, x[i]);
                         }
                     }
-                    if let Some((dtype, bias)) = epilogue.bias {
-                        let mut term = B::load(dtype, bias.at(row, column), bias.column, count);
+                    let place = [row, last, column, count];
+                    add::<_, B>(&mut x, &epilogue.bias, place);
+                    A::apply(epilogue.activation, &mut x);
+                    if let Some(up) = epilogue.up {
+                        let mut y = [S::Vector::zero(); ROWS];
                         for i in 0..ROWS {
-                            if i > 0 && bias.row != 0 {
-                                term = B::load(dtype, bias.at(row + i.min(last), 0), 0, count);
-                            }
-                            x[i] = x[i].add(term);
+                            let from = up.at(row + i.min(last), column);
+                            y[i] = load::<Plain<S::Vector>>(from, up.column, count).mul(alpha);
+                        }
+                        add::<_, B>(&mut y, &epilogue.up_bias, place);
+                        for i in 0..ROWS {
+                            x[i] = x[i].mul(y[i]);
                         }
                     }
-                    A::apply(epilogue.activation, &mut x);
+                    add::<_, B>(&mut x, &epilogue.residual, place);
                     for i in 0..ROWS {
                         if i <= last {
                             store::<S>(x[i], c.at(row + i, column), c.column, count);

@@ -64,13 +64,29 @@ fn prefetch_for(
         true => Runs::NONE,
         false => of_c(m_block.end, left),
     };
+    let residual = job
+        .epilogue
+        .residual
+        .filter(|(_, it)| k_block.end == k_range.end && it.origin != job.c.origin);
+    let residual = residual.map_or(Runs::NONE, |(dtype, it)| {
+        Runs::of(
+            it.starting_at(m_block.start, columns.start),
+            dtype.size(),
+            m_block.len(),
+            columns.len(),
+        )
+    });
     let depth = set.words(k_block.len());
     let words = block.panels() * m_block.len().div_ceil(block.mr) * depth;
     // B is left as late as it can be, so that it is still in L2 when it is read.
     let m_blocks = (rows.end - m_block.start).div_ceil(plan.mc);
     let due = next_b.total_lines() * 8 >= words.saturating_mul(m_blocks - 1);
     let b = if due { next_b.take(m_blocks) } else { Runs::NONE };
-    PrefetchQueue::new([a, c, b], words, m_block.len() * set.vectors_for(columns.len()) * depth / 2)
+    PrefetchQueue::new(
+        [a, c, residual, b],
+        words,
+        m_block.len() * set.vectors_for(columns.len()) * depth / 2,
+    )
 }
 
 /// `following` is the task that this thread runs next, if that is known.

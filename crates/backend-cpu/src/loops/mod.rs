@@ -102,7 +102,10 @@ unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize)
     let [down, across, k_splits] = plan.counts(job);
     let (per_item, layout) = (down * across * k_splits, plan.scratch(set));
     let count = job.batch * per_item;
-    let place = |index: usize| {
+    let halves = job.halves();
+    // A gated task takes two steps, one after the other on one thread.
+    let place = |step: usize, memory: *mut u8| {
+        let index = if halves == 1 { step } else { step / 2 };
         let (item, [i, j, split]) = match per_item {
             1 => (index, [0; 3]),
             _ => (
@@ -113,23 +116,24 @@ unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize)
         let piece = |index: usize, size: usize, length: usize| {
             index * size..length.min(index * size + size)
         };
-        let mut job = job.item(item);
-        job.c = job.c.shifted((split * split_bytes) as isize);
-        (
-            job,
-            [
-                piece(i, plan.task_m, job.m),
-                piece(j, plan.nc, job.n),
-                piece(split, plan.task_k, job.k),
-            ],
-        )
+        let (rows, mut columns) = (piece(i, plan.task_m, job.m), piece(j, plan.nc, job.n));
+        let mut one = job.item(item);
+        if halves == 2 {
+            let up = Strided::rows(memory.wrapping_add(layout.up), layout.acc_row, set.acc_size);
+            let (second, its_columns, acc) = up_half(set, job, item, up, rows.start, &columns);
+            match step % 2 {
+                0 => (one, columns) = (second, its_columns),
+                _ => one.epilogue.up = Some(acc),
+            }
+        }
+        one.c = one.c.shifted((split * split_bytes) as isize);
+        (one, [rows, columns, piece(split, plan.task_k, job.k)])
     };
     let run_some = |memory: *mut u8, indices: Range<usize>| {
-        for index in indices.clone() {
-            let (here, next) = (
-                place(index),
-                (plan.prefetch && index + 1 < indices.end).then(|| place(index + 1)),
-            );
+        let end = indices.end * halves;
+        for step in indices.start * halves..end {
+            let here = place(step, memory);
+            let next = (plan.prefetch && step + 1 < end).then(|| place(step + 1, memory));
             let [task, following] = [Some(&here), next.as_ref()].map(|place| {
                 let (job, ranges) = place?;
                 let [rows, columns, k_range] = ranges.clone();
@@ -149,6 +153,26 @@ unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize)
         }
     };
     parallel_for(count, plan.threads, layout.bytes, &run_some)
+}
+
+/// The second half of a gated task that starts at row `top`, as a plain job that writes `buffer`.
+/// Returns that job, its columns, and its output addressed as the gated job's C is.
+fn up_half(
+    set: &KernelSet,
+    job: &Job,
+    item: usize,
+    buffer: Strided,
+    top: usize,
+    columns: &Range<usize>,
+) -> (Job, Range<usize>, Strided) {
+    let [a, b] = job.up.expect("the job is gated");
+    // Packed weights hold it after the first half's n columns, and are read in whole panels.
+    let (skip, unit) = if job.b_panel.is_some() { (job.n, set.nr()) } else { (0, 1) };
+    let left = (skip + columns.start) / unit * unit;
+    let (a, b) = (Strided { origin: a, ..job.a }, Strided { origin: b, ..job.b });
+    let c = buffer.starting_at(top.wrapping_neg(), left.wrapping_neg());
+    let half = Job { a, b, output: &set.outputs[0], epilogue: Epilogue::COPY, ..*job };
+    (Job { c, ..half.item(item) }, left..skip + columns.end, c.starting_at(0, skip))
 }
 
 /// Calls `run_some` on ranges that together cover `0..count`, each with `bytes` of scratch memory.
@@ -242,8 +266,9 @@ unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, columns: R
 /// A job with k = 0: the epilogue alone.
 unsafe fn scale(set: &KernelSet, job: &Job) {
     static ZEROS: [u64; 512] = [0; 512];
-    let job = if job.c_is_column_major() { job.transposed() } else { *job };
+    let mut job = if job.c_is_column_major() { job.transposed() } else { *job };
     let zeros = Strided::rows(ZEROS.as_ptr().cast_mut().cast(), 0, set.acc_size);
+    job.epilogue.up = job.up.map(|_| Strided { column: 0, ..zeros });
     for item in 0..job.batch {
         for columns in pieces(&(0..job.n), ZEROS.len()) {
             // SAFETY: the module's contract. Every row of the product is the zeros, only read.

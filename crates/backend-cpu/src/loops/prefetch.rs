@@ -70,7 +70,7 @@ impl Runs {
 /// Several blocks, prefetched one after the other at an even pace.
 pub struct PrefetchQueue {
     ahead: Prefetch,
-    queue: [Runs; 3],
+    queue: [Runs; 4],
     next: usize,
 }
 
@@ -78,7 +78,7 @@ impl PrefetchQueue {
     /// Spreads the blocks over a little less than `words` words of multiplying, which take
     /// `cycles`. A block that would need too quick a pace is left to the hardware.
     #[inline]
-    pub fn new(mut queue: [Runs; 3], words: usize, cycles: usize) -> Self {
+    pub fn new(mut queue: [Runs; 4], words: usize, cycles: usize) -> Self {
         let mut lines = 0;
         for runs in &mut queue {
             // Rows of a page or more are what the hardware does best on.

@@ -27,6 +27,7 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let dense = |operand: Operand| operand.layout().col_stride() == 1 && on_host(operand);
     let plain = problem.batch() == 1
         && problem.outer_batch() == 1
+        && !problem.batch_invariant()
         && Role::ALL.iter().all(|&role| {
             matches!(role, Role::A | Role::B | Role::C) || problem.operand(role).is_none()
         })
@@ -200,7 +201,11 @@ pub unsafe fn try_staged(
     job: &Job,
     thread_limit: &dyn Fn() -> usize,
 ) -> Option<Result<()>> {
-    if !is_tiny(job.m, job.n, job.k) || is_narrow(job.m, job.n, job.k) || job.b_panel.is_some() {
+    if !is_tiny(job.m, job.n, job.k)
+        || is_narrow(job.m, job.n, job.k)
+        || job.b_panel.is_some()
+        || job.up.is_some()
+    {
         return None;
     }
     let transposed;

@@ -16,6 +16,10 @@ const REDUCE: f32 = 5.0;
 #[inline]
 pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let tiles = tiles(set, caches, job);
+    // Tiles of every shape add along k in order. The other kernels add in orders of their own.
+    if job.batch_invariant {
+        return tiles;
+    }
     if suits_axpys(set, caches, job) {
         return (Method::Axpys, tiles.1);
     }

@@ -33,6 +33,8 @@ pub struct Plan {
     pub pack_a: bool,
     /// Accumulators are kept in scratch memory instead of C.
     pub buffered: bool,
+    /// And so are those of a gated job's second half, for the whole task.
+    pub gated: bool,
     /// The operands are too large to be in L2, so the kernels fetch them ahead.
     pub prefetch: bool,
     /// Or B streams past a single strip of tiles, which prefetch it this many bytes ahead.
@@ -58,11 +60,16 @@ pub struct Scratch {
     pub compensation: usize,
     pub acc: usize,
     pub acc_row: usize,
+    pub up: usize,
     pub bytes: usize,
 }
 
 /// The most bytes of accumulators that a task keeps from one k block to the next.
 const MAX_ACC_BYTES: usize = 1 << 20;
+
+/// Each k block is summed from zero, so a batch-invariant job takes its kc from k alone. This is
+/// what large jobs get anyway on most CPUs, and more than any job that goes without a plan has.
+const INVARIANT_KC: usize = 512;
 
 /// Up to this many rows, copying a B that has consecutive columns costs more than it saves.
 #[inline]
@@ -85,7 +92,8 @@ fn b_exceeds(set: &KernelSet, job: &Job, bytes: usize) -> bool {
 #[inline]
 fn b_in_dram(set: &KernelSet, caches: Caches, job: &Job) -> bool {
     let items = if job.steps[1] == [0; 2] { 1 } else { job.batch };
-    let bytes = [job.k, job.n, set.b_size].into_iter().fold(items, usize::saturating_mul);
+    let bytes =
+        [job.halves(), job.k, job.n, set.b_size].into_iter().fold(items, usize::saturating_mul);
     bytes > 8 * caches.l2
 }
 
@@ -108,7 +116,7 @@ impl Plan {
         }
         let mut plan = Self::blocked(set, caches, job, method);
         plan.transposed = transposed;
-        plan.split(set, job, cycles, thread_limit);
+        plan.split(set, job, cycles * job.halves() as f32, thread_limit);
         plan
     }
 
@@ -119,6 +127,7 @@ impl Plan {
             transposed: false,
             pack_a: !set.direct || job.a.column != set.a_size as isize,
             buffered: !job.can_accumulate_in_c(set),
+            gated: job.up.is_some(),
             prefetch: false,
             b_in_dram: b_in_dram(set, caches, job),
             stream: 0,
@@ -169,6 +178,7 @@ impl Plan {
         pack_b: bool,
     ) {
         let panel = vectors * set.lanes;
+        let invariant_kc = job.batch_invariant.then(|| block_size(job.k, INVARIANT_KC, 16));
         let streams = !pack_b && !b_fits_l1(set, caches, job) && job.m <= few_rows(set);
         if streams && job.b_panel.is_none() {
             // B goes by once; from afar, in long runs of a few of its rows at a time.
@@ -177,7 +187,7 @@ impl Plan {
             self.nc = block_size(job.n, acc / (set.acc_size * job.m), panel);
             let (least, most) = (if job.m > 2 { 32 } else { 8 }, if set.direct { 512 } else { 64 });
             let rows = if self.b_in_dram { caches.l1 / (set.b_size * self.nc) } else { most };
-            self.kc = block_size(job.k, rows.clamp(least, most), 8);
+            self.kc = invariant_kc.unwrap_or_else(|| block_size(job.k, rows.clamp(least, most), 8));
         } else {
             // A block of B fills half of L2, and every row of A passes over it.
             let lanes = caches.l2 / 2 / set.acc_size;
@@ -185,7 +195,8 @@ impl Plan {
             let scattered = ![job.a.row, job.a.column].contains(&(set.a_size as isize));
             let width = set.vectors_for(job.n).min(if scattered { 64 } else { 16 }) * set.lanes;
             let words = (lanes / width).min(1024);
-            self.kc = block_size(job.k, words * set.k_group, set.lanes * set.k_group);
+            self.kc = invariant_kc
+                .unwrap_or_else(|| block_size(job.k, words * set.k_group, set.lanes * set.k_group));
             self.nc = block_size(job.n, lanes / set.words(self.kc).max(128), panel);
         }
         if self.b_in_dram && streams && vectors > 1 {
@@ -214,14 +225,22 @@ impl Plan {
                 128..256 => 2,
                 _ => 1,
             };
-        if self.buffered && self.kc < job.k {
-            self.task_m = block_size(job.m, MAX_ACC_BYTES / set.acc_size / self.nc, self.mc);
+        if self.buffered && (self.kc < job.k || self.gated) {
+            let row = (self.widest(set) * set.acc_size).next_multiple_of(64);
+            self.task_m = block_size(job.m, MAX_ACC_BYTES / row, self.mc);
         }
+    }
+
+    /// The most columns in a task. In packed weights, a gated job's second half may start inside a
+    /// panel.
+    #[inline]
+    fn widest(&self, set: &KernelSet) -> usize {
+        self.nc + if self.gated { set.nr() } else { 0 }
     }
 
     #[inline]
     pub fn scratch(&self, set: &KernelSet) -> Scratch {
-        let words = set.words(self.kc);
+        let (words, nc) = (set.words(self.kc), self.widest(set));
         // An odd number of cache lines between rows spreads them over the sets of L1.
         let pitch = |lanes: usize| ((lanes * set.acc_size).div_ceil(64) | 1) * 64;
         let (b_panel, b_bytes) = match self.method {
@@ -229,20 +248,18 @@ impl Plan {
             Method::Tiles { vectors, pack_b } => {
                 let panel = words * vectors * set.vector_bytes();
                 // A 16-bit B that is read in place still has its last, partial panel copied.
-                let panels = if pack_b {
-                    self.nc.div_ceil(vectors * set.lanes)
-                } else {
-                    set.widens().into()
-                };
+                let panels =
+                    if pack_b { nc.div_ceil(vectors * set.lanes) } else { set.widens().into() };
                 (panel, panel * panels)
             }
         };
-        let (a, a_row, acc_row) = (b_bytes.next_multiple_of(64), pitch(words), pitch(self.nc));
+        let (a, a_row, acc_row) = (b_bytes.next_multiple_of(64), pitch(words), pitch(nc));
         let compensation = a + if self.pack_a { self.mc * a_row } else { 0 };
         let acc = compensation + (self.mc * set.acc_size).next_multiple_of(64);
         let acc_rows = if self.kc < self.task_k { self.task_m } else { self.mc };
-        let bytes = acc + if self.buffered { acc_rows * acc_row } else { 0 };
-        Scratch { b_panel, a, a_row, compensation, acc, acc_row, bytes }
+        let up = acc + if self.buffered { acc_rows * acc_row } else { 0 };
+        let bytes = up + if self.gated { self.task_m * acc_row } else { 0 };
+        Scratch { b_panel, a, a_row, compensation, acc, acc_row, up, bytes }
     }
 
     pub fn describe(&self, set: &KernelSet, facts: Facts) -> Facts {

@@ -106,6 +106,8 @@ impl Plan {
             / least_down.saturating_mul(least_across).saturating_mul(job.batch))
         .min(job.k / 256);
         if k_splits > 1
+            && job.up.is_none()
+            && !job.batch_invariant
             && partials <= MAX_PARTIAL_BYTES
             && time(self.task_m, self.nc, k_splits) < best.0
         {

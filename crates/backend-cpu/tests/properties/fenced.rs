@@ -106,8 +106,14 @@ impl Fenced {
     }
 
     pub fn view(&self) -> MatRef<'_> {
+        // SAFETY: the view borrows this value.
+        unsafe { self.alias() }
+    }
+
+    /// A view that borrows nothing, and must not outlive this value.
+    pub unsafe fn alias<'a>(&self) -> MatRef<'a> {
         let first = self.start.wrapping_add(self.offset * self.dtype.size());
-        // SAFETY: the layout lies within this value's bytes, which the view borrows.
+        // SAFETY: the layout lies within this value's bytes.
         unsafe { MatRef::from_raw_unaligned(first.cast(), self.dtype, self.layout) }.unwrap()
     }
 

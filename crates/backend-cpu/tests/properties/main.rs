@@ -3,6 +3,7 @@
 #![cfg(unix)]
 
 mod fenced;
+mod invariance;
 
 use std::sync::LazyLock;
 
@@ -40,11 +41,18 @@ static DEVICES: LazyLock<[Device; 2]> = LazyLock::new(|| {
     [0, 1].map(|ordinal| library.device(ordinal).unwrap())
 });
 
+#[derive(Clone, Copy, Debug)]
+enum Residual {
+    None,
+    Apart(Placement),
+    InC,
+}
+
 #[derive(Clone, Debug)]
 struct Case {
     /// Batch, m, n and k.
     shape: [usize; 4],
-    /// Of the inputs, the output and the bias.
+    /// Of the inputs, the output, and the bias and residual.
     types: [DType; 3],
     placements: [Placement; 4],
     outer_batch: usize,
@@ -53,7 +61,10 @@ struct Case {
     scalars: (f64, f64),
     bias: bool,
     relu: bool,
+    gated: bool,
+    residual: Residual,
     precision: Precision,
+    batch_invariant: bool,
     threads: usize,
     device: usize,
     seed: u64,
@@ -89,47 +100,40 @@ fn cases() -> impl Strategy<Value = Case> {
     let sometimes = || proptest::bool::weighted(0.25);
     let placed = [placements(), placements(), placements(), placements()];
     let outer = prop_oneof![3 => Just(1), 1 => 2..4usize];
+    let batches = (outer, [0; 2].map(|_| [sometimes(), sometimes()]));
+    let residual = prop_oneof![4 => Just(Residual::None), 2 => placements().prop_map(Residual::Apart), 1 => Just(Residual::InC)];
+    let epilogue = (scalars, [0; 3].map(|_| sometimes()), residual);
     let precision = prop_oneof![7 => Just(Precision::Native), 1 => Just(Precision::Reproducible)];
-    let options = (
-        outer,
-        [0; 2].map(|_| [sometimes(), sometimes()]),
-        scalars,
-        sometimes(),
-        sometimes(),
-        precision,
-    );
-    (shapes(), types, placed, options, 1..6usize, 0..2usize, any::<u64>()).prop_map(
-        |(
-            shape,
-            types,
-            placements,
-            (outer_batch, broadcast, scalars, bias, relu, precision),
-            threads,
-            device,
-            seed,
-        )| {
-            let case = Case {
+    let options = (precision, sometimes(), 1..6usize, 0..2usize);
+    (shapes(), types, placed, batches, epilogue, options, any::<u64>()).prop_map(
+        |(shape, types, placements, (outer_batch, broadcast), epilogue, options, seed)| {
+            let (mut scalars, [mut bias, mut relu, mut gated], mut residual) = epilogue;
+            let (precision, batch_invariant, threads, device) = options;
+            if types[0] == I8 {
+                (scalars, bias, relu) = ((1.0, f64::abs(scalars.1).min(1.0)), false, false);
+            }
+            if types[0] == I8 || precision == Precision::Reproducible {
+                (gated, residual) = (false, Residual::None);
+            }
+            if gated {
+                scalars.1 = 0.0;
+            }
+            Case {
                 shape,
                 types,
                 placements,
                 outer_batch,
-                precision,
                 broadcast,
                 scalars,
                 bias,
                 relu,
+                gated,
+                residual,
+                precision,
+                batch_invariant,
                 threads,
                 device,
                 seed,
-            };
-            match types[0] {
-                I8 => Case {
-                    scalars: (1.0, scalars.1.abs().min(1.0)),
-                    bias: false,
-                    relu: false,
-                    ..case
-                },
-                _ => case,
             }
         },
     )
@@ -138,30 +142,37 @@ fn cases() -> impl Strategy<Value = Case> {
 fn check(case: &Case) {
     let ([batch, m, n, k], [input, output, bias_type]) = (case.shape, case.types);
     let ((alpha, beta), device, mut seed) = (case.scalars, DEVICES[case.device], case.seed);
-    let outer = case.outer_batch;
+    let (outer, wide) = (case.outer_batch, if case.gated { 2 * n } else { n });
     let [[a_outer, a_batch], [b_outer, b_batch]] = case
         .broadcast
         .map(|shared| [0, 1].map(|axis| if shared[axis] { 1 } else { [outer, batch][axis] }));
     let mut a = Fenced::new(input, [a_outer, a_batch, m, k], case.placements[0]);
-    let mut b = Fenced::new(input, [b_outer, b_batch, k, n], case.placements[1]);
-    let mut bias = Fenced::new(bias_type, [1, 1, 1, n], case.placements[3]);
+    let mut b = Fenced::new(input, [b_outer, b_batch, k, wide], case.placements[1]);
+    let mut bias = Fenced::new(bias_type, [1, 1, 1, wide], case.placements[3]);
     let (a_values, b_values, bias_values) =
         (a.fill(&mut seed), b.fill(&mut seed), bias.fill(&mut seed));
 
-    let mut sums = vec![0; outer * batch * m * n];
-    for (index, row) in sums.chunks_mut(n).enumerate() {
+    let mut sums = vec![0; outer * batch * m * wide];
+    for (index, row) in sums.chunks_mut(wide).enumerate() {
         let item = |outers, items| index / m / batch % outers * items + index / m % items;
         let (a_row, b_first) =
-            ((item(a_outer, a_batch) * m + index % m) * k, item(b_outer, b_batch) * k * n);
+            ((item(a_outer, a_batch) * m + index % m) * k, item(b_outer, b_batch) * k * wide);
         for p in 0..k {
-            let (factor, b_row, mut j) = (a_values[a_row + p], &b_values[b_first + p * n..], 0);
-            while j < n {
+            let (factor, b_row, mut j) = (a_values[a_row + p], &b_values[b_first + p * wide..], 0);
+            while j < wide {
                 row[j] += factor * b_row[j];
                 j += 1;
             }
         }
     }
 
+    let apart = match case.residual {
+        Residual::Apart(placement) => {
+            let mut matrix = Fenced::new(bias_type, [outer, batch, m, n], placement);
+            Some((matrix.fill(&mut seed), matrix))
+        }
+        Residual::None | Residual::InC => None,
+    };
     let weights = device.pack(b.view()).unwrap();
     let kernels = device.kernels().unwrap();
     let runs =
@@ -169,16 +180,29 @@ fn check(case: &Case) {
     let mut wanted = None;
     for (kernel, b) in runs {
         let mut c = Fenced::new(output, [outer, batch, m, n], case.placements[2].aligned());
-        let old = if beta == 0.0 { vec![0; sums.len()] } else { c.fill(&mut seed.clone()) };
+        let (count, in_c) = (outer * batch * m * n, matches!(case.residual, Residual::InC));
+        let old = if beta == 0.0 && !in_c { vec![0; count] } else { c.fill(&mut seed.clone()) };
+        let (added, residual) = match &apart {
+            Some((values, matrix)) => (values.clone(), Some(matrix.view())),
+            // SAFETY: a product may be given its own output as the residual.
+            None if in_c => (old.clone(), Some(unsafe { c.alias() })),
+            None => (vec![0; count], None),
+        };
         let mut product = Product::new(a.view(), b, c.view_mut()).alpha(alpha).beta(beta);
+        product = product.precision(case.precision).batch_invariant(case.batch_invariant);
+        if let Some(residual) = residual {
+            product = product.residual(residual);
+        }
+        if case.gated {
+            product = product.gated();
+        }
         if case.bias {
             product = product.bias(bias.view());
         }
         if case.relu {
             product = product.activation(Activation::Relu);
         }
-        match device.execute(product.precision(case.precision).kernel(kernel).threads(case.threads))
-        {
+        match device.execute(product.kernel(kernel).threads(case.threads)) {
             // The kernels named `base-extension` are for i8 alone.
             Err(e)
                 if e.kind() == ErrorKind::Unsupported
@@ -190,15 +214,28 @@ fn check(case: &Case) {
             outcome => assert!(outcome.unwrap().kernel() == kernel || kernel.is_empty()),
         }
         let exact = |index: usize| {
-            let bias = if case.bias { bias_values[index % n] } else { 0 };
-            let x = alpha * f64::from(sums[index]) + beta * f64::from(old[index]) + f64::from(bias);
-            match (output, if case.relu { x.max(0.0) } else { x }) {
-                (DType::F16, x) => f16::from_f32(x as f32).to_f64(),
-                (DType::BF16, x) => bf16::from_f32(x as f32).to_f64(),
-                (_, x) => x,
+            let half = |column: usize| {
+                let bias = if case.bias { bias_values[column] } else { 0 };
+                alpha * f64::from(sums[index / n * wide + column]) + f64::from(bias)
+            };
+            let mut x = half(index % n) + beta * f64::from(old[index]);
+            if case.relu {
+                x = x.max(0.0);
+            }
+            // From here on, a value may have more digits than the accumulator.
+            let rounded =
+                |x: f64| if input.accumulator() == DType::F32 { f64::from(x as f32) } else { x };
+            if case.gated {
+                x = rounded(x * half(n + index % n));
+            }
+            x = rounded(x + f64::from(added[index]));
+            match output {
+                DType::F16 => f16::from_f32(x as f32).to_f64(),
+                DType::BF16 => bf16::from_f32(x as f32).to_f64(),
+                _ => x,
             }
         };
-        let wanted: &Vec<f64> = wanted.get_or_insert_with(|| (0..sums.len()).map(exact).collect());
+        let wanted: &Vec<f64> = wanted.get_or_insert_with(|| (0..count).map(exact).collect());
         for (index, (got, wanted)) in c.into_values().iter().zip(wanted).enumerate() {
             assert_eq!(got, wanted, "kernel `{kernel}`, row {}, column {}", index / n, index % n);
         }

@@ -1,0 +1,53 @@
+//! With `batch_invariant`, a row's bits do not depend on the other rows of its call.
+
+use crossgemm_api::{Activation, Element, MatRef, Matrix, Product, bf16};
+
+use crate::DEVICES;
+
+const ROWS: usize = 260;
+
+fn waves<T: Element>(rows: usize, cols: usize, near: fn(f64) -> T) -> Matrix<T> {
+    let values = (0..rows * cols).map(|i| near((i as f64).sqrt().mul_add(1e3, 0.5).sin()));
+    Matrix::from_vec(rows, cols, values.collect()).unwrap()
+}
+
+/// Each run of rows, on any threads, caches and layouts, equals that part of the whole product.
+/// The output has the accumulator's type, so that no rounding hides a difference.
+fn check<T: Element, C: Element + PartialEq>(near: fn(f64) -> T, [n, k]: [usize; 2], gated: bool) {
+    let wide = if gated { 2 * n } else { n };
+    let (a, b, bias) = (waves(ROWS, k, near), waves(k, wide, near), waves(1, wide, near));
+    let stored = DEVICES[0].upload(b.t()).unwrap().download().unwrap();
+    let run = |device: usize, b: MatRef<T>, rows: std::ops::Range<usize>, threads: usize| {
+        let mut c = Matrix::<C>::zeros(rows.len(), n).unwrap();
+        let mut product = Product::new(a.view().slice_rows(rows).unwrap(), b, &mut c);
+        if gated {
+            product = product.gated().alpha(0.3).bias(&bias).activation(Activation::Silu);
+        }
+        DEVICES[device].execute(product.batch_invariant(true).threads(threads)).unwrap();
+        c.into_vec()
+    };
+    let whole = run(0, b.view(), 0..ROWS, 1);
+    for device in 0..2 {
+        let packed = DEVICES[device].pack(&b).unwrap();
+        for (form, b) in [b.view(), stored.t(), (&packed).into()].into_iter().enumerate() {
+            for m in [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 25, 33, 49, 257] {
+                let (top, threads) = (m % 4, 1 + (m + form) % 5);
+                let same = run(device, b, top..top + m, threads) == whole[top * n..][..m * n];
+                assert!(same, "{} {m}×{n}×{k}, form {form}, gated: {gated}", T::DTYPE);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_in_any_batch() {
+    for (index, shape) in
+        [[1, 40], [3, 6000], [20, 64], [70, 600], [300, 200]].into_iter().enumerate()
+    {
+        for gated in [false, true] {
+            check::<f32, f32>(|x| x as f32, shape, gated);
+        }
+        check::<f64, f64>(|x| x, shape, index % 2 == 0);
+        check::<bf16, f32>(bf16::from_f64, shape, index % 2 == 1);
+    }
+}
