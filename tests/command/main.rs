@@ -6,6 +6,7 @@
 mod bad_input;
 mod conform;
 mod files;
+mod layers;
 mod limits;
 mod memory;
 mod outputs;

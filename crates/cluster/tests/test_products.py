@@ -160,3 +160,25 @@ def test_a_wide_c_is_not_narrowed_first(cluster):
     cluster.json(3, *RUN, *MIXED, "--memory", "600", *flags)
     wanted = a.astype(float) @ b + 1e-5 * old.astype(float) + bias
     np.testing.assert_array_equal(cluster.result(), wanted.astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize(("memory", "added"), [(900, "f4"), (900, "f8"), ("16KiB", "f2")])
+def test_a_gated_layer_with_a_residual(cluster, memory, added):
+    a, b = cluster.operands((3, 40, 8), (8, 60))
+    bias, residual = np.arange(60, dtype="f4") - 30, np.arange(120).reshape(3, 40, 1).astype(added)
+    cluster.save(bias=bias, residual=residual)
+    flags = ["--gated", "--activation", "relu", "--bias", "bias.npy", "--residual", "residual.npy"]
+    cluster.json(3, *RUN, *MIXED, "--memory", memory, *flags)
+    gate, up = np.split(a @ b + bias, 2, axis=-1)
+    np.testing.assert_array_equal(cluster.result(), np.maximum(gate, 0) * up + residual)
+
+
+def test_batch_invariance_needs_one_kind_of_device(cluster):
+    random = np.random.default_rng(7)
+    cluster.save(a=random.normal(size=(70, 900)), b=random.normal(size=(900, 30)))
+    run = [*RUN, "--dtype", "f32", "--batch-invariant"]
+    cluster.json(1, *run, "--backend", "cpu")
+    alone = cluster.result()
+    cluster.json(3, *run, "--backend", "cpu", "--memory", "150KiB")
+    np.testing.assert_array_equal(cluster.result(), alone)
+    assert "disagree on the kind of device" in cluster.job(3, *run, *MIXED).stderr

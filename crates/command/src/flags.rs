@@ -15,6 +15,10 @@ pub struct Method {
     #[arg(value_parser = one_of::<Precision>(Precision::ALL.iter().map(|mode| mode.name())))]
     pub precision: Precision,
 
+    /// Make each row's bits independent of the other rows, their number and the threads
+    #[arg(long)]
+    pub batch_invariant: bool,
+
     /// The most host threads [default: CROSSGEMM_THREADS, or one per core]
     #[arg(long, value_name = "N", default_value = "0", hide_default_value = true)]
     pub threads: usize,

@@ -26,6 +26,8 @@ mod view;
 pub use dtype::{DType, Dynamic, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use facts::{Facts, Value};
+#[doc(hidden)]
+pub use front::activate;
 pub use front::{Device, DeviceMatrix, Library, Report, Stream, Weights};
 pub use half::{bf16, f16};
 pub use layout::Layout;

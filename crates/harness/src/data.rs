@@ -67,22 +67,37 @@ pub fn check<T: Number, C: Number>(
     c: &[C],
     tolerance: f64,
 ) -> Result<()> {
+    check_with(shape, c, |place| {
+        let (sum, size) = dot(shape, a, b, place);
+        (sum, tolerance * size)
+    })
+}
+
+/// The element of A·B at an item, row and column, and its Σ|a||b|.
+pub fn dot<T: Number>(shape: &Shape, a: &[T], b: &[T], [item, row, col]: [usize; 3]) -> (f64, f64) {
     let [a_layout, b_layout, _] = shape.layouts();
+    let at = |layout: Layout, row: usize, col: usize| {
+        item * layout.batch_stride() as usize
+            + row * layout.row_stride() as usize
+            + col * layout.col_stride() as usize
+    };
+    let terms =
+        (0..shape.k).map(|p| a[at(a_layout, row, p)].value() * b[at(b_layout, p, col)].value());
+    terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()))
+}
+
+/// As [`check`], where `wanted` gives the value at an item, row and column, and its allowed error.
+pub fn check_with<C: Number>(
+    shape: &Shape,
+    c: &[C],
+    wanted: impl Fn([usize; 3]) -> (f64, f64),
+) -> Result<()> {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(0);
     let between: Vec<_> = (0..62).map(|_| random.random_range(0..c.len())).collect();
     for index in between.into_iter().chain([0, c.len() - 1]) {
-        let (item, row, col) =
-            (index / shape.n / shape.m, index / shape.n % shape.m, index % shape.n);
-        let at = |layout: Layout, row: usize, col: usize| {
-            item * layout.batch_stride() as usize
-                + row * layout.row_stride() as usize
-                + col * layout.col_stride() as usize
-        };
-        let terms =
-            (0..shape.k).map(|p| a[at(a_layout, row, p)].value() * b[at(b_layout, p, col)].value());
-        let (sum, size) =
-            terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
-        let (got, bound) = (c[index].value(), tolerance * size + C::ROUNDING * sum.abs().max(1e-4));
+        let (sum, error) =
+            wanted([index / shape.n / shape.m, index / shape.n % shape.m, index % shape.n]);
+        let (got, bound) = (c[index].value(), error + C::ROUNDING * sum.abs().max(1e-4));
         ensure!(
             (got - sum).abs() <= bound,
             "wrong result: element {index} of {shape} is {got}, not {sum}"

@@ -5,6 +5,6 @@ mod data;
 mod shapes;
 mod timing;
 
-pub use data::{Number, check, fill_normal, normal};
+pub use data::{Number, check, check_with, dot, fill_normal, normal};
 pub use shapes::{BLayout, SUITES, Shape};
 pub use timing::{Contender, Timing, interleave, quartiles};

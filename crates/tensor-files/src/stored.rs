@@ -46,6 +46,11 @@ impl Stored {
         self.dtype().filter(|dtype| dtype.accumulator() != DType::I32)
     }
 
+    /// Whether the float type `dtype` holds all its values, or as many of them as any type does.
+    pub fn fits(self, dtype: DType) -> bool {
+        self.promote(Self::Native(dtype)) == Some(dtype)
+    }
+
     /// The type that NumPy promotes the two to, if crossgemm multiplies in it. As in `ml_dtypes`,
     /// f16 and bf16 meet in f32.
     pub fn promote(self, other: Self) -> Option<DType> {

@@ -86,7 +86,7 @@ impl Tensor {
     /// alone tell, this reads up to the first value that would change.
     pub fn fits(&self, dtype: DType) -> Result<bool> {
         const STEP: usize = 1 << 16;
-        if self.stored().promote(Stored::Native(dtype)) == Some(dtype) {
+        if self.stored().fits(dtype) {
             return Ok(true);
         }
         for first in (0..self.count()).step_by(STEP) {

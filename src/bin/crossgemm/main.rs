@@ -3,6 +3,7 @@
 mod bench;
 mod conform;
 mod devices;
+mod epilogue;
 mod plan;
 mod run;
 mod target;

@@ -2,12 +2,14 @@
 
 use anyhow::{Result, bail};
 use crossgemm::backend::{Operand, Spec};
-use crossgemm::{Activation, DType, Layout, Registry};
+use crossgemm::{DType, Layout, Registry};
+use crossgemm_api::strided;
 use crossgemm_broadcast::Strided;
 use crossgemm_command::flags::{self, Method};
 use crossgemm_command::output;
 use serde_json::json;
 
+use crate::epilogue::Epilogue;
 use crate::target::{Targets, usual_dtype};
 
 #[derive(clap::Args)]
@@ -15,7 +17,7 @@ pub struct Args {
     /// Rows of A and C
     m: usize,
 
-    /// Columns of B and C
+    /// Columns of C, and of B unless it is gated
     n: usize,
 
     /// Columns of A and rows of B
@@ -53,10 +55,8 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     kernel: Option<String>,
 
-    /// The function that is applied to the result
-    #[arg(long, value_name = "NAME", default_value = "none", ignore_case = true)]
-    #[arg(value_parser = flags::activation())]
-    activation: Activation,
+    #[command(flatten)]
+    epilogue: Epilogue,
 
     #[command(flatten)]
     method: Method,
@@ -87,7 +87,10 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
         let count = if batch == 1 { String::new() } else { format!("{batch} of ") };
         for (name, dtype, out, facts) in &plans {
             let facts = output::indented(facts);
-            output::print(format_args!("{name}: {count}{m}×{n}×{k}, {dtype} to {out}\n{facts}"))?;
+            let words = args.epilogue.words();
+            output::print(format_args!(
+                "{name}: {count}{m}×{n}×{k}, {dtype} to {out}{words}\n{facts}"
+            ))?;
         }
         return declined.iter().try_for_each(|(_, error)| output::print(error));
     }
@@ -120,11 +123,19 @@ fn spec(args: &Args, dtype: DType) -> Result<Spec<'_>> {
         }
     };
     let a = operand(dtype, args.m, args.k, args.transpose_a)?;
-    let b = operand(dtype, args.k, args.n, args.transpose_b)?;
+    let both =
+        operand(dtype, args.k, args.n.saturating_mul(args.epilogue.widening()), args.transpose_b)?;
+    let ([outer, batch, ..], strides) = strided::axes(both.layout());
+    let b = Operand::new(dtype, strided::layout([outer, batch, args.k, args.n], strides));
     let c = operand(args.out_dtype.unwrap_or(dtype.output()), args.m, args.n, false)?;
-    Ok(Spec::from_operands(a, b, c)?
-        .with_activation(args.activation)
+    let mut spec = Spec::from_operands(a, b, c)?
+        .with_activation(args.epilogue.activation)
         .with_precision(args.method.precision)
+        .with_batch_invariant(args.method.batch_invariant)
         .with_threads(args.method.threads)
-        .with_kernel(args.kernel.as_deref().unwrap_or("")))
+        .with_kernel(args.kernel.as_deref().unwrap_or(""));
+    if args.epilogue.residual {
+        spec = spec.with_residual(c)?;
+    }
+    Ok(if args.epilogue.gated { spec.with_up(b, None)? } else { spec })
 }

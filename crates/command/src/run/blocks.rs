@@ -2,9 +2,10 @@
 
 use std::ops::Deref;
 
+use crossgemm_api::strided::Strides;
 use crossgemm_api::{DType, Layout, Result, strided};
 use crossgemm_broadcast::Strided;
-use crossgemm_tensor_files::Tensor;
+use crossgemm_tensor_files::{Buffer, Tensor};
 
 pub type Elements = Box<dyn Deref<Target = [u8]>>;
 
@@ -14,9 +15,21 @@ pub struct Block {
     /// The first element's place in the array.
     pub offset: usize,
     pub layout: Layout,
+    /// The columns that are skipped between its two halves, if it is part of a gated B or bias.
+    pub gap: usize,
 }
 
 impl Block {
+    /// With the same columns of the second half, if these are in the first half of `2 * n`.
+    pub(super) fn with_up(self, n: usize) -> Self {
+        let ([outer, batch, rows, cols], strides) = strided::axes(self.layout);
+        Self {
+            layout: strided::layout([outer, batch, rows, 2 * cols], strides),
+            gap: n - cols,
+            ..self
+        }
+    }
+
     /// The number of its elements.
     pub fn count(&self) -> usize {
         strided::axes(self.layout).0.iter().product()
@@ -31,7 +44,28 @@ impl Block {
     /// Its elements as `dtype`, with their layout in memory. A block without gaps is mapped where it
     /// can be, which saves a copy and lets processes share its pages.
     pub fn read(&self, tensor: &Tensor, dtype: DType) -> Result<(Elements, Layout)> {
-        let Self { offset, layout } = *self;
+        let Self { offset, layout, gap } = *self;
+        if gap > 0 && !layout.is_empty() {
+            let ((mut half, from), (_, dense)) =
+                (strided::axes(layout), Strides::compacting(layout));
+            half[3] /= 2;
+            let (mut elements, (_, to)) =
+                (Buffer::zeroed(self.count() * dtype.size())?, strided::axes(dense));
+            for (source, place) in [(0, 0), (half[3] + gap, half[3])] {
+                let (offset, target) = (
+                    offset + source * from[3] as usize,
+                    &mut elements[place * to[3] as usize * dtype.size()..],
+                );
+                tensor.read_into(
+                    offset,
+                    strided::layout(half, from),
+                    dtype,
+                    target,
+                    strided::layout(half, to),
+                )?;
+            }
+            return Ok((Box::new(elements), dense));
+        }
         if layout.span() == Some(0..self.count() as isize)
             // SAFETY: nobody may write an input while the command runs, as the manual says. If
             // somebody does, numbers change; no index or length is read from the mapping.
@@ -75,10 +109,17 @@ impl Addend {
         let (mut one, (_, places)) = (shape, strided::axes(to));
         one[axis] = 1;
         (0..shape[axis]).try_for_each(|index| {
-            let item = Block { offset: offset(axis, index), layout: strided::layout(one, strides) };
+            let item =
+                Block { offset: offset(axis, index), layout: strided::layout(one, strides), ..c };
             let target = &mut target[index * places[axis] as usize * dtype.size()..];
             self.read(item, dtype, target, strided::layout(one, places))
         })
+    }
+
+    /// The same elements in a buffer of their own, laid out as [`Block::dense`] says.
+    pub(super) fn dense(&self, c: Block, dtype: DType) -> Result<Buffer> {
+        let mut elements = Buffer::zeroed(c.count() * dtype.size())?;
+        self.read(c, dtype, &mut elements, c.dense()).map(|()| elements)
     }
 
     /// From an offset in the output, which is dense and in C order, to the one in the tensor.

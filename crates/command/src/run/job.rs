@@ -6,13 +6,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
+use super::Panels;
 use super::blocks::Addend;
 use crate::flags::{self, Method};
-use crossgemm_api::{Activation, DType, Layout, Precision};
+use crossgemm_api::{Activation, DType, Precision};
 
 pub const HELP: &str = "\
 An operand is x.npy or x.safetensors:NAME; the name may be left out if the file holds one tensor.
-Shapes follow numpy.matmul. The result is activation(alpha·A·B + beta·C + bias).";
+Shapes follow numpy.matmul. The result is activation(alpha·A·B + beta·C + bias) + residual.";
 
 /// How to get what an integer product cannot do.
 pub(super) const USE_FLOATS: &str = "--dtype f32 or --dtype f64 computes in floating point instead";
@@ -59,6 +60,14 @@ pub struct Formula {
     #[arg(value_parser = flags::activation())]
     pub activation: Activation,
 
+    /// Multiply the activation of the first half of the columns by the second half, as in SwiGLU
+    #[arg(long, conflicts_with_all = ["beta", "c"])]
+    pub gated: bool,
+
+    /// Add this operand last, after the activation; it is broadcast to the result's shape
+    #[arg(long, value_name = "FILE")]
+    pub residual: Option<PathBuf>,
+
     /// Convert A and B to f16, bf16, f32, f64 or i8; also confirms that a V2 .npy holds bf16
     /// [default: the type that NumPy promotes them to]
     #[arg(long, value_name = "T", value_parser = flags::dtype)]
@@ -79,12 +88,14 @@ pub struct Job<'a> {
     /// The operand that beta scales, unless by 0.
     pub c: Option<Addend>,
     pub bias: Option<Tensor>,
+    pub residual: Option<Addend>,
     pub beta: f64,
     pub dtype: DType,
     pub out_dtype: DType,
     pub output: Strided,
+    /// If the product is gated, B stands for its first half here.
     pub matmul: Matmul,
-    /// Whether C or the bias has values that the device's epilogue would have to round first. The
+    /// Whether C, the bias or the residual has values that the device's epilogue would have to round first. The
     /// device then gives only alpha·A·B, and the host does the rest.
     pub has_host_epilogue: bool,
 }
@@ -95,20 +106,28 @@ impl<'a> Job<'a> {
         let (a, b) = (Tensor::open(&args.a)?, Tensor::open(&args.b)?);
         let c = args.c.as_ref().map(Tensor::open).transpose()?;
         let bias = args.bias.as_ref().map(Tensor::open).transpose()?;
+        let residual = args.residual.as_ref().map(Tensor::open).transpose()?;
         let beta = args.beta.unwrap_or(0.0);
         ensure!(c.is_some() || beta == 0.0, "--beta needs --c, the operand that it scales");
 
         let (output, matmul) = shapes(&a, &b, args)?;
         let (dtype, out_dtype) = types(&a, &b, c.as_ref(), args)?;
-        for tensor in c.iter().chain(&bias) {
+        for tensor in c.iter().chain(&bias).chain(&residual) {
             let beside_bf16 = [dtype, out_dtype].into_iter().find(|&dtype| dtype == DType::BF16);
             tensor.check_typed(beside_bf16.or(args.dtype))?;
         }
-        if dtype == DType::I8 && (bias.is_some() || args.activation != Activation::None) {
-            bail!("an i8 product takes no bias or activation; {USE_FLOATS}");
+        let has_epilogue = bias.is_some() || residual.is_some() || args.gated;
+        if dtype == DType::I8 && (has_epilogue || args.activation != Activation::None) {
+            bail!("an i8 product takes no bias, activation, gating or residual; {USE_FLOATS}");
         }
+        ensure!(
+            precision != Precision::Reproducible
+                || matches!(args.activation, Activation::None | Activation::Relu),
+            "--precision reproducible takes no {}, whose bits differ between devices",
+            args.activation
+        );
         if let Some(bias) = &bias {
-            check_bias(bias, matmul.layouts()[2])?;
+            check_bias(bias, matmul.layouts()[1].cols() * (1 + usize::from(args.gated)))?;
         }
         let addend = |flag: &str, tensor: Tensor| {
             let axes = tensor.axes().broadcast_to(output.shape());
@@ -116,49 +135,89 @@ impl<'a> Job<'a> {
             anyhow::Ok(Addend { tensor, axes })
         };
         let c = c.map(|c| addend("--c", c)).transpose()?.filter(|_| beta != 0.0);
+        let residual = residual.map(|it| addend("--residual", it)).transpose()?;
 
-        // The bits of a reproducible product are specified with the bias in the accumulator's type.
-        let own_bias = bias.iter().filter(|_| precision != Precision::Reproducible);
-        let addends = c.iter().map(|c| (&c.tensor, out_dtype));
-        let mut has_host_epilogue = false;
-        for (addend, held_as) in addends.chain(own_bias.map(|bias| (bias, dtype.accumulator()))) {
-            has_host_epilogue |= dtype.accumulator() == DType::F32 && !addend.fits(held_as)?;
-        }
-        if precision == Precision::Reproducible {
-            ensure!(
-                matches!(args.activation, Activation::None | Activation::Relu),
-                "--precision reproducible takes no {}, whose bits differ between devices",
-                args.activation
-            );
-        }
-        has_host_epilogue &= output.count() != Some(0);
-        Ok(Self {
-            formula: args,
+        let (formula, has_host_epilogue) = (args, false);
+        let job = Self {
+            formula,
             method,
             kernel,
             a,
             b,
             c,
             bias,
+            residual,
             beta,
             dtype,
             out_dtype,
             output,
             matmul,
             has_host_epilogue,
-        })
+        };
+        Ok(Self { has_host_epilogue: job.needs_host_epilogue()?, ..job })
+    }
+
+    fn needs_host_epilogue(&self) -> Result<bool> {
+        if self.dtype.accumulator() != DType::F32 || self.output.count() == Some(0) {
+            return Ok(false);
+        }
+        let may_round = |it: &Addend, dtype| !it.tensor.stored().fits(dtype);
+        // Going by C's values would let one row decide how the others are rounded.
+        let rounds_c = match &self.c {
+            Some(c) if self.method.batch_invariant => may_round(c, self.out_dtype),
+            Some(c) => !c.tensor.fits(self.out_dtype)?,
+            None => false,
+        };
+        // The bits of a reproducible product are specified with the bias in f32.
+        let bias = self.bias.as_ref().filter(|_| self.method.precision != Precision::Reproducible);
+        Ok(rounds_c
+            || self.residual.as_ref().is_some_and(|it| may_round(it, DType::F32))
+            || !bias.map_or(Ok(true), |bias| bias.fits(DType::F32))?)
+    }
+
+    /// Every operand that it may have, with its name on the command line.
+    pub fn operands(&self) -> [(&'static str, Option<&Tensor>); 5] {
+        [
+            ("A", Some(&self.a)),
+            ("B", Some(&self.b)),
+            ("--c", self.c.as_ref().map(|it| &it.tensor)),
+            ("--bias", self.bias.as_ref()),
+            ("--residual", self.residual.as_ref().map(|it| &it.tensor)),
+        ]
+    }
+
+    /// The columns of B for each of the output.
+    pub fn widening(&self) -> usize {
+        1 + usize::from(self.formula.gated)
+    }
+
+    /// The whole product as one panel.
+    pub fn panels(&self) -> Panels<'_> {
+        Panels::whole(&self.matmul, self.formula.gated)
     }
 
     /// Starts the output file.
     pub fn draft(&self) -> Result<Draft> {
-        let c = self.c.as_ref().map(|c| &c.tensor);
-        let inputs = Vec::from_iter([&self.a, &self.b].into_iter().chain(c).chain(&self.bias));
+        let inputs = Vec::from_iter(self.operands().into_iter().filter_map(|(_, it)| it));
         Ok(Draft::create(&self.formula.output, self.out_dtype, self.output.shape(), &inputs)?)
     }
 
     /// The memory that [`Job::multiply`] takes for each element of a panel of the output.
     pub fn scratch_bytes(&self) -> usize {
-        if self.has_host_epilogue { size_of::<f32>() + size_of::<f64>() } else { 0 }
+        let residual = self.residual_dtype();
+        match self.has_host_epilogue {
+            true => {
+                self.widening() * size_of::<f32>() + (1 + residual.iter().len()) * size_of::<f64>()
+            }
+            false => residual.map_or(0, DType::size),
+        }
+    }
+
+    /// The type in which the device gets the residual: its own, if the output could have that.
+    pub(super) fn residual_dtype(&self) -> Option<DType> {
+        let (own, wide) =
+            (self.residual.as_ref()?.tensor.stored().dtype(), self.dtype.accumulator());
+        Some(own.filter(|own| own.accumulator() == wide).unwrap_or(wide))
     }
 
     pub fn output_bytes(&self) -> usize {
@@ -185,8 +244,19 @@ fn shapes(a: &Tensor, b: &Tensor, args: &Formula) -> Result<(Strided, Matmul)> {
             None => error.into(),
         }
     })?;
+    let (mut shape, mut right) = (shape, Vec::from_iter(axes(b, tb).axes()));
+    if args.gated {
+        let ([_, .., (n, _)], Some(last)) = (&mut right[..], shape.last_mut()) else {
+            bail!("--gated needs a matrix, but {b} is a vector")
+        };
+        ensure!(
+            *n % 2 == 0,
+            "--gated needs as many columns for the gate as for up, but {b} has {n}"
+        );
+        (*n, *last) = (*n / 2, *n / 2);
+    }
     let output = Strided::row_major(&shape);
-    let matmul = Matmul::new(&axes(a, ta), &axes(b, tb), &output)?;
+    let matmul = Matmul::new(&axes(a, ta), &Strided::new(right), &output)?;
     Ok((output, matmul))
 }
 
@@ -211,14 +281,14 @@ fn types(a: &Tensor, b: &Tensor, c: Option<&Tensor>, args: &Formula) -> Result<(
     }
 }
 
-fn check_bias(bias: &Tensor, c: Layout) -> Result<()> {
+fn check_bias(bias: &Tensor, cols: usize) -> Result<()> {
     let shape = bias.axes().shape();
     let is_row = shape.iter().rev().skip(1).all(|&len| len == 1);
     ensure!(
-        is_row && bias.count() == c.cols(),
-        "--bias {bias} is {}, but must be {}: one element for each column of the result",
+        is_row && bias.count() == cols,
+        "--bias {bias} is {}, but must be {}: one element for each column of B",
         Tuple(shape),
-        Tuple(&[c.cols()])
+        Tuple(&[cols])
     );
     Ok(())
 }

@@ -1,12 +1,15 @@
 //! Multiplying one panel.
 
+use bytemuck::{cast_slice, cast_slice_mut};
+use crossgemm_api::activate;
 use crossgemm_api::backend::{Memory, Operand, Spec};
-use crossgemm_api::strided::Strides;
+use crossgemm_api::strided::{self, Strides};
 use crossgemm_api::{
     Activation, DType, Error, ErrorKind, Layout, MatMut, MatRef, Product, Report, Result,
 };
 use crossgemm_tensor_files::{Buffer, round_into};
 
+use super::blocks::Addend;
 use super::job::USE_FLOATS;
 use super::{Block, Elements, Job, Panel};
 
@@ -22,6 +25,7 @@ impl Job<'_> {
     ) -> Result<Report> {
         let mut execute = |product: Product| {
             let product = product.alpha(self.formula.alpha).precision(self.method.precision);
+            let product = product.batch_invariant(self.method.batch_invariant);
             let outcome = execute(product.threads(self.method.threads).kernel(self.kernel));
             outcome.map_err(|error| match (error.kind(), self.dtype) {
                 (ErrorKind::InvalidInput, DType::I8) => {
@@ -32,8 +36,10 @@ impl Job<'_> {
         };
         let wide = self.dtype.accumulator();
         if self.has_host_epilogue {
-            let mut products = Buffer::zeroed(panel.c.count() * wide.size())?;
-            let c = MatMut::from_bytes(&mut products, wide, 0, panel.c.dense())?;
+            let both = panel.c.with_up(self.matmul.layouts()[2].cols());
+            let block = if self.formula.gated { both } else { panel.c };
+            let mut products = Buffer::zeroed(block.count() * wide.size())?;
+            let c = MatMut::from_bytes(&mut products, wide, 0, block.dense())?;
             let report = execute(Product::new(a, b, c))?;
             return self.host_epilogue(panel, &products, target, to).map(|()| report);
         }
@@ -41,39 +47,59 @@ impl Job<'_> {
             c.read(panel.c, self.out_dtype, target, to)?;
         }
         let bias = if panel.ends_sum { self.read_bias(panel, wide)? } else { None };
+        let residual = self.residual.as_ref().zip(self.residual_dtype()).filter(|_| panel.ends_sum);
+        let residual = residual
+            .map(|(it, dtype)| it.dense(panel.c, dtype).map(|it| (it, dtype)))
+            .transpose()?;
         let mut product = Product::new(a, b, MatMut::from_bytes(target, self.out_dtype, 0, to)?)
             .beta(if panel.starts_sum { self.beta } else { 1.0 })
             .activation(if panel.ends_sum { self.formula.activation } else { Activation::None });
         if let Some((bias, row)) = &bias {
             product = product.bias(MatRef::from_bytes(bias, wide, 0, *row)?);
         }
-        execute(product)
+        if let Some((residual, dtype)) = &residual {
+            product = product.residual(MatRef::from_bytes(residual, *dtype, 0, panel.c.dense())?);
+        }
+        execute(if self.formula.gated { product.gated() } else { product })
     }
 
     /// What [`Job::multiply`] asks of a device, as estimates need it: without the elements.
     pub fn spec(&self, [a, b, c]: [Layout; 3]) -> Result<Spec<'_>> {
-        let host =
-            |dtype, layout| Operand::new(dtype, layout).at(std::ptr::null_mut(), Memory::Host);
-        let wide = self.dtype.accumulator();
-        let out = if self.has_host_epilogue { wide } else { self.out_dtype };
-        let spec = Spec::from_operands(host(self.dtype, a), host(self.dtype, b), host(out, c))?
-            .with_scalars(self.formula.alpha, if self.has_host_epilogue { 0.0 } else { self.beta })
+        // `cols` replaces the layout's columns, which may or may not count a gated B's second half.
+        let host = |dtype, layout, cols| {
+            let ([outer, batch, rows, _], strides) = strided::axes(layout);
+            let layout = strided::layout([outer, batch, rows, cols], strides);
+            Operand::new(dtype, layout).at(std::ptr::null_mut(), Memory::Host)
+        };
+        let (wide, a) = (self.dtype.accumulator(), host(self.dtype, a, a.cols()));
+        let (out, n, beta) = match self.has_host_epilogue {
+            true => (wide, c.cols() * self.widening(), 0.0),
+            false => (self.out_dtype, c.cols(), self.beta),
+        };
+        let b = host(self.dtype, b, n);
+        let mut spec = Spec::from_operands(a, b, host(out, c, n))?
+            .with_scalars(self.formula.alpha, beta)
             .with_precision(self.method.precision)
+            .with_batch_invariant(self.method.batch_invariant)
             .with_threads(self.method.threads)
             .with_kernel(self.kernel);
         if self.has_host_epilogue {
             return Ok(spec);
         }
-        let spec = spec.with_activation(self.formula.activation);
-        match self.bias {
-            Some(_) => spec.with_bias(host(wide, Layout::row_major(1, c.cols()))),
-            None => Ok(spec),
+        let bias = self.bias.as_ref().map(|_| host(wide, Layout::row_major(1, n), n));
+        if let Some(bias) = bias {
+            spec = spec.with_bias(bias)?;
         }
+        if let Some(dtype) = self.residual_dtype() {
+            spec = spec.with_residual(host(dtype, c, n))?;
+        }
+        let spec = spec.with_activation(self.formula.activation);
+        if self.formula.gated { spec.with_up(b, bias) } else { Ok(spec) }
     }
 
     fn read_bias(&self, panel: &Panel, dtype: DType) -> Result<Option<(Elements, Layout)>> {
-        let row =
-            Block { offset: panel.first_col, layout: Layout::row_major(1, panel.c.layout.cols()) };
+        let layout = Layout::row_major(1, panel.b.layout.cols());
+        let row = Block { offset: panel.first_col, layout, gap: panel.b.gap };
         self.bias.as_ref().map(|bias| row.read(bias, dtype)).transpose()
     }
 
@@ -85,24 +111,26 @@ impl Job<'_> {
         target: &mut [u8],
         to: Layout,
     ) -> Result<()> {
-        let activate: fn(f64) -> f64 = match self.formula.activation {
-            Activation::None => |x| x,
-            Activation::Relu => |x| if x < 0.0 { 0.0 } else { x },
-            Activation::Gelu => |x| 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2),
-            Activation::Silu => |x| x / (1.0 + (-x).exp()),
-            other => return Err(Error::unsupported(format!("the host's epilogue lacks {other}"))),
+        let (dense, n) = (panel.c.dense(), panel.c.layout.cols());
+        let read = |addend: &Option<Addend>| {
+            addend.as_ref().map(|it| it.dense(panel.c, DType::F64)).transpose()
+        };
+        let zeros = || Buffer::zeroed(panel.c.count() * size_of::<f64>());
+        let (mut sums, residual) = (read(&self.c)?.map_or_else(zeros, Ok)?, read(&self.residual)?);
+        let bias = self.read_bias(panel, DType::F64)?;
+        let (bias, residual) = (bias.as_ref().map(|it| &**it.0), residual.as_deref());
+        let at = |values: Option<&[u8]>, at: usize| {
+            values.map_or(0.0, |it| cast_slice::<_, f64>(it)[at])
         };
         // Every value fits f64, so a product that comes here was summed in f32.
-        let (products, dense): (&[f32], _) = (bytemuck::cast_slice(products), panel.c.dense());
-        let mut sums = Buffer::zeroed(products.len() * size_of::<f64>())?;
-        if let Some(c) = &self.c {
-            c.read(panel.c, DType::F64, &mut sums, dense)?;
-        }
-        let bias = self.read_bias(panel, DType::F64)?;
-        let bias = bias.as_ref().map_or(&[0.0][..], |(bias, _)| bytemuck::cast_slice(bias));
-        let sums: &mut [f64] = bytemuck::cast_slice_mut(&mut sums);
-        for ((sum, &product), bias) in sums.iter_mut().zip(products).zip(bias.iter().cycle()) {
-            *sum = activate(f64::from(product) + self.beta * *sum + bias);
+        let (products, sums): (&[f32], &mut [f64]) =
+            (cast_slice(products), cast_slice_mut(&mut sums));
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let row = &products[index / n * n * self.widening()..];
+            let biased = |col: usize| f64::from(row[col]) + at(bias, col);
+            let up = if self.formula.gated { biased(index % n + n) } else { 1.0 };
+            let gate = activate(self.formula.activation, biased(index % n) + self.beta * *sum);
+            *sum = gate * up + at(residual, index);
         }
         let strides = Strides::between(dense, to);
         strides.runs(strides.all()).try_for_each(|(from, to, len)| {

@@ -18,6 +18,8 @@ const AXES: [[usize; 4]; 3] = [[0, 1, 2, 4], [0, 1, 4, 3], [0, 1, 2, 3]];
 #[derive(Clone, Copy)]
 pub struct Panels<'a> {
     matmul: &'a Matmul,
+    /// Whether B has a second half, which is cut as the first is.
+    pub gated: bool,
     pub whole: Sides,
     /// The most along each axis.
     pub size: Sides,
@@ -39,10 +41,10 @@ impl<'a> Panels<'a> {
     /// Cuts at multiples of this keep the kernels' tiles whole.
     pub const GRAIN: usize = 256;
 
-    pub fn whole(matmul: &'a Matmul) -> Self {
+    pub fn whole(matmul: &'a Matmul, gated: bool) -> Self {
         let [a, _, c] = matmul.layouts();
         let whole = [c.outer_batch(), c.batch(), c.rows(), c.cols(), a.cols()];
-        Self { matmul, whole, size: whole }
+        Self { matmul, gated, whole, size: whole }
     }
 
     /// The number of rows in all the matrices of the output.
@@ -55,6 +57,7 @@ impl<'a> Panels<'a> {
     pub fn fit(&mut self, operand: usize, limit: usize) {
         let (_, strides) = strided::axes(self.matmul.layouts()[operand]);
         let mut room = if operand < 2 { limit / self.size[4].max(1) } else { limit };
+        room /= 1 + usize::from(self.gated && operand == 1);
         for axis in AXES[operand].into_iter().rev().filter(|&axis| axis < 4) {
             if axis >= 2 || strides[axis] != 0 {
                 self.size[axis] = evenly(self.size[axis], room);
@@ -75,8 +78,10 @@ impl<'a> Panels<'a> {
             Block {
                 offset: (offsets[operand] + within) as usize,
                 layout: strided::layout(shape, strides),
+                gap: 0,
             }
         });
+        let b = if self.gated { b.with_up(self.whole[3]) } else { b };
         let (starts_sum, ends_sum) = (start[4] == 0, start[4] + size[4] == self.whole[4]);
         Panel { a, b, c, first_col: start[3], starts_sum, ends_sum }
     }
@@ -195,7 +200,7 @@ mod tests {
         ];
         for [a, b] in shapes {
             let matmul = matmul(a, b);
-            let whole = Panels::whole(&matmul);
+            let whole = Panels::whole(&matmul, false);
             let (wanted, rows) = (terms(whole.all()), whole.rows());
             assert_eq!(wanted.len(), rows * whole.whole[3] * whole.whole[4]);
             for size in [[1; 5], [2, 2, 3, 4, 2], [99; 5]] {
@@ -215,7 +220,7 @@ mod tests {
             (1, 80, [1, 8, 100, 1, 100]),
             (2, 700, [1, 1, 20, 30, 100]),
         ] {
-            let mut panels = Panels::whole(&matmul);
+            let mut panels = Panels::whole(&matmul, false);
             panels.fit(operand, limit);
             assert_eq!(panels.size, size);
         }

@@ -138,7 +138,8 @@ impl Panel<'_> {
     }
 }
 
-fn activate(activation: Activation, x: f64) -> f64 {
+/// The activation in f64.
+pub fn activate(activation: Activation, x: f64) -> f64 {
     let times_logistic = |of: f64| x / (1.0 + (-of).exp());
     match activation {
         Activation::None => x,

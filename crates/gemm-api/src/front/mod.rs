@@ -13,6 +13,7 @@ mod storage;
 mod stream;
 mod weights;
 
+pub use compose::activate;
 pub use device::{Device, Report};
 pub use library::Library;
 pub use resident::DeviceMatrix;

@@ -13,6 +13,7 @@ use crossgemm_command::output::{self, Progress, Seconds};
 use crossgemm_harness::Shape;
 use serde_json::json;
 
+use crate::epilogue::Epilogue;
 use crate::target;
 use timing::Timing;
 
@@ -46,6 +47,9 @@ pub struct Args {
     dtype: Option<DType>,
 
     #[command(flatten)]
+    epilogue: Epilogue,
+
+    #[command(flatten)]
     method: Method,
 
     /// Keep the operands in host memory, so that each call pays for its transfers
@@ -74,8 +78,9 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     if !args.json {
         let model = facts.get("model").map_or(String::new(), |model| format!(" ({model})"));
         let place = if args.transfers { "host" } else { "resident" };
-        let precision = args.method.precision;
-        output::print(format_args!("{device}{model}, {dtype}, {precision}, {place} operands"))?;
+        let invariant = if args.method.batch_invariant { ", batch-invariant" } else { "" };
+        let method = format!("{}{invariant}{}", args.method.precision, args.epilogue.words());
+        output::print(format_args!("{device}{model}, {dtype}, {method}, {place} operands"))?;
         let rate = if dtype == DType::I8 { "GOP/s" } else { "GFLOP/s" };
         output::print(line(["class", "m×n×k", "median", "spread", rate, "kernel"]))?;
     }
@@ -86,10 +91,11 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
         let outcome = timing::measure(device, dtype, shape, kernel, args);
         timed += usize::from(outcome.is_ok());
         failed += usize::from(status(&outcome) == "failed");
+        let gflop = shape.flops() * args.epilogue.widening() as f64 / 1e9;
         if args.json {
-            results.push(result_json(shape, kernel, &outcome));
+            results.push(result_json(shape, gflop, kernel, &outcome));
         } else {
-            progress.print(result_line(shape, &outcome))?;
+            progress.print(result_line(shape, gflop, &outcome))?;
         }
         progress.advance(1);
     }
@@ -101,6 +107,10 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
             "facts": output::facts_json(&facts),
             "dtype": dtype.name(),
             "precision": args.method.precision.name(),
+            "batch_invariant": args.method.batch_invariant,
+            "activation": args.epilogue.activation.name(),
+            "gated": args.epilogue.gated,
+            "residual": args.epilogue.residual,
             "transfers": args.transfers,
             "results": results,
         }))?;
@@ -122,20 +132,26 @@ fn line([class, shape, median, spread, rate, kernel]: [&str; 6]) -> String {
     format!("{class:8} {shape:>26} {median:>9} {spread:>6} {rate:>9}  {kernel}")
 }
 
-fn result_line(shape: &Shape, outcome: &Result<Timing>) -> String {
+fn result_line(shape: &Shape, gflop: f64, outcome: &Result<Timing>) -> String {
     let (class, name) = (&shape.class, &shape.to_string());
     match outcome {
         Ok(timing) => {
             let median = Seconds(timing.median).to_string();
             let spread = format!("{:.0}%", timing.spread * 100.0);
-            let rate = format!("{:.1}", shape.flops() / timing.median / 1e9);
-            line([class, name, &median, &spread, &rate, timing.kernel])
+            let rate = format!("{:.1}", gflop / timing.median);
+            let composed = if timing.is_composed { ", composed" } else { "" };
+            line([class, name, &median, &spread, &rate, &[timing.kernel, composed].concat()])
         }
         Err(error) => line([class, name, status(outcome), "", "", &format!("{error:#}")]),
     }
 }
 
-fn result_json(shape: &Shape, forced: &str, outcome: &Result<Timing>) -> serde_json::Value {
+fn result_json(
+    shape: &Shape,
+    gflop: f64,
+    forced: &str,
+    outcome: &Result<Timing>,
+) -> serde_json::Value {
     let timing = outcome.as_ref().ok();
     json!({
         "class": shape.class,
@@ -146,10 +162,11 @@ fn result_json(shape: &Shape, forced: &str, outcome: &Result<Timing>) -> serde_j
         "b_layout": shape.b_layout.name(),
         "status": status(outcome),
         "kernel": timing.map(|timing| timing.kernel).or(Some(forced).filter(|k| !k.is_empty())),
+        "composed": timing.map(|timing| timing.is_composed),
         "seconds": timing.map(|timing| timing.median),
         "spread": timing.map(|timing| timing.spread),
         "samples": timing.map(|timing| timing.samples),
-        "gflops": timing.map(|timing| shape.flops() / timing.median / 1e9),
+        "gflops": timing.map(|timing| gflop / timing.median),
         "error": outcome.as_ref().err().map(|error| format!("{error:#}")),
     })
 }

@@ -3,17 +3,20 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use crossgemm::{DType, Device, MatRef, Matrix, Precision, Product, Report, bf16, f16};
-use crossgemm_harness::{Number, Shape, check, fill_normal, quartiles};
+use crossgemm::{Activation, DType, Device, MatRef, Matrix, Precision, Product, Report, bf16, f16};
+use crossgemm_api::activate;
+use crossgemm_harness::{Number, Shape, check_with, dot, fill_normal, quartiles};
 use crossgemm_tensor_files::{Buffer, Bytes, available_memory};
 
 use super::Args;
+use crate::epilogue::Epilogue;
 
 /// A sample repeats the call for this long, so that waiting for the device does not count.
 const SAMPLE_SECONDS: f64 = 2e-3;
 
 pub struct Timing {
     pub kernel: &'static str,
+    pub is_composed: bool,
     pub samples: usize,
     /// The median time of one call.
     pub median: f64,
@@ -46,35 +49,43 @@ fn measure_as<T: Number<Output: Number>>(
     kernel: &str,
     args: &Args,
 ) -> Result<Timing> {
-    let (layouts, counts) = (shape.layouts(), shape.lengths());
+    let Epilogue { activation, gated, residual } = args.epilogue;
+    let both = &Shape { n: shape.n.saturating_mul(args.epilogue.widening()), ..shape.clone() };
+    let ([a, b, _], [.., c]) = (both.lengths(), shape.lengths());
+    let (layouts, counts) = (both.layouts(), [a, b, if residual { c } else { 0 }, c]);
     // A device without memory of its own keeps a second copy of each operand on the host.
-    let sizes = [size_of::<T>(), size_of::<T>(), size_of::<T::Output>()];
+    let sizes = [size_of::<T>(), size_of::<T>(), size_of::<T::Output>(), size_of::<T::Output>()];
     let bytes = counts.iter().zip(sizes).map(|(count, size)| count.saturating_mul(2 * size) as u64);
     let bytes = bytes.fold(0, u64::saturating_add);
     if bytes > available_memory().unwrap_or(isize::MAX as u64) {
         bail!("too large for memory: it needs {}", Bytes(bytes));
     }
-    let normal = |input: usize| {
-        let mut buffer = Buffer::zeroed(counts[input] * size_of::<T>())?;
-        fill_normal::<T>(bytemuck::cast_slice_mut(&mut buffer), input as u64 + 1);
-        anyhow::Ok(buffer)
-    };
-    let buffers = [normal(0)?, normal(1)?];
-    let inputs: [&[T]; 2] = buffers.each_ref().map(|buffer| bytemuck::cast_slice(buffer));
+    let buffers = [normal::<T>(a, 1)?, normal::<T>(b, 2)?, normal::<T::Output>(counts[2], 3)?];
+    let inputs: [&[T]; 2] = [0, 1].map(|input| bytemuck::cast_slice(&buffers[input]));
+    let added: &[T::Output] = bytemuck::cast_slice(&buffers[2]);
     let (a, b) = (MatRef::new(inputs[0], layouts[0])?, MatRef::new(inputs[1], layouts[1])?);
+    let residual = residual.then(|| MatRef::new(added, shape.layouts()[2])).transpose()?;
+    // Unscaled, gate·up would overflow f16.
+    let alpha = if gated { (-(shape.k as f64).sqrt().log2().round()).exp2() } else { 1.0 };
 
-    let execute = |product: Product| {
-        let product = product.precision(args.method.precision).threads(args.method.threads);
-        device.execute(product.kernel(kernel))
+    let execute = |product: Product, residual: Option<MatRef<T::Output>>| {
+        let method = &args.method;
+        let product = product.alpha(alpha).activation(activation).kernel(kernel);
+        let product = product.precision(method.precision).threads(method.threads);
+        let product = residual.into_iter().fold(product, Product::residual);
+        let product = product.batch_invariant(method.batch_invariant);
+        device.execute(if gated { product.gated() } else { product })
     };
     let (timing, c) = if args.transfers {
         let mut c = Matrix::<T::Output>::batch_zeros(shape.batch, shape.m, shape.n)?;
-        (sample(device, args.seconds, &mut || execute(Product::new(a, b, &mut c)))?, c)
+        (sample(device, args.seconds, &mut || execute(Product::new(a, b, &mut c), residual))?, c)
     } else {
         let (a, b) = (device.upload(a)?, device.upload(b)?);
+        let residual = residual.map(|residual| device.upload(residual)).transpose()?;
+        let residual = residual.as_ref().map(MatRef::from);
         let mut c = device.batch_zeros::<T::Output>(shape.batch, shape.m, shape.n)?;
-        let timing = sample(device, args.seconds, &mut || execute(Product::new(&a, &b, &mut c)))?;
-        (timing, c.download()?)
+        let mut call = || execute(Product::new(&a, &b, &mut c), residual);
+        (sample(device, args.seconds, &mut call)?, c.download()?)
     };
     // `conform` is the thorough test; this one keeps a broken kernel from posting a time.
     let summing = T::ROUNDING.min(f32::ROUNDING);
@@ -84,8 +95,31 @@ fn measure_as<T: Number<Output: Number>>(
         _ => 0.0,
     };
     let tolerance = 8.0 * (4.0 + (shape.k as f64).sqrt()) * summing + rounding_inputs;
-    check(shape, inputs[0], inputs[1], c.as_slice(), tolerance)?;
+    check_with(shape, c.as_slice(), |[item, row, col]| {
+        let sum = |col| {
+            let (sum, size) = dot(both, inputs[0], inputs[1], [item, row, col]);
+            (alpha * sum, alpha * tolerance * size)
+        };
+        let ((x, mut error), (up, up_error)) =
+            (sum(col), if gated { sum(col + shape.n) } else { (1.0, 0.0) });
+        if activation != Activation::None {
+            // No activation is steeper than 1.2, and a device may approximate it.
+            error = 1.2 * error + (64.0 * summing + T::ROUNDING) * x.abs();
+        }
+        let gate = activate(activation, x);
+        let added = added.get((item * shape.m + row) * shape.n + col).map_or(0.0, |it| it.value());
+        (
+            gate * up + added,
+            error * (up.abs() + up_error) + gate.abs() * up_error + summing * added.abs(),
+        )
+    })?;
     Ok(timing)
+}
+
+fn normal<T: Number>(count: usize, seed: u64) -> Result<Buffer> {
+    let mut buffer = Buffer::zeroed(count * size_of::<T>())?;
+    fill_normal::<T>(bytemuck::cast_slice_mut(&mut buffer), seed);
+    Ok(buffer)
 }
 
 fn sample(
@@ -94,7 +128,7 @@ fn sample(
     call: &mut dyn FnMut() -> crossgemm::Result<Report>,
 ) -> Result<Timing> {
     // The first call compiles, allocates and touches pages.
-    let kernel = call()?.kernel();
+    let report = call()?;
     device.synchronize()?;
     let (mut calls, mut spent, mut samples) = (1u32, 0.0, Vec::new());
     while samples.is_empty() || spent < seconds {
@@ -111,5 +145,11 @@ fn sample(
     }
     let count = samples.len();
     let [low, median, high] = quartiles(samples);
-    Ok(Timing { kernel, samples: count, median, spread: (high - low) / median })
+    Ok(Timing {
+        kernel: report.kernel(),
+        is_composed: report.is_composed(),
+        samples: count,
+        median,
+        spread: (high - low) / median,
+    })
 }

@@ -1,15 +1,12 @@
 //! Computing the output panel by panel, all on one device.
 
 use anyhow::Result;
-use crossgemm::{Device, ErrorKind, Gemm, Precision, Report};
+use crossgemm::{Device, ErrorKind, Gemm, Report};
 use crossgemm_command::output::{self, Progress};
-use crossgemm_command::run::{Job, Panels};
+use crossgemm_command::run::Job;
 
 use super::sizing::{fit_memory, fit_time};
 use super::source::Source;
-
-/// The most memory for what a panel needs beside A, B and the output.
-const SCRATCH_BYTES: usize = 32 << 20;
 
 /// Fills `result`, which holds zeros, and tells where the last panel ran.
 pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Result<Report> {
@@ -18,18 +15,12 @@ pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Res
     drop(reading);
 
     let mut device = choose(job, gemm, verbose)?;
-    let mut panels = Panels::whole(&job.matmul);
-    if job.bias.is_some() {
-        panels.size[3] = panels.size[3].min(SCRATCH_BYTES / size_of::<f64>());
-    }
-    // Partial sums wait in the output, which must lose nothing of them.
-    let may_split_k = job.out_dtype == job.dtype.accumulator()
-        && job.method.precision != Precision::Reproducible
-        && !job.has_host_epilogue;
-    let most_of_c = SCRATCH_BYTES.checked_div(job.scratch_bytes()).unwrap_or(usize::MAX);
-    fit_memory(&mut panels, [a.max_elements(), b.max_elements(), most_of_c], may_split_k);
+    let mut panels = fit_memory(job, [a.max_elements(), b.max_elements()]);
     if let Some(device) = device {
-        fit_time(&mut panels, &|part| Some(device.estimate(&job.spec(part).ok()?).ok()?.seconds()));
+        let may_cut_n = !(job.formula.gated || job.method.batch_invariant);
+        fit_time(&mut panels, may_cut_n, &|part| {
+            Some(device.estimate(&job.spec(part).ok()?).ok()?.seconds())
+        });
     }
 
     let steps = panels.all().count();

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use crossgemm::{DType, Layout, MatRef};
 use crossgemm_command::run::{Block, Elements};
-use crossgemm_tensor_files::{Buffer, Tensor};
+use crossgemm_tensor_files::Tensor;
 
 /// A converted input may take as much memory as mapping it would, within these limits.
 const BUDGET: std::ops::RangeInclusive<usize> = 32 << 20..=1 << 30;
@@ -14,7 +14,7 @@ pub struct Source<'a> {
     /// The whole array with the file's strides: mapped, or else converted if that is in budget.
     whole: Option<Elements>,
     /// Otherwise the last panel: its place in the file, its elements and their layout.
-    panel: Option<(Block, (Buffer, Layout))>,
+    panel: Option<(Block, (Elements, Layout))>,
 }
 
 impl<'a> Source<'a> {
@@ -40,14 +40,14 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub fn view(&mut self, block @ Block { offset, layout }: Block) -> Result<MatRef<'_>> {
-        if let Some(whole) = &self.whole {
+    pub fn view(&mut self, block @ Block { offset, layout, gap }: Block) -> Result<MatRef<'_>> {
+        if let Some(whole) = self.whole.as_ref().filter(|_| gap == 0) {
             return Ok(MatRef::from_bytes(whole, self.dtype, offset, layout)?);
         }
         // The old panel is freed before the new one is read.
         let (_, (elements, dense)) = match self.panel.take().filter(|old| old.0 == block) {
             Some(same) => self.panel.insert(same),
-            None => self.panel.insert((block, self.tensor.read(offset, layout, self.dtype)?)),
+            None => self.panel.insert((block, block.read(self.tensor, self.dtype)?)),
         };
         Ok(MatRef::from_bytes(elements, self.dtype, 0, *dense)?)
     }

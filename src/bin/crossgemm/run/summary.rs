@@ -24,12 +24,14 @@ pub fn print(job: &Job, args: &Args, result: &[u8], report: Report, seconds: f64
             "precision": args.method.precision.name(),
             "device": device.name(),
             "kernel": kernel,
+            "composed": report.is_composed(),
             "seconds": seconds,
         }));
     }
     let (path, dtype, time) = (args.formula.output.display(), job.out_dtype, Seconds(seconds));
+    let composed = if report.is_composed() { ", composed" } else { "" };
     output::print(format_args!(
-        "{path}: {} {dtype} from {device} ({kernel}) in {time}",
+        "{path}: {} {dtype} from {device} ({kernel}{composed}) in {time}",
         Tuple(shape)
     ))?;
     if shape.len() > 2 || shape.iter().any(|len| !(1..=SHOWN).contains(len)) {

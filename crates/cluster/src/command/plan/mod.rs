@@ -177,6 +177,7 @@ fn seconds(
     let (a, b) = (operand(args.dtype, rows, args.k), operand(args.dtype, args.k, args.n));
     let spec = Spec::from_operands(a, b, operand(out_dtype, rows, args.n))?
         .with_precision(args.method.precision)
+        .with_batch_invariant(args.method.batch_invariant)
         .with_threads(args.method.threads);
     if let Some(rate) = kind.to_ascii_lowercase().strip_suffix("tflops") {
         return Ok(spec.flops() / positive(rate)? / 1e12);

@@ -13,16 +13,18 @@ const ENOUGH: usize = 256 << 20;
 /// moment to be packed. An element of an input takes `input` bytes, and one of C `element`.
 pub fn fit(
     matmul: &Matmul,
+    gated: bool,
     [input, element]: [usize; 2],
     budget: usize,
 ) -> Result<(Panels<'_>, bool)> {
-    let mut panels = Panels::whole(matmul);
+    let mut panels = Panels::whole(matmul, gated);
     let ([.., m, n, k], [a, b, _]) = (panels.whole, matmul.layouts());
     let (m, n) = (m.max(1), n.max(1));
-    // A row of A and a column of B are equally long.
+    // The bytes of a row of A, and of what B has for one column of C.
     let line = k.saturating_mul(input);
+    let column = line.saturating_mul(1 + usize::from(gated));
     let row = |cols: usize| line.saturating_add(cols.saturating_mul(element));
-    let whole = line.saturating_mul(n);
+    let whole = column.saturating_mul(n);
     if whole <= budget / 4 * 3 && row(n) <= budget - whole {
         let room = (budget - whole).min(ENOUGH);
         let height = (room / row(n)).clamp(1, m);
@@ -40,15 +42,16 @@ pub fn fit(
         return Ok((panels, whole <= budget / 2));
     }
     // All of B is read again for each strip of A, so they get half each.
+    let least = column.saturating_add(element);
     ensure!(
-        row(1) <= budget / 2,
+        least <= budget / 2,
         "a row of A and a column of B need {}, but the memory budget is {}, and k is never split; \
          raise --memory",
-        Bytes((row(1) as u64).saturating_mul(2)),
+        Bytes((least as u64).saturating_mul(2)),
         Bytes(budget as u64)
     );
-    let cols = n.min(budget / 2 / row(1));
-    panels.size = [1, 1, (budget - cols * line) / row(cols), cols, k];
+    let cols = n.min(budget / 2 / least);
+    panels.size = [1, 1, (budget - cols * column) / row(cols), cols, k];
     Ok((panels, false))
 }
 
@@ -72,8 +75,11 @@ mod tests {
         for [a, b] in shapes {
             let c = Strided::row_major(&output_shape(a, b).unwrap());
             let matmul = Matmul::new(&Strided::row_major(a), &Strided::col_major(b), &c).unwrap();
-            for budget in [48, 100, 333, 700, 1500, 1 << 20] {
-                let (panels, _) = fit(&matmul, [4, 4], budget).unwrap();
+            for (budget, gated) in [48, 100, 333, 700, 1500, 1 << 20]
+                .into_iter()
+                .flat_map(|it| [(it, false), (2 * it, true)])
+            {
+                let (panels, _) = fit(&matmul, gated, [4, 4], budget).unwrap();
                 for panel in panels.all() {
                     let held = panel.a.count() + panel.b.count() + panel.c.count();
                     assert!(4 * held <= budget, "{a:?}: {:?} in {budget}", panels.size);

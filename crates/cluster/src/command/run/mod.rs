@@ -61,20 +61,36 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     let budget = args.memory.map(|size| size.0).or_else(share).unwrap_or(1 << 30) as usize;
     let job = session.step(|| Job::new(&args.formula, &args.method, args.kernel.as_deref()))?;
     let sizes = [job.dtype.size(), job.out_dtype.size() + job.scratch_bytes()];
-    let (panels, terms) =
-        session.step(|| Ok((budget::fit(&job.matmul, sizes, budget)?, terms(args, &job)?)))?;
-    let terms: Vec<_> = terms.iter().map(|(name, value)| (*name, value as _)).collect();
+    let (panels, terms) = session.step(|| {
+        Ok((budget::fit(&job.matmul, args.formula.gated, sizes, budget)?, terms(args, &job)?))
+    })?;
+    let terms: Vec<_> = terms.iter().map(|(name, value)| (&**name, value as _)).collect();
     session.group.require_same(&terms)?;
 
     let place = session.place(&args.rank.backend);
     let device = session.group.agree(place.device)?;
     session.warn(session.registry.rejections().first().map(|it| it.error().to_string()));
+    if args.method.batch_invariant {
+        // Any rank may get a row, so all must compute it alike.
+        let model = device.describe().ok().and_then(|it| it.get("model").map(ToString::to_string));
+        let kind =
+            format!("{} {} {}", device.library().name(), model.unwrap_or_default(), job.kernel);
+        let alike = [
+            ("the kind of device, as --batch-invariant forbids", &kind.trim() as _),
+            (
+                "the columns that --memory holds, as --batch-invariant forbids",
+                &panels.0.size[3] as _,
+            ),
+        ];
+        session.group.require_same(&alike)?;
+    }
     let threads = if args.method.threads > 0 { args.method.threads } else { place.threads };
 
     let start = Instant::now();
     let (draft, writer) = open_output(args, &job, session)?;
     let ([.., m, n, k], rows) = (panels.0.whole, panels.0.rows());
-    let mut schedule = Schedule::new(rows, m, k.saturating_mul(n), session.group.size());
+    let mut schedule =
+        Schedule::new(rows, m, k.saturating_mul(n * job.widening()), session.group.size());
     let progress = session.leads().then(|| Progress::new("multiplying", Some(rows as u64)));
     let mut shown = 0;
     let work = session.serve(
@@ -102,20 +118,14 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
 }
 
 /// What the ranks must agree on. Their paths to the inputs may differ.
-fn terms(args: &Args, job: &Job) -> Result<Vec<(&'static str, String)>> {
+fn terms(args: &Args, job: &Job) -> Result<Vec<(String, String)>> {
     let formula = &args.formula;
-    let operands = [
-        (["A", "the contents of A"], Some(&job.a)),
-        (["B", "the contents of B"], Some(&job.b)),
-        (["--c", "the contents of --c"], job.c.as_ref().map(|c| &c.tensor)),
-        (["--bias", "the contents of --bias"], job.bias.as_ref()),
-    ];
     let mut terms = Vec::new();
-    for (names, tensor) in operands {
-        let values = tensor.map(describe).transpose()?;
-        terms.extend(names.into_iter().zip(values.unwrap_or(["none", ""].map(String::from))));
+    for (name, tensor) in job.operands() {
+        let values = tensor.map(describe).transpose()?.unwrap_or(["none", ""].map(String::from));
+        terms.extend([name.into(), format!("the contents of {name}")].into_iter().zip(values));
     }
-    terms.extend([
+    let options = [
         ("the output", formula.output.display().to_string()),
         ("--transpose-a", formula.transpose_a.to_string()),
         ("--transpose-b", formula.transpose_b.to_string()),
@@ -125,7 +135,10 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(&'static str, String)>> {
         ("--dtype", job.dtype.to_string()),
         ("--out-dtype", job.out_dtype.to_string()),
         ("--precision", args.method.precision.to_string()),
-    ]);
+        ("--gated", formula.gated.to_string()),
+        ("--batch-invariant", args.method.batch_invariant.to_string()),
+    ];
+    terms.extend(options.map(|(name, value)| (name.into(), value)));
     Ok(terms)
 }
 

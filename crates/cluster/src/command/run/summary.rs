@@ -59,7 +59,7 @@ pub fn print(
     output::print(format_args!("{path}: {shape} {dtype} from {ranks} in {time}"))?;
     let [a, _, c] = job.matmul.layouts();
     let row = |(rank, work): (usize, &Work)| {
-        let flops = 2.0 * work.rows as f64 * a.cols() as f64 * c.cols() as f64;
+        let flops = 2.0 * work.rows as f64 * a.cols() as f64 * (c.cols() * job.widening()) as f64;
         let kernel = if work.failure.is_some() { Some("FAILED") } else { work.kernel.as_deref() };
         [
             rank.to_string(),

@@ -126,7 +126,7 @@ impl<'a> Worker<'a> {
                 self.multiply(MatRef::from_bytes(elements, job.dtype, 0, *layout)?, &panel)?;
             self.writer.write_block(panel.c.offset, panel.c.layout, &result)?;
             pulse();
-            if panel.first_col + b.cols() == self.panels.whole[3] {
+            if panel.first_col + panel.c.layout.cols() == self.panels.whole[3] {
                 self.writer.start_sync();
             }
         }
@@ -150,9 +150,10 @@ impl<'a> Worker<'a> {
         let right = match self.right.take().filter(|(old, _)| *old == block) {
             None => {
                 let (elements, layout) = self.read(&self.job.b, block)?;
-                // Weights are packed for one kernel, which need not be the forced one.
-                let may_pack =
-                    self.may_pack && self.job.kernel.is_empty() && layout.outer_batch() == 1;
+                // Weights are packed for one kernel, which need not be the forced one, nor the one
+                // that a rank's first rows got.
+                let is_free = self.job.kernel.is_empty() && !self.job.method.batch_invariant;
+                let may_pack = self.may_pack && is_free && layout.outer_batch() == 1;
                 Right::Host { elements, layout, may_pack }
             }
             Some((_, Right::Host { elements, layout, may_pack: true })) => {
@@ -174,7 +175,7 @@ impl<'a> Worker<'a> {
     fn multiply(&mut self, a: MatRef, panel: &Panel) -> Result<Buffer, Fault> {
         let (job, count) = (self.job, panel.c.count());
         let mut result = Buffer::zeroed(count * job.out_dtype.size())?;
-        let addends = job.c.iter().map(|c| (&c.tensor, count));
+        let addends = job.c.iter().chain(&job.residual).map(|c| (&c.tensor, count));
         for (tensor, count) in addends.chain(job.bias.iter().map(|it| (it, panel.b.layout.cols())))
         {
             self.work.read_bytes += (count * tensor.stored().size()) as u64;
