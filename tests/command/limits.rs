@@ -19,6 +19,7 @@ fn safetensors_headers_beyond_a_limit() {
         (r#"{"w":{"dtype":"I8","shape":["#, "1,".repeat(1000), 10_000, "64 axes"),
         (r#"{"w\"":"#, "[".repeat(1000), 1000, "8 levels of nesting"),
         ("{", r#""w":{},"#.repeat(1000), 501, "500000 tensors"),
+        ("{\"", "w".repeat(1000), 5, "4096 bytes in a name"),
         ("{", " ".repeat(1000), 100_000, "100000000 bytes"),
     ] {
         let mut file = BufWriter::new(File::create(folder.path("x")).unwrap());

@@ -18,6 +18,9 @@ const MAX_HEADER: usize = 100_000_000;
 /// The largest models have some 300,000, and spread them over many files.
 const MAX_TENSORS: usize = 500_000;
 
+/// Real names have up to some 200.
+const MAX_NAME: usize = 4096;
+
 /// The format needs three levels: the table, a tensor and its shape.
 const MAX_NESTING: usize = 8;
 
@@ -69,9 +72,17 @@ fn check_limits(text: &[u8]) -> Result<()> {
     let mut bytes = text.iter();
     while let Some(byte) = bytes.next() {
         match (byte, &mut open[..]) {
-            (b'"', _) => {
+            (b'"', open) => {
+                let left = bytes.len();
                 while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
                     bytes.next();
+                }
+                if open.len() == 1 {
+                    check_limit(
+                        (left - bytes.len()).saturating_sub(1),
+                        MAX_NAME,
+                        "bytes in a name",
+                    )?;
                 }
             }
             (b'{' | b'[', _) => {
