@@ -9,7 +9,7 @@ use crossgemm::{Report, Result, Weights};
 use mpi::traits::Communicator;
 
 use crate::group::Group;
-use crate::placement::{Place, Wish};
+use crate::placement::{DeviceRequest, Place};
 use crate::{shares, transfer};
 
 /// The options of a [`Cluster`]. They may differ from rank to rank, except for the precision.
@@ -52,8 +52,8 @@ impl Builder {
         let group = Group::join(communicator)?;
         group.require_same(&[("the precision", &self.precision)])?;
         let registry = self.registry.unwrap_or_else(Registry::global);
-        let wish = Wish::new(registry, &self.backend, group.seat().local_rank);
-        let place = Place::settle(&group, wish);
+        let request = DeviceRequest::new(registry, &self.backend, group.location().local_rank);
+        let place = Place::settle(&group, request);
         let device = group.agree(place.device)?;
         let threads = if self.threads > 0 { self.threads } else { place.threads };
         let gemm = Gemm::from(device).precision(self.precision).threads(threads);

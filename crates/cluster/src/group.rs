@@ -28,7 +28,7 @@ const KINDS: [ErrorKind; 7] = [
 
 /// Where a rank runs.
 #[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Seat {
+pub struct Location {
     pub host: String,
     /// The lowest rank that shares its memory. Containers may give two nodes one name.
     pub node: usize,
@@ -38,7 +38,7 @@ pub struct Seat {
 pub struct Group {
     pub world: SimpleCommunicator,
     pub rank: usize,
-    pub seats: Vec<Seat>,
+    pub locations: Vec<Location>,
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -66,9 +66,9 @@ impl Group {
         let mut node = rank as u64;
         local.process_at_rank(0).broadcast_into(&mut node);
         let host = mpi::environment::processor_name().unwrap_or_else(|_| format!("node {node}"));
-        let seat = Seat { host, node: node as usize, local_rank: local.rank() as usize };
-        let mut group = Self { world, rank, seats: Vec::new() };
-        group.seats = group.exchange(&seat);
+        let location = Location { host, node: node as usize, local_rank: local.rank() as usize };
+        let mut group = Self { world, rank, locations: Vec::new() };
+        group.locations = group.exchange(&location);
         Ok(group)
     }
 
@@ -76,17 +76,17 @@ impl Group {
         self.world.size() as usize
     }
 
-    pub fn seat(&self) -> &Seat {
-        &self.seats[self.rank]
+    pub fn location(&self) -> &Location {
+        &self.locations[self.rank]
     }
 
     /// The ranks of this node, this one included.
     pub fn neighbours(&self) -> impl Iterator<Item = usize> {
-        (0..self.size()).filter(|&rank| self.seats[rank].node == self.seat().node)
+        (0..self.size()).filter(|&rank| self.locations[rank].node == self.location().node)
     }
 
     pub fn label(&self, rank: usize) -> String {
-        format!("rank {rank} on {}", self.seats[rank].host)
+        format!("rank {rank} on {}", self.locations[rank].host)
     }
 
     /// Every rank's `value`, in the order of the ranks.

@@ -6,14 +6,14 @@ use crate::group::Group;
 
 /// The back end that a rank wants, before it knows what its neighbours do.
 #[derive(Clone, Copy, Debug)]
-pub struct Wish {
+pub struct DeviceRequest {
     library: Library,
     /// How many devices the back end has here.
     count: usize,
     ordinal: Option<usize>,
 }
 
-impl Wish {
+impl DeviceRequest {
     /// `backends` is `auto`, `NAME` or `NAME:N`, or a list of them that repeats over a node's ranks.
     pub fn new(registry: &'static Registry, backends: &str, local_rank: usize) -> Result<Self> {
         let names: Vec<_> = backends.split(',').map(str::trim).collect();
@@ -46,13 +46,13 @@ pub struct Place {
 impl Place {
     /// Every rank must call this. The ranks of a node that want the same back end take its devices
     /// in turn, and those that may run on the same cores divide them.
-    pub fn settle(group: &Group, wish: Result<Wish>) -> Self {
-        let open_choice = wish.as_ref().ok().filter(|wish| wish.ordinal.is_none());
-        let own = (open_choice.map(|wish| wish.library.name().to_owned()), allowed_cores());
+    pub fn settle(group: &Group, request: Result<DeviceRequest>) -> Self {
+        let open_choice = request.as_ref().ok().filter(|request| request.ordinal.is_none());
+        let own = (open_choice.map(|request| request.library.name().to_owned()), allowed_cores());
         let all = group.exchange(&own);
         let earlier = group.neighbours().filter(|&rank| rank < group.rank && all[rank].0 == own.0);
         let turn = earlier.count();
-        let device = wish.and_then(|Wish { library, count, ordinal }| {
+        let device = request.and_then(|DeviceRequest { library, count, ordinal }| {
             library.device(ordinal.unwrap_or(turn % count.max(1)))
         });
 

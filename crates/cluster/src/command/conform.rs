@@ -38,7 +38,7 @@ pub fn run(args: &Args, session: &mut Session, junit: Option<&JunitFile>) -> Res
     let outcome = session.watch(|| place.device.map(|it| suite.run_with(it, &|_| watch::pulse())));
     drop(progress);
 
-    let (rank, host) = (session.group.rank, &session.group.seat().host);
+    let (rank, host) = (session.group.rank, &session.group.location().host);
     let name = format!("{host}/{rank}");
     let (mut own, xml) = match &outcome {
         Ok(it) => (device_json(it), junit_suite(it, &format!("{name}/{}", it.device()))),

@@ -20,7 +20,8 @@ pub struct Args {
 
 pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     let place = session.place(&args.rank.backend);
-    let (registry, seat, rank) = (session.registry, session.group.seat(), session.group.rank);
+    let (registry, location, rank) =
+        (session.registry, session.group.location(), session.group.rank);
     let inventory = || {
         let plugins = registry.rejections().iter().map(|it| (it.path(), it.error()));
         survey(registry.libraries(), plugins).document(Gemm::auto_in(registry).device().ok())
@@ -29,14 +30,14 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
         let facts = place.device.clone().and_then(|device| device.describe());
         json!({
             "rank": rank,
-            "host": seat.host,
-            "node": seat.node,
-            "local_rank": seat.local_rank,
+            "host": location.host,
+            "node": location.node,
+            "local_rank": location.local_rank,
             "device": place.device.as_ref().ok().map(|device| device.name()),
             "threads": (place.threads > 0).then_some(place.threads),
             "facts": facts.as_ref().ok().map(output::facts_json),
             "error": facts.err().map(|error| error.to_string()),
-            "inventory": (seat.local_rank == 0).then(inventory),
+            "inventory": (location.local_rank == 0).then(inventory),
         })
     });
     let ranks = session.group.exchange(&own);

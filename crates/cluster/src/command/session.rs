@@ -7,7 +7,7 @@ use mpi::traits::Communicator;
 
 use super::watchdog::Watchdog;
 use crate::group::Group;
-use crate::placement::{Place, Wish};
+use crate::placement::{DeviceRequest, Place};
 
 pub struct Session<'a> {
     pub group: Group,
@@ -30,9 +30,9 @@ impl<'a> Session<'a> {
 
     /// Takes this rank's device. Every rank must call this.
     pub fn place(&mut self, backends: &str) -> Place {
-        let (registry, local_rank) = (self.registry, self.group.seat().local_rank);
-        let wish = self.watch(|| Wish::new(registry, backends, local_rank));
-        let place = Place::settle(&self.group, wish);
+        let (registry, local_rank) = (self.registry, self.group.location().local_rank);
+        let request = self.watch(|| DeviceRequest::new(registry, backends, local_rank));
+        let place = Place::settle(&self.group, request);
         self.devices = self.group.exchange(&place.device.as_ref().ok().map(ToString::to_string));
         place
     }

@@ -42,10 +42,10 @@ enum Reply<A> {
     Over,
 }
 
-/// The work's line to rank 0.
-pub struct Line<Q, A>(Sender<Q>, Receiver<A>);
+/// The work's channel to rank 0.
+pub struct Channel<Q, A>(Sender<Q>, Receiver<A>);
 
-impl<Q, A> Line<Q, A> {
+impl<Q, A> Channel<Q, A> {
     pub fn ask(&self, question: Q) -> A {
         pulse();
         let answer = self.0.send(question).ok().and_then(|()| self.1.recv().ok());
@@ -53,7 +53,7 @@ impl<Q, A> Line<Q, A> {
     }
 }
 
-/// The main thread's end of the [`Line`].
+/// The main thread's end of the [`Channel`].
 struct Work<'scope, Q, A, T> {
     questions: Receiver<Q>,
     answers: Sender<A>,
@@ -100,14 +100,14 @@ struct Vitals {
 impl Session<'_> {
     /// Does `work` on every rank, and returns when all have.
     pub fn watch<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        self.serve(|_: Line<(), ()>| work(), |_, ()| None)
+        self.serve(|_: Channel<(), ()>| work(), |_, ()| None)
     }
 
     /// Like [`Session::watch`]. On rank 0, `desk` gets each rank's question, again and again until
     /// it has an answer.
     pub fn serve<Q, A, T>(
         &self,
-        work: impl FnOnce(Line<Q, A>) -> T + Send,
+        work: impl FnOnce(Channel<Q, A>) -> T + Send,
         mut desk: impl FnMut(usize, &Q) -> Option<A>,
     ) -> T
     where
@@ -118,9 +118,9 @@ impl Session<'_> {
         let ((ask, questions), (answers, hear)) = (mpsc::channel(), mpsc::channel());
         thread::scope(|scope| {
             let thread = scope.spawn(move || {
-                // The channel closes only when the work has ended, even if that drops its line.
+                // The channel closes only when the work has ended, even if that drops its end.
                 let _open = ask.clone();
-                work(Line(ask, hear))
+                work(Channel(ask, hear))
             });
             let call = Call::Busy { pulse: 0 };
             let mut work = Work { questions, answers, thread: Some(thread), result: None, call };

@@ -94,7 +94,7 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     let progress = session.leads().then(|| Progress::new("multiplying", Some(rows as u64)));
     let mut shown = 0;
     let work = session.serve(
-        |line| Worker::new(args, &job, panels, device, threads, &writer).work(&line),
+        |channel| Worker::new(args, &job, panels, device, threads, &writer).work(&channel),
         |rank, report| {
             let order = schedule.next(rank, report, start.elapsed().as_secs_f64());
             let news = schedule.finished() - std::mem::replace(&mut shown, schedule.finished());

@@ -29,7 +29,7 @@ pub fn print(
         let rank = |(rank, work): (usize, &Work)| {
             json!({
                 "rank": rank,
-                "host": group.seats[rank].host,
+                "host": group.locations[rank].host,
                 "device": session.devices[rank],
                 "kernel": work.kernel,
                 "rows": work.rows,
@@ -63,7 +63,7 @@ pub fn print(
         let kernel = if work.failure.is_some() { Some("FAILED") } else { work.kernel.as_deref() };
         [
             rank.to_string(),
-            group.seats[rank].host.clone(),
+            group.locations[rank].host.clone(),
             session.devices[rank].clone().unwrap_or_default(),
             kernel.unwrap_or("-").to_owned(),
             work.rows.to_string(),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Args;
 use super::schedule::{Order, Report};
-use crate::command::watch::{Line, pulse};
+use crate::command::watch::{Channel, pulse};
 use crate::placement::own_status;
 
 /// What a rank did.
@@ -42,7 +42,7 @@ impl From<Error> for Fault {
 }
 
 /// The panel of B that was used last.
-enum Right {
+enum LoadedB {
     Host { elements: Elements, layout: Layout, may_pack: bool },
     Resident(Weights),
 }
@@ -55,7 +55,7 @@ pub struct Worker<'a> {
     device: Device,
     threads: usize,
     writer: &'a Writer,
-    right: Option<(Block, Right)>,
+    loaded: Option<(Block, LoadedB)>,
     work: Work,
 }
 
@@ -76,15 +76,15 @@ impl<'a> Worker<'a> {
             device,
             threads,
             writer,
-            right: None,
+            loaded: None,
             work: Work::default(),
         }
     }
 
     /// Takes orders until there are no more. What it reports as done is then on the disk.
-    pub fn work(mut self, line: &Line<Report, Order>) -> Result<Work> {
+    pub fn work(mut self, channel: &Channel<Report, Order>) -> Result<Work> {
         let (mut report, mut outcome) = (Report::Ready, Ok(()));
-        while let Order::Rows(rows) = line.ask(report) {
+        while let Order::Rows(rows) = channel.ask(report) {
             report = self.piece(rows).unwrap_or_else(|fault| match fault {
                 Fault::Device(error) if !self.args.strict => {
                     self.work.failure = Some(error.to_string());
@@ -147,27 +147,27 @@ impl<'a> Worker<'a> {
     /// Makes `block` the B of the next product. One that is wanted again moves to the device.
     fn load(&mut self, block: Block) -> Result<(), Fault> {
         // The old panel is freed before the new one is read.
-        let right = match self.right.take().filter(|(old, _)| *old == block) {
+        let loaded = match self.loaded.take().filter(|(old, _)| *old == block) {
             None => {
                 let (elements, layout) = self.read(&self.job.b, block)?;
                 // Weights are packed for one kernel, which need not be the forced one, nor the one
                 // that a rank's first rows got.
                 let is_free = self.job.kernel.is_empty() && !self.job.method.batch_invariant;
                 let may_pack = self.may_pack && is_free && layout.outer_batch() == 1;
-                Right::Host { elements, layout, may_pack }
+                LoadedB::Host { elements, layout, may_pack }
             }
-            Some((_, Right::Host { elements, layout, may_pack: true })) => {
+            Some((_, LoadedB::Host { elements, layout, may_pack: true })) => {
                 match self.device.pack(MatRef::from_bytes(&elements, self.job.dtype, 0, layout)?) {
-                    Ok(weights) => Right::Resident(weights),
+                    Ok(weights) => LoadedB::Resident(weights),
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                        Right::Host { elements, layout, may_pack: false }
+                        LoadedB::Host { elements, layout, may_pack: false }
                     }
                     Err(error) => return Err(Fault::Device(error)),
                 }
             }
             Some((_, same)) => same,
         };
-        self.right = Some((block, right));
+        self.loaded = Some((block, loaded));
         Ok(())
     }
 
@@ -180,11 +180,11 @@ impl<'a> Worker<'a> {
         {
             self.work.read_bytes += (count * tensor.stored().size()) as u64;
         }
-        let b = match &self.right.as_ref().expect("B was loaded").1 {
-            Right::Host { elements, layout, .. } => {
+        let b = match &self.loaded.as_ref().expect("B was loaded").1 {
+            LoadedB::Host { elements, layout, .. } => {
                 MatRef::from_bytes(elements, job.dtype, 0, *layout)?
             }
-            Right::Resident(weights) => weights.into(),
+            LoadedB::Resident(weights) => weights.into(),
         };
         let mut is_devices_fault = false;
         let report = job.multiply(panel, [a, b], (&mut result, panel.c.dense()), &mut |product| {
