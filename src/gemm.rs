@@ -118,14 +118,13 @@ impl Gemm {
         if let Some(outcome) = self.device_for_tiny().and_then(|it| crate::tiny::run(it, product)) {
             return outcome;
         }
-        float_mode::with_default(|| {
-            let spec = product.spec()?;
-            match self.target {
-                // SAFETY: the spec is this product's own.
-                Target::Device(device) => unsafe { device.launch(product, &spec) },
-                // SAFETY: as above.
-                Target::Auto(registry) => unsafe { registry.launch(product, &spec) },
-            }
+        // The spec is borrowed where it is: moving one takes as long as making it.
+        float_mode::with_default(|| match (self.target, &product.spec()) {
+            (_, Err(error)) => Err(error.clone()),
+            // SAFETY: the spec is this product's own.
+            (Target::Device(device), Ok(spec)) => unsafe { device.launch(product, spec) },
+            // SAFETY: as above.
+            (Target::Auto(registry), Ok(spec)) => unsafe { registry.launch(product, spec) },
         })
     }
 
