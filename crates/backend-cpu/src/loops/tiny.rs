@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use crossgemm_api::backend::{Memory, Operand, Problem, Role};
+use crossgemm_api::backend::{Memory, Operand, Problem};
 use crossgemm_api::{Activation, Result};
 
 use super::{apply_epilogue, parallel_for};
@@ -28,9 +28,7 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let plain = problem.batch() == 1
         && problem.outer_batch() == 1
         && !problem.batch_invariant()
-        && Role::ALL.iter().all(|&role| {
-            matches!(role, Role::A | Role::B | Role::C) || problem.operand(role).is_none()
-        })
+        && problem.operand_count() == 3
         && problem.activation() == Activation::None;
     if !(needs_no_plan(set, m, n, k, dense(b))
         && set.direct

@@ -1,6 +1,6 @@
 //! What a back end declares, and what a call needs.
 
-use super::Spec;
+use super::{Role, Spec};
 use crate::dtype::Signature;
 use crate::{Activation, Precision};
 
@@ -68,13 +68,14 @@ impl Spec<'_> {
         };
         needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
         needs.set(Features::BATCH_INVARIANT, self.batch_invariant());
-        // Unlike a `for` loop, this is unrolled.
-        self.operands().for_each(|(role, operand)| {
+        // Over a constant list, the loop is unrolled and decodes only what it uses.
+        for &role in Role::ALL {
+            let Some(operand) = self.operand(role) else { continue };
             needs |= role.row().feature;
             if operand.is_misaligned() {
                 needs |= Features::UNALIGNED;
             }
-        });
+        }
         needs
     }
 }

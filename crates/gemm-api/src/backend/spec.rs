@@ -96,12 +96,13 @@ impl<'a> Spec<'a> {
     /// Its `kernel` text is valid for `'a`.
     #[inline]
     pub(crate) unsafe fn from_abi(raw: &'a abi::Problem) -> Result<&'a Self> {
-        let known = |&role: &Role| {
+        let mut known = true;
+        for &role in Role::ALL {
             let operand = fields!(role, &raw).0;
             let absent = operand.dtype == 0 && !matches!(role, Role::A | Role::B | Role::C);
-            absent || (DType::has_code(operand.dtype) && Memory::has_code(operand.memory))
-        };
-        if Role::ALL.iter().all(known)
+            known &= absent || (DType::has_code(operand.dtype) && Memory::has_code(operand.memory));
+        }
+        if known
             && Precision::has_code(raw.precision)
             && raw.activation.try_into().is_ok_and(Activation::has_code)
         {
@@ -277,7 +278,31 @@ impl<'a> Spec<'a> {
     /// Every operand of the call. Code that goes by this list cannot drop one.
     #[inline(always)]
     pub fn operands(&self) -> impl Iterator<Item = (Role, Operand)> {
-        Role::ALL.iter().filter_map(|&role| Some((role, self.operand(role)?)))
+        let mut left = self.roles();
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let role = *Role::ALL.get(left.trailing_zeros() as usize)?;
+                left &= left - 1;
+                Some((role, self.present(role)))
+            },
+        )
+    }
+
+    /// The number of operands: 3 if there are only A, B and C.
+    #[inline(always)]
+    pub fn operand_count(&self) -> usize {
+        self.roles().count_ones() as usize
+    }
+
+    /// A bit for each role that the call has. The loop is unrolled, so this is a few comparisons.
+    #[inline(always)]
+    fn roles(&self) -> u32 {
+        let mut bits = 0;
+        for &role in Role::ALL {
+            bits |= u32::from(fields!(role, &self.0).0.dtype != 0) << role as u32;
+        }
+        bits
     }
 
     /// Whether the call reads the elements of `role`.
