@@ -9,6 +9,7 @@ use crate::{Shape, Strided, Tuple};
 ///
 /// A vector counts as one row on the left and as one column on the right, and that axis is left
 /// out of the result. The axes before the last two broadcast.
+#[inline]
 pub fn output_shape(a: &[usize], b: &[usize]) -> Result<Shape> {
     let refuse = |why: String| {
         Err(Error::invalid(format!("cannot multiply {} by {}: {why}", Tuple(a), Tuple(b))))
@@ -63,6 +64,7 @@ pub struct Matmul<const N: usize = 3> {
 
 impl Matmul {
     /// C = A·B, if `c` has the [`output_shape`] of `a` and `b`.
+    #[inline]
     pub fn new(a: &Strided, b: &Strided, c: &Strided) -> Result<Self> {
         Self::of([a, b, c])
     }
@@ -76,6 +78,7 @@ impl Matmul<4> {
 }
 
 impl<const N: usize> Matmul<N> {
+    #[inline(always)]
     fn of(arrays: [&Strided; N]) -> Result<Self> {
         let (a, b, c) = (arrays[0], arrays[1], arrays[2]);
         let shape = output_shape(a.shape(), b.shape())?;
@@ -127,12 +130,13 @@ impl<const N: usize> Matmul<N> {
         }
         let none = Axis { len: 1, strides: [0; N] };
         let (batch, batches) = (own.pop().unwrap_or(none), own.pop().unwrap_or(none));
-        let layouts = std::array::from_fn(|operand| {
+        let mut layouts = [Layout::row_major(0, 0); N];
+        for (operand, layout) in layouts.iter_mut().enumerate() {
             let ((rows, row_stride), (cols, col_stride)) = matrix(operand);
-            Layout::strided(rows, cols, row_stride, col_stride)
+            *layout = Layout::strided(rows, cols, row_stride, col_stride)
                 .batched(batch.len, batch.strides[operand])
-                .outer_batched(batches.len, batches.strides[operand])
-        });
+                .outer_batched(batches.len, batches.strides[operand]);
+        }
         Ok(Self { layouts, outer })
     }
 

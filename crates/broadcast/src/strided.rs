@@ -21,7 +21,7 @@ impl fmt::Display for Tuple<'_> {
 }
 
 /// The shape of an array and its signed strides, in elements.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Strided {
     shape: Shape,
     strides: SmallVec<[isize; 4]>,
@@ -31,13 +31,18 @@ impl Strided {
     /// An array with these axes, each a length and a stride.
     #[inline]
     pub fn new(axes: impl IntoIterator<Item = (usize, isize)>) -> Self {
-        let mut array = Self { shape: Shape::new(), strides: SmallVec::new() };
-        // Faster than `unzip`, which reserves room for each item.
-        for (len, stride) in axes {
-            array.shape.push(len);
-            array.strides.push(stride);
-        }
+        let mut array = Self::default();
+        array.extend(axes);
         array
+    }
+
+    /// Adds axes after the last.
+    #[inline]
+    pub fn extend(&mut self, axes: impl IntoIterator<Item = (usize, isize)>) {
+        for (len, stride) in axes {
+            self.shape.push(len);
+            self.strides.push(stride);
+        }
     }
 
     /// A dense array whose last axis is the fastest: C order.

@@ -9,7 +9,6 @@ use crossgemm_broadcast::{Matmul, Strided};
 use crate::array::Array;
 
 /// The arguments that are not arrays.
-#[derive(Clone, Copy)]
 pub(crate) struct Options<'a> {
     pub alpha: f64,
     pub beta: f64,
@@ -31,7 +30,7 @@ pub(crate) struct Call<'a> {
     /// A vector.
     pub bias: Option<&'a Array>,
     pub residual: Option<&'a Array>,
-    pub options: Options<'a>,
+    pub options: &'a Options<'a>,
     /// The caller's current stream, for arrays on a GPU.
     pub stream: usize,
 }
@@ -69,7 +68,7 @@ impl Call<'_> {
 
     /// As for [`Call::run`], and `matmul` has the axes of this call's arrays.
     unsafe fn execute<const N: usize>(&self, matmul: &Matmul<N>, c: &Array) -> Result<()> {
-        let (options, calls, mut layouts) = (&self.options, matmul.offsets(), matmul.layouts());
+        let (options, calls, mut layouts) = (self.options, matmul.offsets(), matmul.layouts());
         // A product compares its own operands, but cannot see those of the others.
         let mut inputs = [self.a, self.b].into_iter().chain(self.bias).chain(self.residual);
         if calls.len() > 1 && inputs.any(|input| input.is_near(c)) {

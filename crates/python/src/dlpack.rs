@@ -19,12 +19,13 @@ pub(crate) fn exchange(
     api: &ExchangeApi,
     tensor: &Bound<'_, PyAny>,
     current_stream: &Cell<Option<usize>>,
-) -> PyResult<Result<Array, Unfit>> {
+    array: &mut Array,
+) -> PyResult<Result<(), Unfit>> {
     api.with_tensor_view_no_sync(tensor.as_borrowed(), |raw, stream| {
         // SAFETY: the library keeps the description valid during this callback.
         let description = unsafe { TensorRef::from_raw(raw) }.map_err(malformed)?;
         current_stream.set(Some(stream.expose_provenance()));
-        view(&description)
+        view(&description, array)
     })
     .map_err(|error| not_exported(&error.value(tensor.py()).to_string()))?
 }
@@ -37,17 +38,18 @@ fn not_exported(message: &str) -> PyErr {
 }
 
 /// Views the tensor in a capsule. Its memory must have another owner, as the capsule is released.
-pub(crate) fn unpack(capsule: &Bound<'_, PyAny>) -> PyResult<Result<Array, Unfit>> {
+pub(crate) fn unpack(capsule: &Bound<'_, PyAny>, array: &mut Array) -> PyResult<Result<(), Unfit>> {
     let tensor = dlpark::python::from_dlpack(capsule.as_borrowed(), None, None)?;
-    view(&tensor.validate().map_err(malformed)?)
+    view(&tensor.validate().map_err(malformed)?, array)
 }
 
 fn malformed(error: dlpark::tensor::Error) -> PyErr {
     PyBufferError::new_err(format!("the DLPack tensor is malformed: {error}"))
 }
 
+/// Describes `tensor` in `array`, which is blank.
 #[inline(always)]
-fn view(tensor: &TensorRef) -> PyResult<Result<Array, Unfit>> {
+fn view(tensor: &TensorRef, array: &mut Array) -> PyResult<Result<(), Unfit>> {
     let device = tensor.device();
     let place = match device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Place::Host,
@@ -73,11 +75,12 @@ fn view(tensor: &TensorRef) -> PyResult<Result<Array, Unfit>> {
     let shift = dtype.size().trailing_zeros();
     let signed = |&stride: &i64| (stride << shift >> shift) as isize;
     let shape = tensor.shape().iter().map(|&len| len as usize);
-    let axes = match tensor.strides() {
-        Some(strides) => Strided::new(shape.zip(strides.iter().map(signed))),
-        None => Strided::row_major(&shape.collect::<Shape>()),
-    };
-    Ok(Ok(Array { first, dtype, axes, place }))
+    match tensor.strides() {
+        Some(strides) => array.axes.extend(shape.zip(strides.iter().map(signed))),
+        None => array.axes = Strided::row_major(&shape.collect::<Shape>()),
+    }
+    (array.first, array.dtype, array.place) = (first, dtype, place);
+    Ok(Ok(()))
 }
 
 fn element_type(DLDataType { code, bits, lanes }: DLDataType) -> Option<DType> {

@@ -26,6 +26,15 @@ pub(crate) struct Held<'py> {
     pub array: Array,
 }
 
+/// Where an array is held. It is filled in place, since moving it costs a small call too much.
+pub(crate) type Slot<'py> = Option<Held<'py>>;
+
+/// What a slot holds once it has been filled.
+#[inline]
+pub(crate) fn held<'s, 'py>(slot: &'s Slot<'py>) -> &'s Held<'py> {
+    slot.as_ref().expect("the slot is filled")
+}
+
 pub(crate) struct Library<'py> {
     adapter: Object<'py>,
     short_cuts: ShortCuts<'py>,
@@ -94,69 +103,68 @@ impl<'py> Library<'py> {
         matches!(self.short_cuts, ShortCuts::Torch(torch) if torch.is_watched(py).unwrap_or(true))
     }
 
-    /// Views `object` if it is no more than the numbers in its memory, and usable where it is.
-    /// Errors are dropped, since the adapter meets them again and words them better.
-    #[inline(always)]
-    pub fn plain(&self, object: &Object<'py>) -> Option<Held<'py>> {
+    /// Holds `object` if it is no more than the numbers in its memory, and usable where it is.
+    /// Errors count as no, since the adapter meets them again and words them better.
+    #[inline]
+    pub fn hold_plain(&self, slot: &mut Slot<'py>, object: &Object<'py>, is_output: bool) -> bool {
         let is_plain = match &self.short_cuts {
             ShortCuts::NumPy => ndarray::is_plain(object),
-            ShortCuts::Torch(torch) => torch.is_plain(object).ok()?,
+            ShortCuts::Torch(torch) => torch.is_plain(object).unwrap_or(false),
             ShortCuts::Type(kind) => object.get_type().is(kind),
         };
-        if !is_plain {
-            return None;
-        }
-        let Ok(Ok(array)) = self.view(object) else { return None };
-        if let ShortCuts::Torch(torch) = self.short_cuts
-            && !torch.is_stored(object, &array).ok()?
-        {
-            return None;
-        }
-        Some(Held { object: object.clone(), array })
-    }
-
-    /// As [`Library::plain`], for an array that is about to be written.
-    #[inline(always)]
-    pub fn plain_output(&self, out: &Object<'py>) -> Option<Held<'py>> {
-        let held = self.plain(out).filter(|held| held.array.is_aligned())?;
-        let is_ready = match self.short_cuts {
-            ShortCuts::NumPy => out.cast().is_ok_and(ndarray::is_writable),
-            ShortCuts::Torch(torch) => torch.touch(out).is_ok(),
-            ShortCuts::Type(_) => true,
+        let Some(Ok(Ok(array))) = is_plain.then(|| self.view(slot, object.clone())) else {
+            return false;
         };
-        is_ready.then_some(held)
+        (!is_output || array.is_aligned())
+            && match self.short_cuts {
+                ShortCuts::NumPy => !is_output || object.cast().is_ok_and(ndarray::is_writable),
+                ShortCuts::Torch(torch) => {
+                    torch.is_stored(object, array).unwrap_or(false)
+                        && (!is_output || torch.touch(object).is_ok())
+                }
+                ShortCuts::Type(_) => true,
+            }
     }
 
     /// Views an array that is plain, or that the adapter has prepared or made.
     #[inline(always)]
-    fn view(&self, object: &Object<'py>) -> PyResult<Result<Array, Unfit>> {
-        match self.short_cuts {
-            ShortCuts::NumPy => Ok(ndarray::view(object.cast()?)),
+    fn view<'s>(
+        &self,
+        slot: &'s mut Slot<'py>,
+        object: Object<'py>,
+    ) -> PyResult<Result<&'s Array, Unfit>> {
+        let blank =
+            Array { first: 0, dtype: DType::F32, axes: Default::default(), place: Place::Host };
+        let Held { object, array } = slot.insert(Held { object, array: blank });
+        let outcome = match self.short_cuts {
+            ShortCuts::NumPy => ndarray::view(object.cast()?, array),
             ShortCuts::Torch(Torch { table: Some(table), .. }) => {
-                dlpack::exchange(&table.0, object, &self.stream)
+                dlpack::exchange(&table.0, object, &self.stream, array)?
             }
-            _ => {
-                let export = intern!(object.py(), "export");
-                dlpack::unpack(&self.ask(export, (object,))?)
-            }
-        }
+            _ => dlpack::unpack(&self.ask(intern!(object.py(), "export"), (&*object,))?, array)?,
+        };
+        Ok(outcome.map(|()| &*array))
     }
 
-    /// Views an array, or a copy of it if its elements cannot be used where they are.
+    /// Holds an array, or a copy of it if its elements cannot be used where they are.
     #[inline]
-    pub fn hold(&self, object: Object<'py>, role: &str) -> PyResult<Held<'py>> {
-        match self.view(&object)? {
-            Ok(array) => Ok(Held { object, array }),
-            Err(Unfit::Storage) => self.copy(&object, role),
-            Err(Unfit::Type) => Err(unknown_type(&object, role)),
+    pub fn hold(&self, slot: &mut Slot<'py>, object: &Object<'py>, role: &str) -> PyResult<()> {
+        match self.view(slot, object.clone())? {
+            Ok(array) if role != "out" || array.is_aligned() => Ok(()),
+            Ok(_) | Err(Unfit::Storage) => self.hold_copy(slot, object, role),
+            Err(Unfit::Type) => Err(unknown_type(object, role)),
         }
     }
 
     #[cold]
-    pub fn copy(&self, object: &Object<'py>, role: &str) -> PyResult<Held<'py>> {
-        let object = self.ask(intern!(self.adapter.py(), "copy"), (object,))?;
-        let array = self.view(&object)?.map_err(|_| unknown_type(&object, role))?;
-        Ok(Held { object, array })
+    pub fn hold_copy(
+        &self,
+        slot: &mut Slot<'py>,
+        object: &Object<'py>,
+        role: &str,
+    ) -> PyResult<()> {
+        let copy = self.ask(intern!(object.py(), "copy"), (object,))?;
+        self.view(slot, copy)?.map(drop).map_err(|_| unknown_type(object, role))
     }
 
     #[cold]
@@ -177,20 +185,16 @@ impl<'py> Library<'py> {
         shape: &[usize],
         dtype: DType,
         is_plain: bool,
-    ) -> PyResult<Held<'py>> {
+    ) -> PyResult<Object<'py>> {
         let py = like.object.py();
         let other = (dtype != like.array.dtype).then(|| dtype.name());
-        let object = match (&self.short_cuts, other) {
-            (ShortCuts::NumPy, None) => ndarray::empty(like.object.cast()?, shape)?,
+        match (&self.short_cuts, other) {
+            (ShortCuts::NumPy, None) => ndarray::empty(like.object.cast()?, shape),
             (ShortCuts::Torch(torch), None) if is_plain => {
-                torch.empty(&like.object, like.array.place, shape)?
+                torch.empty(&like.object, like.array.place, shape)
             }
-            _ => {
-                let arguments = (&like.object, PyTuple::new(py, shape)?, other);
-                self.ask(intern!(py, "empty"), arguments)?
-            }
-        };
-        self.hold(object, "the result")
+            _ => self.ask(intern!(py, "empty"), (&like.object, PyTuple::new(py, shape)?, other)),
+        }
     }
 
     /// The stream on which the library would queue work on the arrays of this call.

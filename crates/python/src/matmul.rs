@@ -69,7 +69,7 @@ pub(crate) fn matmul<'py>(
         return Err(PyValueError::new_err("beta scales the old output, so it needs out"));
     }
     let out_dtype = out_dtype.map(output_type).transpose()?;
-    multiply(Given { a, b: Right::Matrix(b), bias, residual, out, out_dtype }, options)
+    multiply(&Given { a, b: Right::Matrix(b), bias, residual, out, out_dtype }, &options)
 }
 
 /// activation(x @ w.T + bias) + residual: a layer of a model, rounded once.
@@ -114,7 +114,7 @@ pub(crate) fn linear<'py>(
     };
     let b = w.cast_exact::<Weights>().map_or(Right::Weight(w), |it| Right::Packed(it.get()));
     let out_dtype = out_dtype.map(output_type).transpose()?;
-    multiply(Given { a: x, b, bias, residual, out, out_dtype }, options)
+    multiply(&Given { a: x, b, bias, residual, out, out_dtype }, &options)
 }
 
 fn named<T: FromStr<Err = Error> + Default>(name: Option<&str>) -> PyResult<T> {

@@ -3,14 +3,13 @@
 use std::ffi::c_int;
 
 use crossgemm::DType;
-use crossgemm_broadcast::Strided;
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NPY_TYPES};
 use numpy::{PY_ARRAY_API, PyArrayDescr, PyArrayDescrMethods};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::array::{Array, Place, Unfit};
+use crate::array::{Array, Unfit};
 
 /// Whether `object` is an `ndarray` or a `memmap`, and of no other subclass.
 #[inline]
@@ -20,8 +19,9 @@ pub(crate) fn is_plain(object: &Bound<'_, PyAny>) -> bool {
         || MEMMAP.import(object.py(), "numpy", "memmap").is_ok_and(|it| object.get_type().is(it))
 }
 
+/// Describes `array` in `view`, which is blank.
 #[inline]
-pub(crate) fn view(array: &Bound<'_, PyUntypedArray>) -> Result<Array, Unfit> {
+pub(crate) fn view(array: &Bound<'_, PyUntypedArray>, view: &mut Array) -> Result<(), Unfit> {
     let descr = array.dtype();
     let dtype = element_type(&descr).ok_or(Unfit::Type)?;
     // SAFETY: the object is a live NumPy array.
@@ -33,8 +33,9 @@ pub(crate) fn view(array: &Bound<'_, PyUntypedArray>) -> Result<Array, Unfit> {
         return Err(Unfit::Storage);
     }
     let shift = dtype.size().trailing_zeros();
-    let axes = Strided::new(axes().map(|(len, stride)| (len, stride >> shift)));
-    Ok(Array { first, dtype, axes, place: Place::Host })
+    view.axes.extend(axes().map(|(len, stride)| (len, stride >> shift)));
+    (view.first, view.dtype) = (first, dtype);
+    Ok(())
 }
 
 #[inline]

@@ -1,15 +1,12 @@
 //! The arrays of one call: taken as they are if all are plain, else as the adapter prepares them.
 
 use crossgemm::DType;
-use crossgemm_broadcast::Tuple;
-use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::IntoPyDict;
 
-use crate::array::Array;
 use crate::error::exception;
-use crate::library::{Held, Library, Object};
+use crate::library::{Library, Object, Slot};
 use crate::weights::Weights;
 
 /// The right operand as the caller gave it.
@@ -23,7 +20,6 @@ pub(crate) enum Right<'a, 'py> {
 }
 
 /// The arrays as the caller gave them.
-#[derive(Clone, Copy)]
 pub(crate) struct Given<'a, 'py> {
     pub a: &'a Object<'py>,
     pub b: Right<'a, 'py>,
@@ -34,138 +30,67 @@ pub(crate) struct Given<'a, 'py> {
 }
 
 impl<'a, 'py> Given<'a, 'py> {
-    /// The names of a and b in the function that was called.
-    fn names(&self) -> [&'static str; 2] {
-        if matches!(self.b, Right::Matrix(_)) { ["a", "b"] } else { ["x", "w"] }
-    }
-
-    /// b, unless it is packed.
+    /// Each array by its name in the function that was called: a, b, bias, residual and out.
     #[inline]
-    fn b_array(&self) -> Option<&'a Object<'py>> {
-        match self.b {
-            Right::Matrix(array) | Right::Weight(array) => Some(array),
-            Right::Packed(_) => None,
-        }
+    pub fn by_role(&self) -> [(&'static str, Option<&'a Object<'py>>); 5] {
+        let (a, b) = match self.b {
+            Right::Matrix(b) => ("a", ("b", Some(b))),
+            Right::Weight(w) => ("x", ("w", Some(w))),
+            Right::Packed(_) => ("x", ("w", None)),
+        };
+        [(a, Some(self.a)), b, ("bias", self.bias), ("residual", self.residual), ("out", self.out)]
     }
 }
 
-/// Arrays whose memory holds their values. `a` and `b` have one type, and `out` can be written.
+/// Arrays whose memory holds their values.
+#[derive(Default)]
 pub(crate) struct Operands<'py> {
-    pub a: Held<'py>,
-    /// `None` for packed weights.
-    pub b: Option<Held<'py>>,
-    pub bias: Option<Held<'py>>,
-    pub residual: Option<Held<'py>>,
-    /// The caller's `out`, or a copy to work in.
-    pub out: Option<Held<'py>>,
+    /// In the order of [`Given::by_role`]. a and b have one type. The last can be written: it is the
+    /// caller's `out`, or a copy to work in.
+    pub slots: [Slot<'py>; 5],
     /// The type that the product must have.
     pub dtype: Option<DType>,
     /// The type that it is then rounded to, if that is another.
     pub rounded: Option<DType>,
-    pub are_plain: bool,
 }
 
 impl<'py> Operands<'py> {
-    /// `None` if anything about the call needs the adapter.
+    /// Holds the arrays as they are, or says that something about the call needs the adapter.
     #[inline]
-    pub fn plain(library: &Library<'py>, given: Given<'_, 'py>) -> Option<Self> {
-        if library.is_watched() {
-            return None;
-        }
-        let optional =
-            |array: Option<_>| array.map_or(Some(None), |it| library.plain(it).map(Some));
-        let (a, b) = (library.plain(given.a)?, optional(given.b_array())?);
-        if b.as_ref().is_some_and(|b| b.array.dtype != a.array.dtype) || a.array.dtype == DType::I32
-        {
-            return None;
-        }
-        Some(Self {
-            a,
-            b,
-            bias: optional(given.bias)?,
-            residual: optional(given.residual)?,
-            out: given.out.map_or(Some(None), |out| library.plain_output(out).map(Some))?,
-            dtype: given.out_dtype,
-            rounded: None,
-            are_plain: true,
-        })
-    }
-
-    #[cold]
-    pub fn prepared(
-        library: &Library<'py>,
-        given: Given<'_, 'py>,
-        reproducible: bool,
-    ) -> PyResult<Self> {
-        let arrays = PyDict::new(given.a.py());
-        let Given { a, bias, residual, out, out_dtype, .. } = given;
-        let ([a_name, b_name], b) = (given.names(), given.b_array());
-        let optional = [(b_name, b), ("bias", bias), ("residual", residual), ("out", out)];
-        for (role, array) in [(a_name, Some(a))].into_iter().chain(optional) {
-            array.map(|array| arrays.set_item(role, array)).transpose()?;
-        }
-        let arguments = (arrays, out_dtype.map(DType::name), reproducible);
-        let (arrays, dtype, rounded): (Object, Option<String>, Option<String>) =
-            library.ask(intern!(a.py(), "prepare"), arguments)?.extract()?;
-        let parse = |name: Option<String>| name.map(|it| it.parse()).transpose().map_err(exception);
-        let hold = |role| library.hold(arrays.get_item(role)?, role);
-        let aligned = |out: Held<'py>| match out.array.is_aligned() {
-            true => Ok(out),
-            false => library.copy(&out.object, "out"),
+    pub fn hold_plain(&mut self, library: &Library<'py>, given: &Given<'_, 'py>) -> bool {
+        self.dtype = given.out_dtype;
+        let ([inputs @ .., out], [given_inputs @ .., _]) = (&mut self.slots, given.by_role());
+        let hold = |slot, array: Option<_>, is_output| {
+            array.is_none_or(|it| library.hold_plain(slot, it, is_output))
         };
-        Ok(Self {
-            a: hold(a_name)?,
-            b: b.map(|_| hold(b_name)).transpose()?,
-            bias: bias.map(|_| hold("bias")).transpose()?,
-            residual: residual.map(|_| hold("residual")).transpose()?,
-            out: out.map(|_| aligned(hold("out")?)).transpose()?,
-            dtype: parse(dtype)?,
-            rounded: parse(rounded)?,
-            are_plain: false,
-        })
+        let are_held = !library.is_watched()
+            && inputs
+                .iter_mut()
+                .zip(given_inputs)
+                .all(|(slot, (_, array))| hold(slot, array, false))
+            && hold(out, given.out, true);
+        let [a, b] = [0, 1].map(|index| Some(self.slots[index].as_ref()?.array.dtype));
+        are_held && a != Some(DType::I32) && (b.is_none() || a == b)
     }
 
-    /// The checks that Python words in its own way, or that a product into `c` cannot make.
-    #[inline]
-    pub fn check(&self, given: Given, c: &Array) -> PyResult<()> {
-        let (a, [a_name, b_name]) = (&self.a.array, given.names());
-        let [b, bias, residual] =
-            [&self.b, &self.bias, &self.residual].map(|it| Some(&it.as_ref()?.array));
-        let addends = [("bias", bias), ("residual", residual)];
-        for (role, array) in [(b_name, b), addends[0], addends[1], ("out", Some(c))] {
-            if let Some(other) = array.filter(|array| array.place != a.place) {
-                let message =
-                    format!("{a_name} is on {}, but {role} is on {}", a.place, other.place);
-                return Err(PyValueError::new_err(message));
-            }
-        }
-        let (input, output) = (a.dtype, c.dtype);
-        if let Some(asked) = self.dtype.filter(|&asked| asked != output) {
-            return Err(PyTypeError::new_err(format!(
-                "out holds {output}, but out_dtype is {asked}"
-            )));
-        }
-        if output == DType::I8 || input.accumulator() != output.accumulator() {
-            return Err(PyTypeError::new_err(match input.accumulator() {
-                DType::F32 => format!("{input} inputs give f16, bf16 or f32 output, not {output}"),
-                only => format!("{input} inputs give {only} output, not {output}"),
-            }));
-        }
-        if let Some(bias) = bias.filter(|bias| bias.axes.shape().len() != 1) {
-            let message = format!("bias must be a vector, not {}", Tuple(bias.axes.shape()));
-            return Err(PyValueError::new_err(message));
-        }
-        for (role, addend) in addends {
-            if let Some(it) = addend.filter(|it| it.dtype.accumulator() != output.accumulator()) {
-                let message =
-                    format!("cannot add a {role} of {} to an output of {output}", it.dtype);
-                return Err(PyTypeError::new_err(message));
-            }
-        }
-        if let Some(residual) = residual {
-            let fits = residual.axes.broadcast_to(c.axes.shape());
-            fits.map_err(|error| exception(error.context("residual")))?;
-        }
-        Ok(())
+    /// Holds what the adapter makes of the arrays.
+    #[cold]
+    pub fn hold_prepared(
+        &mut self,
+        library: &Library<'py>,
+        given: &Given<'_, 'py>,
+        reproducible: bool,
+    ) -> PyResult<()> {
+        let (py, roles) = (given.a.py(), given.by_role());
+        let arrays =
+            roles.iter().filter_map(|&(role, array)| Some((role, array?))).into_py_dict(py)?;
+        let arguments = (arrays, given.out_dtype.map(DType::name), reproducible);
+        let (arrays, dtype, rounded): (Object, Option<String>, Option<String>) =
+            library.ask(intern!(py, "prepare"), arguments)?.extract()?;
+        let parse = |name: Option<String>| name.map(|it| it.parse()).transpose().map_err(exception);
+        (self.dtype, self.rounded) = (parse(dtype)?, parse(rounded)?);
+        let mut present =
+            self.slots.iter_mut().zip(roles).filter(|(_, (_, array))| array.is_some());
+        present.try_for_each(|(slot, (role, _))| library.hold(slot, &arrays.get_item(role)?, role))
     }
 }

@@ -1,6 +1,6 @@
 //! From the arrays that a caller gave to the one that it gets back.
 
-use crossgemm::{ErrorKind, Precision};
+use crossgemm::{DType, ErrorKind, Precision};
 use crossgemm_broadcast::{Tuple, output_shape};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -8,62 +8,67 @@ use pyo3::prelude::*;
 use crate::array::Array;
 use crate::call::{Call, Options};
 use crate::error::exception;
-use crate::library::{Library, Object};
+use crate::library::{Held, Library, Object, held};
 use crate::operands::{Given, Operands, Right};
 
-pub(crate) fn multiply<'py>(given: Given<'_, 'py>, options: Options) -> PyResult<Object<'py>> {
-    let library = Library::of(given.a)?;
-    let mut operands = match Operands::plain(&library, given) {
-        Some(operands) => operands,
-        None => Operands::prepared(&library, given, options.precision == Precision::Reproducible)?,
-    };
-    let (a, out) = (&operands.a.array, operands.out.take());
-    let (weight, mut packed) = (|w| transposed(a, w, options.gated), None);
-    let b = match (given.b, &operands.b) {
+pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResult<Object<'py>> {
+    let (library, mut operands) = (Library::of(given.a)?, Operands::default());
+    let are_plain = operands.hold_plain(&library, given);
+    if !are_plain {
+        operands.hold_prepared(&library, given, options.precision == Precision::Reproducible)?;
+    }
+    let [Some(a), b, bias, residual, c] = &mut operands.slots else { unreachable!("a is held") };
+    let (weight, mut packed) = (|w| transposed(&a.array, w, options.gated), None);
+    let b = match (given.b, &*b) {
         (Right::Matrix(_), Some(b)) => &b.array,
         (_, Some(w)) => &weight(w.array.clone())?,
         (Right::Packed(w), None) => {
             packed = Some(&w.packed);
-            &weight(w.describe(a.place))?
+            &weight(w.describe(a.array.place))?
         }
         (_, None) => unreachable!("only packed weights are not held"),
     };
-    let [bias, residual] = [&operands.bias, &operands.residual].map(|it| Some(&it.as_ref()?.array));
-    let call = Call { a, b, packed, bias, residual, options, stream: library.stream(a.place)? };
+    let [bias, residual] = [&*bias, &*residual].map(|slot| Some(&slot.as_ref()?.array));
+    let stream = library.stream(a.array.place)?;
+    let call = Call { a: &a.array, b, packed, bias, residual, options, stream };
 
-    let mut c = match out {
-        Some(out) if out.array.is_unique() => out,
+    match c {
+        Some(out) if out.array.is_unique() => {}
         Some(_) => return Err(PyValueError::new_err("the elements of out may overlap each other")),
         None => {
-            let shape = output_shape(a.axes.shape(), call.b_axes().shape()).map_err(exception)?;
-            let dtype = operands.dtype.unwrap_or(a.dtype.output());
-            library.empty(&operands.a, &shape, dtype, operands.are_plain)?
+            let shape =
+                output_shape(call.a.axes.shape(), call.b_axes().shape()).map_err(exception)?;
+            let dtype = operands.dtype.unwrap_or(call.a.dtype.output());
+            library.hold(c, &library.empty(a, &shape, dtype, are_plain)?, "the result")?;
         }
-    };
-    operands.check(given, &c.array)?;
+    }
+    check(given, &call, &held(c).array, operands.dtype)?;
 
     // SAFETY: the arrays are held and in one place, the output is writable, and the stream is their
     // library's current one, in whose order it reuses their memory. As with the libraries' own
     // functions, Python's other threads must leave the arrays alone meanwhile.
     let run = |c: &Array| given.a.py().detach(|| unsafe { call.run(c) });
-    match run(&c.array) {
+    match run(&held(c).array) {
         Err(error) if error.kind() == ErrorKind::Overlap => {
-            c = library.copy(&c.object, "out")?;
-            run(&c.array)
+            let out = held(c).object.clone();
+            library.hold_copy(c, &out, "out")?;
+            run(&held(c).array)
         }
         outcome => outcome,
     }
     .map_err(exception)?;
 
-    if let Some(dtype) = operands.rounded {
-        c.object = library.convert(&c.object, dtype)?;
-    }
+    let Held { object, array } = held(c);
+    let result = match operands.rounded {
+        Some(dtype) => library.convert(object, dtype)?,
+        None => object.clone(),
+    };
     match given.out {
-        Some(out) if out.is(&c.object) => Ok(c.object),
-        Some(out) => library.assign(out, &c.object).map(|()| out.clone()),
+        Some(out) if out.is(&result) => Ok(result),
+        Some(out) => library.assign(out, &result).map(|()| out.clone()),
         // NumPy gives a scalar for two vectors.
-        None if library.is_numpy() && c.array.axes.shape().is_empty() => c.object.get_item(()),
-        None => Ok(c.object),
+        None if library.is_numpy() && array.axes.shape().is_empty() => result.get_item(()),
+        None => Ok(result),
     }
 }
 
@@ -87,4 +92,42 @@ fn transposed(x: &Array, w: Array, gated: bool) -> PyResult<Array> {
         _ => format!("w must be an n×k matrix, not {w_shape}"),
     };
     Err(PyValueError::new_err(problem))
+}
+
+/// The checks that Python words in its own way, or that a product cannot make.
+#[inline]
+fn check(given: &Given, call: &Call, c: &Array, asked: Option<DType>) -> PyResult<()> {
+    let &Call { a, b, bias, residual, .. } = call;
+    for (index, array) in [Some(a), Some(b), bias, residual, Some(c)].into_iter().enumerate() {
+        if let Some(other) = array.filter(|array| array.place != a.place) {
+            let [first, role] = [0, index].map(|index| given.by_role()[index].0);
+            let message = format!("{first} is on {}, but {role} is on {}", a.place, other.place);
+            return Err(PyValueError::new_err(message));
+        }
+    }
+    let (input, output) = (a.dtype, c.dtype);
+    if let Some(asked) = asked.filter(|&asked| asked != output) {
+        return Err(PyTypeError::new_err(format!("out holds {output}, but out_dtype is {asked}")));
+    }
+    if output == DType::I8 || input.accumulator() != output.accumulator() {
+        return Err(PyTypeError::new_err(match input.accumulator() {
+            DType::F32 => format!("{input} inputs give f16, bf16 or f32 output, not {output}"),
+            only => format!("{input} inputs give {only} output, not {output}"),
+        }));
+    }
+    if let Some(bias) = bias.filter(|bias| bias.axes.shape().len() != 1) {
+        let message = format!("bias must be a vector, not {}", Tuple(bias.axes.shape()));
+        return Err(PyValueError::new_err(message));
+    }
+    for (role, addend) in [("bias", bias), ("residual", residual)] {
+        if let Some(it) = addend.filter(|it| it.dtype.accumulator() != output.accumulator()) {
+            let message = format!("cannot add a {role} of {} to an output of {output}", it.dtype);
+            return Err(PyTypeError::new_err(message));
+        }
+    }
+    if let Some(residual) = residual {
+        let fits = residual.axes.broadcast_to(c.axes.shape());
+        fits.map_err(|error| exception(error.context("residual")))?;
+    }
+    Ok(())
 }

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use crate::array::{Array, Place};
 use crate::call::target;
 use crate::error::exception;
-use crate::library::{Library, Object};
+use crate::library::{Library, Object, held};
 
 /// An n×k weight on one device, in the form that multiplies fastest there. `pack` makes it.
 #[pyclass(frozen, module = "crossgemm")]
@@ -36,10 +36,12 @@ pub(crate) fn pack(
     device: Option<&Object<'_>>,
 ) -> PyResult<Weights> {
     let (py, library) = (weight.py(), Library::of(weight)?);
-    let mut held = library.hold(library.ask(intern!(py, "adopt_weight"), (weight,))?, "weight")?;
-    let (dtype, home) = (held.array.dtype, held.array.place.device().map_err(exception)?);
-    let &[n, k] = held.array.axes.shape() else {
-        let shape = Tuple(held.array.axes.shape());
+    let mut slot = None;
+    library.hold(&mut slot, &library.ask(intern!(py, "adopt_weight"), (weight,))?, "weight")?;
+    let array = &held(&slot).array;
+    let (dtype, home) = (array.dtype, array.place.device().map_err(exception)?);
+    let &[n, k] = array.axes.shape() else {
+        let shape = Tuple(array.axes.shape());
         return Err(PyValueError::new_err(format!("weight must be an n×k matrix, not {shape}")));
     };
     if dtype == DType::I32 {
@@ -56,11 +58,11 @@ pub(crate) fn pack(
     };
     let device = device.map_err(exception)?;
     if home.is_some() {
-        let copy = library.ask(intern!(py, "to_host"), (&held.object,))?;
-        held = Library::of(&copy)?.hold(copy, "weight")?;
+        let copy = library.ask(intern!(py, "to_host"), (&held(&slot).object,))?;
+        Library::of(&copy)?.hold(&mut slot, &copy, "weight")?;
     }
 
-    let array = &held.array;
+    let array = &held(&slot).array;
     let layout = Layout::strided(n, k, array.axes.strides()[0], array.axes.strides()[1]).t();
     // SAFETY: the array is held and in host memory, and the layout is its own.
     let packed = py
