@@ -106,6 +106,19 @@ def test_out_may_be_the_residual_or_the_input(arrays, form):
         assert_equal(arrays.back(h), x @ w.T + turn(x))
 
 
+@both_forms
+def test_a_batch_invariant_row_does_not_depend_on_the_others(arrays, form):
+    random = np.random.default_rng(0)
+    x, w = arrays(random.normal(size=(300, 1100))), arrays(random.normal(size=(130, 1100)))
+    weight = form(w)
+    whole = arrays.back(linear(x, weight, batch_invariant=True))
+    for rows, threads in [(7, 1), (slice(5, 8), 2), (slice(100, 165), None)]:
+        part = linear(x[rows], weight, batch_invariant=True, threads=threads)
+        assert_equal(arrays.back(part), whole[rows])
+    rows = [matmul(x[:count], w.T, batch_invariant=True)[0] for count in (1, 300)]
+    assert_equal(*map(arrays.back, rows))
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, "int8"])
 def test_packed_weights_are_a_copy_that_describes_itself(arrays, dtype):
     values = integers(21, 300)
