@@ -5,13 +5,8 @@ cd "$(dirname "$0")/.."
 source .ci/lib.sh
 
 export PATH="$PATH:$tools/semver/bin"
-if ! command -v cargo-semver-checks >/dev/null; then
-    if command -v micromamba >/dev/null; then
-        micromamba create --quiet --yes --prefix "$tools/semver" --channel conda-forge cargo-semver-checks
-    else
-        cargo install --locked --root "$tools/semver" cargo-semver-checks
-    fi
-fi
+command -v cargo-semver-checks >/dev/null ||
+    cargo install --locked --root "$tools/semver" cargo-semver-checks
 target="$(realpath -m "${CARGO_TARGET_DIR:-target}")"
 cargo build --locked --bin crossgemm
 
