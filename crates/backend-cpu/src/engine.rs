@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Problem, Spec};
+use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Problem, Role, Spec};
 use crossgemm_api::{DType, Error, Facts, Precision, Result, float_mode};
 
 use crate::caches::Caches;
@@ -176,8 +176,10 @@ impl CpuEngine {
     /// Any product on host memory and packed weights.
     fn multiply(&self, problem: &Problem) -> Result<&'static str> {
         check_precision(problem)?;
-        if problem.operands().any(|(_, operand)| operand.memory() == Memory::Device) {
-            return Err(Error::unsupported("the CPU cannot reach device memory"));
+        for &role in Role::ALL {
+            if problem.operand(role).is_some_and(|operand| operand.memory() == Memory::Device) {
+                return Err(Error::unsupported("the CPU cannot reach device memory"));
+            }
         }
         if crossgemm_reproducible::applies(problem) {
             let (isa, _) = choose(&self.supported, problem.kernel(), [DType::I8; 2])?;
@@ -200,21 +202,22 @@ impl CpuEngine {
 }
 
 impl Engine for CpuEngine {
-    #[inline(always)]
+    #[inline]
     fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        // The tiniest products are spared even a look at the floating-point mode, which would add a
-        // tenth to their time.
-        if matches!(problem.precision(), Precision::Native | Precision::Tf32)
-            && let Some((isa, set)) = self.find(problem)
-            // SAFETY: the set is of a supported instruction set, and for the problem's types.
-            && unsafe { loops::tiny::try_in_place(set, problem) }
-        {
-            return Ok(isa.name);
+        match self.gemm_in_place(problem) {
+            Some(kernel) => Ok(kernel),
+            None => float_mode::with_default(|| self.multiply(problem)),
         }
-        // With a copy here, the compiler need not build the problem in memory for the lines above.
-        // SAFETY: it is the same problem.
-        let problem = unsafe { Problem::new(**problem) };
-        float_mode::with_default(|| self.multiply(&problem))
+    }
+
+    /// These products are spared even a look at the floating-point mode, which would add a tenth
+    /// to their time.
+    #[inline(always)]
+    fn gemm_in_place(&self, problem: &Problem) -> Option<&'static str> {
+        let (isa, set) = self.find(problem)?;
+        let native = matches!(problem.precision(), Precision::Native | Precision::Tf32);
+        // SAFETY: the set is of a supported instruction set, and for the problem's types.
+        (native && unsafe { loops::tiny::try_in_place(set, problem) }).then_some(isa.name)
     }
 
     fn describe(&self) -> Facts {

@@ -53,16 +53,19 @@ pub fn locate(operand: Operand, size: usize) -> (Strided, Steps) {
 
 impl Job {
     /// Declines an operand, a type or an activation that the kernels of `set` would not honour.
-    #[inline]
+    #[inline(always)]
     pub fn new(set: &KernelSet, spec: &Spec) -> Result<Self> {
-        let locate = |operand: Operand| locate(operand, operand.dtype().size());
-        let [(a, a_steps), (b, b_steps), (c, c_steps)] = [spec.a(), spec.b(), spec.c()].map(locate);
+        let output = set.output(spec.c().dtype())?;
+        let ((a, a_steps), (b, b_steps)) =
+            (locate(spec.a(), set.a_size), locate(spec.b(), set.b_size));
+        let (c, c_steps) = locate(spec.c(), output.size);
         let (alpha, beta, activation) =
             (spec.alpha(), spec.beta(), activation::known(spec.activation())?);
         let mut epilogue = Epilogue { alpha, beta, activation, ..Epilogue::COPY };
         let (mut residual_steps, mut up) = ([0; 2], None);
-        for (role, operand) in spec.operands() {
-            let (matrix, steps) = locate(operand);
+        for &role in Role::ALL {
+            let Some(operand) = spec.operand(role) else { continue };
+            let (matrix, steps) = locate(operand, operand.dtype().size());
             let term = |matrix| set.output(operand.dtype()).map(|it| Some((it.dtype, matrix)));
             match role {
                 Role::A | Role::B | Role::C => {}
@@ -91,7 +94,7 @@ impl Job {
             up,
             batch_invariant: spec.batch_invariant(),
             b_panel: None,
-            output: set.output(spec.c().dtype())?,
+            output,
             epilogue,
         })
     }
@@ -138,11 +141,16 @@ impl Job {
     #[inline]
     pub fn item(&self, index: usize) -> Self {
         let [a, b, c] = self.matrices(index);
-        let mut item = Self { batch: 1, a, b, c, ..*self };
-        if let Some((_, residual)) = &mut item.epilogue.residual {
+        Self { batch: 1, a, b, c, epilogue: self.epilogue_of(index), ..*self }
+    }
+
+    #[inline(always)]
+    pub fn epilogue_of(&self, index: usize) -> Epilogue {
+        let mut epilogue = self.epilogue;
+        if let Some((_, residual)) = &mut epilogue.residual {
             *residual = residual.shifted(self.offset(self.residual_steps, index));
         }
-        item
+        epilogue
     }
 
     /// The products behind each element of C.

@@ -196,9 +196,28 @@ unsafe fn add<V: Vector, B: LoadTerm<V>>(
 /// Writes C as `S`, a vector of columns at a time.
 #[inline(always)]
 pub unsafe fn epilogue<S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector>>(f: &EpilogueBlock) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        // The usual loop is a tenth faster if it need not keep track of these two.
+        match f.epilogue.up.is_some() || f.epilogue.residual.is_some() {
+            true => write::<S, B, A, true>(f),
+            false => write::<S, B, A, false>(f),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn write<
+    S: Sink,
+    B: LoadTerm<S::Vector>,
+    A: Activate<S::Vector>,
+    const UP_OR_RESIDUAL: bool,
+>(
+    f: &EpilogueBlock,
+) {
     let (lanes, width) = (S::Vector::LANES, size_of::<S::Vector>());
     let lane = width / lanes;
-    let EpilogueBlock { acc, c, rows, columns, ref epilogue } = *f;
+    let EpilogueBlock { acc, c, rows, columns, epilogue } = *f;
     let transposed = acc.column != lane as isize;
     let step = if transposed { lanes } else { ROWS };
     // SAFETY: every row and column is clamped to those that `f` describes.
@@ -244,7 +263,7 @@ pub unsafe fn epilogue<S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector>>(
                     let place = [row, last, column, count];
                     add::<_, B>(&mut x, &epilogue.bias, place);
                     A::apply(epilogue.activation, &mut x);
-                    if let Some(up) = epilogue.up {
+                    if UP_OR_RESIDUAL && let Some(up) = epilogue.up {
                         let mut y = [S::Vector::zero(); ROWS];
                         for i in 0..ROWS {
                             let from = up.at(row + i.min(last), column);
@@ -255,7 +274,9 @@ pub unsafe fn epilogue<S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector>>(
                             x[i] = x[i].mul(y[i]);
                         }
                     }
-                    add::<_, B>(&mut x, &epilogue.residual, place);
+                    if UP_OR_RESIDUAL {
+                        add::<_, B>(&mut x, &epilogue.residual, place);
+                    }
                     for i in 0..ROWS {
                         if i <= last {
                             store::<S>(x[i], c.at(row + i, column), c.column, count);

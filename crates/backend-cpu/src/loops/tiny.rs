@@ -5,11 +5,11 @@ use std::ptr::null_mut;
 use crossgemm_api::backend::{Memory, Operand, Problem};
 use crossgemm_api::{Activation, Result};
 
-use super::{apply_epilogue, parallel_for};
+use super::parallel_for;
 use crate::job::{Job, locate};
 use crate::kernel_set::KernelSet;
 use crate::kernels::dot::Dots;
-use crate::kernels::epilogue::copy_strided;
+use crate::kernels::epilogue::{EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 use crate::plan::tiny::{is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b};
@@ -270,7 +270,8 @@ pub unsafe fn try_staged(
             (tile.b, tile.b_row, tile.compensation) = (b.origin, b.row, compensation);
             cover(set, &mut tile, job.m, job.n);
             if buffered {
-                apply_epilogue(&job.item(item), acc, 0..job.m, 0..job.n);
+                let (rows, columns, epilogue) = (job.m, job.n, job.epilogue_of(item));
+                (job.output.epilogue)(&EpilogueBlock { acc, c, rows, columns, epilogue });
             }
         }
     };

@@ -83,6 +83,12 @@ pub trait Engine: Send + Sync + 'static {
     /// not fit) it declines with [`Error::unsupported`], before it touches C.
     fn gemm(&self, problem: &Problem) -> Result<&'static str>;
 
+    /// The part of `gemm` that is short enough to be inlined into a caller; `None` if it did nothing.
+    #[doc(hidden)]
+    fn gemm_in_place(&self, _: &Problem) -> Option<&'static str> {
+        None
+    }
+
     /// What the device is. The usual keys are `model`, `arch` and `memory_bytes`.
     fn describe(&self) -> Facts {
         Facts::new()

@@ -172,6 +172,17 @@ impl Device {
     pub fn try_tiny(self, engine: &impl Engine, product: &mut Product) -> Option<Result<Report>> {
         // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
         let problem = unsafe { Problem::new(validate::tiny(product)?) };
+        match engine.gemm_in_place(&problem) {
+            Some(kernel) => Some(Ok(Report::new(self, kernel))),
+            None => self.tiny_gemm(engine, product),
+        }
+    }
+
+    /// It describes the product anew, so that the description above need never be built in memory.
+    #[inline(never)]
+    fn tiny_gemm(self, engine: &impl Engine, product: &Product) -> Option<Result<Report>> {
+        // SAFETY: as in `try_tiny`.
+        let problem = unsafe { Problem::new(validate::tiny(product)?) };
         match engine.gemm(&problem) {
             Ok(kernel) => Some(Ok(Report::new(self, kernel))),
             Err(error) if error.output_untouched() => None,
