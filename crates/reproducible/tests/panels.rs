@@ -1,8 +1,10 @@
 //! However a call is cut into panels and threads, it gives the bits of plain integer arithmetic.
 
+use std::ops::Range;
+
 use crossgemm_api::backend::{Memory, Operand, Problem, Spec};
 use crossgemm_api::{DType, Element, Error, ErrorKind, Layout, Result};
-use crossgemm_reproducible::{Host, Plan};
+use crossgemm_reproducible::{Host, Lines, Partners, Plan, Slices, Stages, Sums};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -150,6 +152,63 @@ fn sums_that_would_overflow_are_reduced_on_the_way() {
     for budget in [1 << 16, 1 << 30] {
         check(|x| x as f32, layouts, budget, || 2_097_280.0);
     }
+}
+
+/// Notes the items of each panel, and computes nothing.
+struct Panels(Vec<Range<usize>>);
+
+impl Stages for Panels {
+    unsafe fn measure(&mut self, _: &Lines) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn slice(&mut self, _: &Lines, _: &Slices) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn multiply(&mut self, _: &Spec) -> Result<&'static str> {
+        Ok("")
+    }
+
+    unsafe fn reduce(&mut self, _: &[Lines; 2], _: &Sums) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn dots(&mut self, _: &[Lines; 2], _: Partners, _: &Sums) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn combine(&mut self, lines: &[Lines; 2], _: &Sums) -> Result<()> {
+        self.0.push(lines[0].items.clone());
+        Ok(())
+    }
+}
+
+fn two_batch_axes() -> Spec<'static> {
+    let matrix = Operand::new(DType::F32, layout([3, 16, 16], true).outer_batched(2, 1000));
+    Spec::from_operands(matrix, matrix, matrix).unwrap()
+}
+
+#[test]
+fn only_the_hosts_panels_span_both_batch_axes() {
+    let panels = |memory, budget| {
+        let (plan, mut panels) =
+            (Plan::new(&two_batch_axes(), memory, budget).unwrap(), Panels(Vec::new()));
+        assert_eq!(plan.epilogue().c.at([4, 0, 0]).addr(), 4 * (1000 + 256));
+        // SAFETY: these stages touch no memory.
+        unsafe { plan.run(std::ptr::null_mut(), &mut panels) }.unwrap();
+        panels.0
+    };
+    assert_eq!(panels(Memory::Host, 1 << 20), [Range { start: 0, end: 6 }]);
+    assert_eq!(panels(Memory::Device, 1 << 20), [0..3, 3..6]);
+    assert_eq!(panels(Memory::Device, 30_000), [0..2, 2..3, 3..5, 5..6]);
+}
+
+#[test]
+fn an_operand_that_the_stages_do_not_know_is_declined() {
+    let spec = two_batch_axes().with_residual(two_batch_axes().c()).unwrap();
+    let error = Plan::new(&spec, Memory::Host, 1 << 20).unwrap_err();
+    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("Residual"));
 }
 
 #[test]
