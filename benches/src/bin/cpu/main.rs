@@ -66,6 +66,8 @@ enum Extra {
     F32,
     /// Our product with weights packed beforehand
     Packed,
+    /// Our batch-invariant product, with the packed weights if those are asked for too
+    Invariant,
     /// Our product with a bias and each activation
     Epilogue,
     /// Our product with every second element of A and B
@@ -192,22 +194,27 @@ fn measure<T: Number<Output: Number>>(
     if let Some(singles) = &singles {
         contenders.push(timed("f32", || singles.multiply(gemm, kernel, layouts).map(drop)));
     }
-    let variant = move |b, activation: Option<Activation>| {
+    let variant = move |b, activation: Option<Activation>, invariant| {
         let mut c = data.c.borrow_mut();
         let mut product =
             Product::new::<T, T, _>(a, MatRef::from(&b), MatMut::new(&mut c, layouts[2])?)
-                .kernel(kernel);
+                .kernel(kernel)
+                .batch_invariant(invariant);
         if let Some(activation) = activation {
             product = product.bias(bias).activation(activation);
         }
         Ok(gemm.execute(product).map(drop)?)
     };
     if let Some(weights) = &weights {
-        contenders.push(timed("packed", move || variant(weights.into(), None)));
+        contenders.push(timed("packed", move || variant(weights.into(), None, false)));
+    }
+    if also(Extra::Invariant) {
+        let b = weights.as_ref().map_or(b, MatRef::from);
+        contenders.push(timed("invariant", move || variant(b, None, true)));
     }
     if also(Extra::Epilogue) && T::DTYPE != DType::I8 {
         for activation in [Activation::Relu, Activation::Gelu, Activation::Silu] {
-            contenders.push(timed(activation.name(), move || variant(b, Some(activation))));
+            contenders.push(timed(activation.name(), move || variant(b, Some(activation), false)));
         }
     }
     if let Some(sparse) = &sparse {
