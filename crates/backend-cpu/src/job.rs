@@ -144,6 +144,7 @@ impl Job {
         Self { batch: 1, a, b, c, epilogue: self.epilogue_of(index), ..*self }
     }
 
+    /// The epilogue of one product of the batch.
     #[inline(always)]
     pub fn epilogue_of(&self, index: usize) -> Epilogue {
         let mut epilogue = self.epilogue;

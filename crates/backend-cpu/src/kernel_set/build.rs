@@ -29,13 +29,14 @@ const fn tile_kernels<
 }
 
 /// mr for tiles of one to four vectors. Two multiply-add units with a latency of four need eight
-/// accumulators in flight, and each further one shares a load among more arithmetic. So a tile has as
-/// many as fit beside a row of B and a word of A: 24 of 32 registers, as 6 × 4 or 8 × 3 vectors, or
-/// 12 of 16, as 6 × 2. Eight rows is the most because each takes an address register.
+/// accumulators in flight, and each further one shares a load among more arithmetic. So a tile has
+/// as many as fit beside a row of B and a word of A: 24 of 32 registers, as 6 × 4 or 8 × 3 vectors,
+/// or 12 of 16, as 6 × 2. Eight rows is the most because each takes an address register.
 const fn rows<E: Entry, M: Multiply>() -> [usize; 4] {
     match (E::REGISTERS == 32, cfg!(target_arch = "aarch64")) {
         (true, false) => [8, 8, 8, 6],
-        // NEON multiplies by a lane of a register, and the compiler loads one for every row at once.
+        // NEON multiplies by a lane of a register, and the compiler loads one for every row at
+        // once.
         (true, true) => [8, 8, 6, 5],
         (false, _) if M::UNROLLS => [8, 6, 0, 0],
         // A step of two instructions needs a register between them.

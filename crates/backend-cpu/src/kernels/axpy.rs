@@ -1,4 +1,5 @@
-//! Multiples of the rows of B added to a few rows of accumulators, for weights stored k × n, read in place.
+//! Multiples of the rows of B added to a few rows of accumulators, for weights stored k × n, read
+//! in place.
 
 use super::dot::Dots;
 use crate::simd::{Source, Vector, prefetch};

@@ -1,7 +1,7 @@
 //! The inner loops, written once over the traits of [`crate::simd`].
 //!
-//! Each is inlined into an entry point of [`crate::kernel_set`]. The CPU must have the instruction set,
-//! and the argument must describe memory that is valid as its fields say. Every input may lie
+//! Each is inlined into an entry point of [`crate::kernel_set`]. The CPU must have the instruction
+//! set, and the argument must describe memory that is valid as its fields say. Every input may lie
 //! at any byte address, so every read of them is an unaligned one.
 
 // Arrays of vectors live in registers only if they are indexed by unrolled counters.

@@ -1,7 +1,8 @@
 //! The loops around the kernels.
 //!
 //! Every function here has one safety contract: the CPU runs the set's instructions, the job was
-//! made for the set and the plan for the job, and the job's memory is valid as a `Problem` proves it.
+//! made for the set and the plan for the job, and the job's memory is valid as a `Problem` proves
+//! it.
 
 mod blocked;
 mod gemv;

@@ -113,7 +113,7 @@ unsafe fn try_dots_with_copy_of_b(set: &KernelSet, tile: &Tile, m: usize, n: usi
     let mut memory = scratch::Aligned::<ON_STACK>::UNINIT;
     let (to, size) = (memory.start(), set.b_size as isize);
     let copy = if set.b_size == 4 { copy_strided::<u32> } else { copy_strided::<u64> };
-    // SAFETY: the module's contract; a direct kernel set's elements have 4 or 8 bytes, and the copy fits.
+    // SAFETY: the module's contract; direct elements have 4 or 8 bytes, and the copy fits.
     unsafe {
         for column in 0..n {
             copy(
