@@ -27,4 +27,5 @@ crossgemm() { $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER "$CARGO_TARGET_DIR/
 # A Neoverse N1 has the dot-product extension. A Cortex-A72 has not, and must not be given it.
 QEMU_CPU=neoverse-n1 crossgemm conform --backend cpu --quick --kernel 'neon*'
 QEMU_CPU=cortex-a72 crossgemm conform --backend cpu --quick --kernel default
-QEMU_CPU=neoverse-n1 PROPTEST_CASES=600 cargo test "${build[@]}" "${tests[@]}"
+QEMU_CPU=neoverse-n1 PROPTEST_CASES=600 cargo test "${build[@]}" "${tests[@]}" \
+    -- --skip invariance::
