@@ -73,11 +73,7 @@ impl Job {
                 Role::UpBias => epilogue.up_bias = term(Strided { row: 0, ..matrix })?,
                 Role::Residual => (epilogue.residual, residual_steps) = (term(matrix)?, steps),
                 Role::Up => up = Some([a.origin, matrix.origin]),
-                _ => {
-                    return Err(Error::unsupported(format!(
-                        "no kernel takes the operand {role:?}"
-                    )));
-                }
+                _ => return Err(Error::unsupported(format!("no kernel takes a {role:?}"))),
             }
         }
         Ok(Self {

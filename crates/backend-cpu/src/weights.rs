@@ -79,16 +79,7 @@ impl Weights {
                 unsafe {
                     let place = memory.start().add(panel + top / set.k_group * shape.row);
                     let to = if set.widens() { wide.start() } else { place };
-                    let compensation = std::ptr::null_mut();
-                    (set.pack_b)(&Pack {
-                        from,
-                        lines,
-                        depth,
-                        to,
-                        to_row: wide_row,
-                        to_panel: 0,
-                        compensation,
-                    });
+                    (set.pack_b)(&Pack::panel(from, lines, depth, to, wide_row));
                     if set.widens() {
                         (set.output(b.dtype())?.epilogue)(&EpilogueBlock {
                             acc: Strided::rows(to, wide_row, set.acc_size),

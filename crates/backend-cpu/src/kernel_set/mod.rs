@@ -9,7 +9,7 @@ pub use build::with_half_vectors;
 pub use build::{floats, integers};
 use crossgemm_api::{DType, Error, Result};
 pub use entry::Entry;
-pub(crate) use entry::entry;
+pub(crate) use entry::{entry, entry_points};
 
 use crate::kernels::dot::Dots;
 use crate::kernels::epilogue::EpilogueBlock;

@@ -21,6 +21,14 @@ pub struct Pack {
     pub compensation: *mut u8,
 }
 
+impl Pack {
+    /// A block that makes one panel, and needs no compensation.
+    #[inline(always)]
+    pub fn panel(from: Strided, lines: usize, depth: usize, to: *mut u8, to_row: usize) -> Self {
+        Self { from, lines, depth, to, to_row, to_panel: 0, compensation: std::ptr::null_mut() }
+    }
+}
+
 /// Reads `words` words of `K_GROUP` elements, one element at a time. `word_stride` is between
 /// words and `stride` within one; of the last (or, if `each`, of every) word only `valid`
 /// elements exist.

@@ -27,15 +27,8 @@ fn inputs(task: &Task, k_block: Range<usize>) -> (Runs, Runs) {
             Runs::new(first, step as isize, bytes, columns.len().div_ceil(set.nr()))
         }
     };
-    (
-        b,
-        Runs::of(
-            job.a.starting_at(rows.start, k_block.start),
-            set.a_size,
-            plan.mc.min(rows.len()),
-            k_block.len(),
-        ),
-    )
+    let a = job.a.starting_at(rows.start, k_block.start);
+    (b, Runs::of(a, set.a_size, plan.mc.min(rows.len()), k_block.len()))
 }
 
 /// What to prefetch during `m_block`. `next` is what the next k block reads and has yet to fetch.
@@ -116,13 +109,8 @@ pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b:
                     true => task.acc().starting_at(m_block.start - rows.start, 0),
                     false => job.c.starting_at(m_block.start, columns.start),
                 };
-                let mut tile = Tile::new(
-                    a,
-                    acc,
-                    set.words(k_block.len()),
-                    alpha,
-                    if first { beta } else { 1.0 },
-                );
+                let beta = if first { beta } else { 1.0 };
+                let mut tile = Tile::new(a, acc, set.words(k_block.len()), alpha, beta);
                 (tile.compensation, tile.stream) = (task.compensation(), plan.stream as isize);
                 let left = m_block.len() - block.pack_with_strip(&mut tile);
                 if plan.prefetch {

@@ -201,8 +201,11 @@ pub unsafe fn block_of_b<'a>(
         None => (job.b.starting_at(k_block.start, task.columns.start), panel * set.b_size),
     };
     let (to_row, to_panel) = (vectors * set.vector_bytes(), layout.b_panel);
-    let pack = |from: Strided, lines: usize, to: *mut u8| {
-        let (from, depth, compensation) = (from.transposed(), k_block.len(), null_mut());
+    // From one panel of B on, into one panel of the scratch memory on.
+    let pack = |from: usize, lines: usize, to: usize| {
+        let from = source.shifted((from * step) as isize).transposed();
+        let (to, depth, compensation) =
+            (memory.wrapping_add(to * to_panel), k_block.len(), null_mut());
         // SAFETY: the module's contract; the scratch memory has room for the panels.
         unsafe { (set.pack_b)(&Pack { from, lines, depth, to, to_row, to_panel, compensation }) }
     };
@@ -213,11 +216,7 @@ pub unsafe fn block_of_b<'a>(
     if let (true, Some(kernel)) = (pack_b, packing) {
         let (count, left) = (columns / panel, columns % panel);
         if left > 0 {
-            pack(
-                source.shifted((count * step) as isize),
-                left,
-                memory.wrapping_add(count * to_panel),
-            );
+            pack(count, left, count);
         }
         // From afar, each tile fetches the next one's panel.
         let stream = if task.plan.b_in_dram { step.max(256) as isize } else { 0 };
@@ -226,20 +225,16 @@ pub unsafe fn block_of_b<'a>(
     } else if pack_b {
         if job.b_panel.is_some() {
             for (index, lines) in pieces(&(0..columns), panel).enumerate() {
-                pack(
-                    source.shifted((index * step) as isize),
-                    lines.len(),
-                    memory.wrapping_add(index * to_panel),
-                );
+                pack(index, lines.len(), index);
             }
         } else {
-            pack(source, columns, memory);
+            pack(0, columns, 0);
         }
         Block::of_words(set, vectors, columns, packed, to_panel, true)
     } else if set.widens() {
         let (count, left) = (columns / panel, columns % panel);
         if left > 0 {
-            pack(source.shifted((count * step) as isize), left, memory);
+            pack(count, left, 0);
         }
         let mut block = Block::of_words(set, vectors, left, packed, to_panel, true);
         block.runs[0] = Panels {

@@ -59,11 +59,8 @@ pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
     let mut outcome = Ok(());
     scratch::off_stack(&scratch::PARTIALS, k_splits * split_bytes, &mut |memory| {
         let (c, output) = (Strided::rows(memory, row, set.acc_size), &set.outputs[0]);
-        let steps = [
-            job.steps[0],
-            job.steps[1],
-            [job.inner_batch, 1].map(|items| (items * item_bytes) as isize),
-        ];
+        let c_steps = [job.inner_batch, 1].map(|items| (items * item_bytes) as isize);
+        let steps = [job.steps[0], job.steps[1], c_steps];
         let partial = Job { c, steps, output, epilogue: Epilogue::COPY, ..*job };
         // SAFETY: the module's contract, with the scratch memory holding every split's output.
         unsafe {
@@ -72,12 +69,8 @@ pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
                 let adding = Epilogue { beta: 1.0, ..Epilogue::COPY };
                 let total = Job { epilogue: adding, ..partial.item(item) };
                 for split in 1..k_splits {
-                    apply_epilogue(
-                        &total,
-                        total.c.shifted((split * split_bytes) as isize),
-                        0..job.m,
-                        0..job.n,
-                    );
+                    let acc = total.c.shifted((split * split_bytes) as isize);
+                    apply_epilogue(&total, acc, 0..job.m, 0..job.n);
                 }
                 apply_epilogue(&job.item(item), total.c, 0..job.m, 0..job.n);
             }

@@ -1,7 +1,5 @@
 //! Products so small that planning would show in their time. Each is one block.
 
-use std::ptr::null_mut;
-
 use crossgemm_api::backend::{Memory, Operand, Problem};
 use crossgemm_api::{Activation, Result};
 
@@ -40,32 +38,29 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     {
         return false;
     }
+    let (dense_b, size) = (dense(b), set.b_size as isize);
     let matrix = |operand| locate(operand, set.b_size).0;
-    let mut tile = Tile::new(matrix(a), matrix(c), k, problem.alpha(), problem.beta());
-    (tile.b, tile.b_row) = (b.ptr(), matrix(b).row);
+    let (a, b, c) = (matrix(a), matrix(b), matrix(c));
+    let mut tile = Tile::new(a, c, k, problem.alpha(), problem.beta());
+    (tile.b, tile.b_row) = (b.origin, b.row);
     // SAFETY: the module's contract.
     unsafe {
-        if n == 1
-            && k >= 8
-            && matrix(b).row == set.b_size as isize
-            && matrix(c).row == set.b_size as isize
-        {
+        if n == 1 && k >= 8 && b.row == size && c.row == size {
             // A matrix times a vector is one row of dot products, transposed.
-            let mut transposed =
-                Tile::new(matrix(b).transposed(), matrix(c), k, problem.alpha(), problem.beta());
-            (transposed.b, transposed.b_row) = (a.ptr(), set.b_size as isize);
-            return try_dots(set, &transposed, matrix(a).row, 1, m);
-        } else if !dense(b) && (is_narrow(m, n, k) || !pays_to_copy_b(set, m, n, k)) {
-            return try_dots(set, &tile, matrix(b).column, m, n);
-        } else if dense(b)
+            let mut transposed = Tile::new(b.transposed(), c, k, problem.alpha(), problem.beta());
+            (transposed.b, transposed.b_row) = (a.origin, size);
+            return try_dots(set, &transposed, a.row, 1, m);
+        } else if !dense_b && (is_narrow(m, n, k) || !pays_to_copy_b(set, m, n, k)) {
+            return try_dots(set, &tile, b.column, m, n);
+        } else if dense_b
             && pays_to_transpose_b(m, n, k)
             && try_dots_with_copy_of_b(set, &tile, m, n)
         {
             return true;
         } else if is_narrow(m, n, k) {
             return false;
-        } else if !dense(b) {
-            return try_with_copy_of_b(set, &mut tile, matrix(b).column, m, n);
+        } else if !dense_b {
+            return try_with_copy_of_b(set, &mut tile, b.column, m, n);
         }
         cover(set, &mut tile, m, n);
     }
@@ -89,15 +84,7 @@ unsafe fn try_with_copy_of_b(
         (tile.b, tile.b_row) = (to, to_row as isize);
         // SAFETY: the module's contract, and the copy fits its memory.
         unsafe {
-            (set.pack_b)(&Pack {
-                from,
-                lines: n,
-                depth,
-                to,
-                to_row,
-                to_panel: 0,
-                compensation: null_mut(),
-            });
+            (set.pack_b)(&Pack::panel(from, n, depth, to, to_row));
             cover(set, tile, m, n);
         }
     }
@@ -238,28 +225,11 @@ pub unsafe fn try_staged(
         // SAFETY: the module's contract; the scratch memory has room for each copy.
         unsafe {
             if pack_a {
-                (set.pack_a)(&Pack {
-                    from: a,
-                    lines: job.m,
-                    depth,
-                    to: memory,
-                    to_row: a_row,
-                    to_panel: 0,
-                    compensation,
-                });
+                (set.pack_a)(&Pack { compensation, ..Pack::panel(a, job.m, depth, memory, a_row) });
                 a = Strided::rows(memory, a_row, set.acc_size);
             }
             if pack_b {
-                let (from, compensation) = (b.transposed(), null_mut());
-                (set.pack_b)(&Pack {
-                    from,
-                    lines: job.n,
-                    depth,
-                    to: to_b,
-                    to_row: row,
-                    to_panel: 0,
-                    compensation,
-                });
+                (set.pack_b)(&Pack::panel(b.transposed(), job.n, depth, to_b, row));
                 b = Strided::rows(to_b, row, set.acc_size);
             }
             let acc = Strided::rows(acc, row, set.acc_size);
