@@ -147,6 +147,30 @@ class Tropical(np.ndarray):
         return (self[..., None] + other).max(-2)
 
 
+class Annotated(np.ndarray):
+    """Passes a remark on to its results."""
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        result = np.asarray(getattr(ufunc, method)(*map(np.asarray, inputs), **options))
+        result = result.view(Annotated)
+        result.remark = "derived"
+        return result
+
+
+class Accelerated(np.ndarray):
+    def __matmul__(self, other):
+        return matmul(self, other)
+
+
+class Length(np.ndarray):
+    """Has a unit under no name that crossgemm knows."""
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        if ufunc is np.add:
+            raise ArithmeticError("a length cannot be added to a number")
+        return getattr(ufunc, method)(*map(np.asarray, inputs), **options)
+
+
 @in_each_role
 def test_a_subclass_is_taken_unless_it_has_its_own_arithmetic(role, tmp_path):
     def mapped(array):
@@ -154,8 +178,9 @@ def test_a_subclass_is_taken_unless_it_has_its_own_arithmetic(role, tmp_path):
         return np.load(tmp_path / "x.npy", "r+")
 
     assert_taken(role, mapped)
-    assert_taken(role, lambda x: x.view(Tagged))
-    for kind in (Modular, Tropical):
+    for kind in (Tagged, Annotated, Accelerated):
+        assert_taken(role, lambda x, k=kind: x.view(k))
+    for kind in (Modular, Tropical, Length):
         assert_refused(role, lambda x, k=kind: x.view(k), TypeError, r"view\(numpy.ndarray\)")
 
 

@@ -66,10 +66,24 @@ class Scaled(torch.Tensor):
         return result * getattr(args[0], "scale", 1) if function is torch.matmul else result
 
 
-def scaled(tensor):
+def scaled(tensor, scale=2):
     tensor = tensor.as_subclass(Scaled)
-    tensor.scale = 2
+    tensor.scale = scale
     return tensor
+
+
+class Watched(Doubled):
+    """Sees each operation and changes none."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            return function(*args, **(kwargs or {}))
+
+
+class Accelerated(torch.Tensor):
+    def __matmul__(self, other):
+        return matmul(self, other)
 
 
 REFUSED = {
@@ -87,7 +101,8 @@ REFUSED = {
     "nested": (lambda x: torch.nested.nested_tensor([x, x[1:]]), BufferError, "unbind"),
     "masked": (lambda x: torch.masked.masked_tensor(x, x > 0), BufferError, "MaskedTensor"),
     "dispatching": (lambda x: torch.Tensor._make_subclass(Doubled, x), BufferError, "Doubled"),
-    "scaled": (scaled, TypeError, "as_subclass"),
+    "wrapper": (lambda x: torch.Tensor._make_wrapper_subclass(Watched, x.shape, x.stride(), 1), BufferError, "Watched"),
+    "scaled": (lambda x: scaled(x.add_(1)), TypeError, "as_subclass"),
     "gradient": (torch.nn.Parameter, RuntimeError, "no_grad"),
 }  # fmt: skip
 
@@ -103,10 +118,14 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("kind", [torch.nn.Parameter, Tagged, Scaled])
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, Tagged, Scaled, Watched, Accelerated])
 def test_a_subclass_that_is_only_numbers_is_taken(call, kind):
     with torch.no_grad():
         call.assert_right(call(torch.Tensor._make_subclass(kind, call.tensor, True)))
+
+
+def test_attributes_that_change_no_product_are_no_obstacle(call):
+    call.assert_right(call(scaled(call.tensor, 1)))
 
 
 def test_lazy_negation_and_conjugation_are_not_lost(call):

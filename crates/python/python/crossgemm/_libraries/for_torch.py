@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .base import DTYPES, Library, Prepared, inputs, kind_of, multipliable
 from .labels import Label
-from .meaning import check_subclass
+from .subclasses import acts_as, are_close, bypassed, overridden, trials
 
 TYPES = {short: getattr(torch, name) for short, name in DTYPES.items()}
 NARROW = ("f16", "bf16", "f32")
@@ -31,6 +31,7 @@ class PyTorch(Library):
             raise self.stranger(array, role)
         check_kind(array, role)
         check_storage(array, role)
+        check_subclass(array, role)
         if array.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"{role} requires a gradient, but crossgemm records none; detach it or call under "
@@ -142,18 +143,68 @@ def check_kind(tensor: Any, role: str) -> None:
         why = f"is quantised; pass {role}.dequantize()"
     elif tensor.is_meta:
         why = "is a meta tensor, without values; load it on a device first"
-    elif torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        why = f"is a {kind_of(tensor)}, whose values only its __torch_dispatch__ knows; pass a "
-        why += "plain tensor of them, or wrap the call with torch.library.custom_op"
+    elif dispatches(tensor) and not has_memory(tensor):
+        why = dispatch_refusal(tensor)
     else:
-        # With no attributes of its own, a subclass such as torchvision's images is only numbers.
-        hooks = ["__torch_function__"] * (bool(vars(tensor)) and intercepts_functions(tensor))
-        return check_subclass(tensor, role, torch.Tensor, hooks, "as_subclass(torch.Tensor)")
+        return
     raise BufferError(f"{role} {why}")
 
 
-def intercepts_functions(tensor: Any) -> bool:
-    return type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
+def dispatches(tensor: Any) -> bool:
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def dispatch_refusal(tensor: Any) -> str:
+    return (
+        f"is a {kind_of(tensor)}, whose values only its __torch_dispatch__ knows; pass a plain "
+        "tensor of them, or wrap the call with torch.library.custom_op"
+    )
+
+
+def has_memory(tensor: Any) -> bool:
+    """A fake tensor, or a wrapper around others, has a storage of the right size but no address."""
+    try:
+        storage = tensor.untyped_storage()
+        return bool(storage.device.type != "meta" and storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
+def check_subclass(tensor: Any, role: str) -> None:
+    # With no attributes of its own, a subclass such as torchvision's images is only numbers.
+    intercepts = type(tensor).__torch_function__ is not torch._C._disabled_torch_function_impl
+    hooks = ["__torch_function__"] if intercepts and vars(tensor) else []
+    hook = overridden(tensor, torch.Tensor, hooks)
+    if (hook or dispatches(tensor)) and not acts_as_plain(tensor):
+        if hook and not dispatches(tensor):
+            raise bypassed(role, kind_of(tensor), hook, "as_subclass(torch.Tensor)")
+        raise BufferError(f"{role} {dispatch_refusal(tensor)}")
+
+
+def acts_as_plain(tensor: Any) -> bool:
+    # A trial waits for the GPU, which would break the capture.
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+
+    def strip(it: Any) -> Any:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
+            return torch.Tensor.as_subclass(it, torch.Tensor).detach()
+
+    def vector(length: int) -> Any:
+        return (torch.arange(length, device=plain.device) % 3 + 1).to(plain.dtype)
+
+    def agree(found: Any, expected: Any) -> bool:
+        epsilon = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
+        return has_memory(found) and are_close(
+            strip(found).double(), expected.double(), epsilon, torch
+        )
+
+    with torch.no_grad():
+        plain = strip(tensor)
+        cases = list(trials(plain.shape, vector, torch.matmul))
+        if plain.ndim == 2:
+            cases.append(lambda x: torch.nn.functional.linear(vector(plain.shape[1]), x))
+        return plain.numel() == 0 or acts_as(tensor, plain, cases, agree)
 
 
 def check_storage(tensor: Any, role: str) -> None:

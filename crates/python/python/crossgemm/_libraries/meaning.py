@@ -1,11 +1,13 @@
 """Refuses arrays in NumPy's style whose numbers do not tell all: masks, units, subclasses."""
 
+import sys
 from inspect import ismethod
 from typing import Any
 
 import numpy as np
 
 from .base import kind_of, loaded_class
+from .subclasses import acts_as, are_close, bypassed, overridden, trials
 
 # How astropy, pint, unyt and quantities print the unit of plain numbers.
 NO_UNIT = ("", "dimensionless", "(dimensionless)", "1.0 dimensionless")
@@ -47,15 +49,23 @@ def check_meaning(array: Any, role: str, base: type) -> None:
                 "(value or magnitude) and give the result its unit"
             )
     if isinstance(array, base) and kind.__module__.partition(".")[0] not in UNDERSTOOD:
-        check_subclass(array, role, base, ["__array_ufunc__"], f"view({base.__module__}.ndarray)")
+        hook = overridden(array, base, ["__array_ufunc__"])
+        if hook and not acts_as_plain(array, base):
+            raise bypassed(role, kind_of(array), hook, f"view({base.__module__}.ndarray)")
 
 
-def check_subclass(array: Any, role: str, base: type, hooks: list[str], plain: str) -> None:
-    """Refuses a subclass that overrides `@` or one of `hooks`. The method `plain` strips it."""
-    for hook in ("__matmul__", "__rmatmul__", *hooks):
-        home = next((kind for kind in type(array).__mro__ if hook in vars(kind)), base)
-        if not issubclass(base, home) and home.__module__.partition(".")[0] != "numpy":
-            raise TypeError(
-                f"{role} is a {kind_of(array)}, whose {hook} crossgemm would bypass; if only its "
-                f"numbers matter, pass {role}.{plain}"
-            )
+def acts_as_plain(array: Any, base: Any) -> bool:
+    library = sys.modules[base.__module__]
+    plain = base.view(array, type=base)
+
+    def vector(length: int) -> Any:
+        return (library.arange(length) % 3 + 1).astype(plain.dtype)
+
+    def agree(found: Any, expected: Any) -> bool:
+        # bfloat16 is not one of NumPy's floats.
+        epsilon = np.finfo(expected.dtype).eps if expected.dtype.kind == "f" else 2**-7
+        found, expected = (library.asarray(it, "f8") for it in (found, expected))
+        return are_close(found, expected, float(epsilon), library)
+
+    with np.errstate(all="ignore"):
+        return acts_as(array, plain, trials(plain.shape, vector, library.matmul), agree)
