@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use crossgemm::DType;
+use crossgemm_api::float_mode;
 use numpy::PyUntypedArray;
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::PyTypeError;
@@ -83,13 +84,13 @@ impl<'py> Library<'py> {
         matches!(self.short_cuts, ShortCuts::NumPy)
     }
 
-    /// Calls a method of the adapter.
+    /// Calls a method of the adapter. It converts elements, which must not flush or round otherwise.
     pub fn ask(
         &self,
         method: &Bound<'py, PyString>,
         arguments: impl PyCallArgs<'py>,
     ) -> PyResult<Object<'py>> {
-        let call = || self.adapter.call_method1(method, arguments);
+        let call = || float_mode::with_default(|| self.adapter.call_method1(method, arguments));
         match self.short_cuts {
             ShortCuts::Torch(torch) => torch.uncompiled(method.py(), call),
             _ => call(),

@@ -218,3 +218,15 @@ def test_a_gpu_call_takes_no_memory_from_pytorch():
     matmul(a, a.T, out=out)
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert_product(out, a, a.T)
+
+
+@pytest.mark.parametrize("make", [np.asarray, torch.from_numpy])
+def test_promotion_keeps_subnormals_while_the_caller_flushes(make):
+    a, b = make(np.full((2, 1), 2.0**-140, "f4")), make(np.full((1, 2), 2.0**100))
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush")
+    try:
+        result = matmul(a, b, precision="reproducible")
+    finally:
+        torch.set_flush_denormal(False)
+    assert (result == 2.0**-40).all()
