@@ -1,54 +1,16 @@
 //! Residuals, gating and batch invariance, fused by the CPU and composed for a back end without them.
 
-use std::any::Any;
-
 use crossgemm::ErrorKind::{InvalidInput, Overlap, Unsupported};
-use crossgemm::backend::{Backend, Engine, Features, Problem, Spec};
+use crossgemm::backend::{Backend, Features};
 use crossgemm::{
-    Activation, DType, Facts, Gemm, Layout, Library, MatMut, MatRef, Matrix, Precision, Product,
-    Result, Value,
+    Activation, DType, Gemm, Layout, Library, MatMut, MatRef, Matrix, Precision, Product, Result,
+    Value,
 };
 use crossgemm_conformance::Suite;
 use crossgemm_cpu::{Cpu, CpuEngine};
 
 use crate::assert_fails;
-
-/// The CPU as a back end that declares nothing.
-struct Plain(CpuEngine);
-
-impl Backend for Plain {
-    const NAME: &'static str = "plain";
-    const VERSION: &'static str = "0";
-    type Engine = Self;
-
-    fn device_count() -> Result<u32> {
-        Ok(1)
-    }
-
-    fn open(ordinal: u32) -> Result<Self> {
-        Cpu::open(ordinal).map(Self)
-    }
-
-    fn plan(_: Option<&str>, spec: &Spec) -> Result<Facts> {
-        Ok(Facts::new().with("n", spec.n()))
-    }
-}
-
-impl Engine for Plain {
-    fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        let later = Features::from_bits_retain(!(Features::UNALIGNED.bits() - 1));
-        assert!(!problem.features().intersects(later));
-        self.0.gemm(problem)
-    }
-
-    fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
-        self.0.pack(problem)
-    }
-}
-
-fn plain() -> Gemm {
-    Library::built_in::<Plain>().unwrap().device(0).unwrap().into()
-}
+use crate::plain::plain;
 
 fn matrix(rows: usize, data: &[f32]) -> Matrix<f32> {
     Matrix::from_vec(rows, data.len() / rows, data.to_vec()).unwrap()

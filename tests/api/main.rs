@@ -6,6 +6,7 @@ mod discovery;
 mod layers;
 mod limits;
 mod misaligned;
+mod plain;
 mod process;
 mod products;
 mod reproducible;

@@ -1,48 +1,10 @@
 //! Host inputs at any byte address.
 
-use std::any::Any;
-
-use crossgemm::backend::{Backend, Engine, Problem};
-use crossgemm::{
-    DType, Device, ErrorKind, Layout, Library, MatRef, Matrix, Precision, Product, Result,
-};
-use crossgemm_cpu::{Cpu, CpuEngine};
+use crossgemm::{DType, Device, ErrorKind, Layout, Library, MatRef, Matrix, Precision, Product};
+use crossgemm_cpu::Cpu;
 
 use crate::assert_fails;
-
-/// The CPU, as a back end that was promised aligned operands and checks that it gets them.
-struct Strict(CpuEngine);
-
-fn assert_aligned(problem: &Problem) {
-    let inputs = [problem.a(), problem.b()].into_iter().chain(problem.bias());
-    inputs.for_each(|input| assert!(input.ptr().cast::<f32>().is_aligned()));
-}
-
-impl Backend for Strict {
-    const NAME: &'static str = "strict";
-    const VERSION: &'static str = "0";
-    type Engine = Self;
-
-    fn device_count() -> Result<u32> {
-        Ok(1)
-    }
-
-    fn open(ordinal: u32) -> Result<Self> {
-        Cpu::open(ordinal).map(Self)
-    }
-}
-
-impl Engine for Strict {
-    fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        assert_aligned(problem);
-        self.0.gemm(problem)
-    }
-
-    fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
-        assert_aligned(problem);
-        self.0.pack(problem)
-    }
-}
+use crate::plain::Plain;
 
 /// The same f32 values, `skew` bytes past an aligned address.
 struct Skewed {
@@ -79,7 +41,7 @@ fn product(device: Device, inputs: &Skewed, b: MatRef) -> Matrix<f32> {
 
 #[test]
 fn every_back_end_gives_the_product_of_aligned_inputs() {
-    let devices = [Library::built_in::<Cpu>(), Library::built_in::<Strict>()];
+    let devices = [Library::built_in::<Cpu>(), Library::built_in::<Plain>()];
     let devices = devices.map(|library| library.unwrap().device(0).unwrap());
     let aligned = Skewed::new(0);
     for layout in [
