@@ -2,7 +2,8 @@
 
 use crossgemm_api::{DType, Device, ErrorKind, Product};
 
-use crate::case::{Case, Route, Types};
+use crate::case::{Case, Types};
+use crate::placement::{Route, Spacing};
 use crate::run::Miss;
 use crate::threads::side_by_side;
 use crate::trial::Trial;
@@ -74,7 +75,7 @@ fn context_per_thread(device: Device, _quick: bool) -> Checked {
 fn plan_of_another_alignment(device: Device, _quick: bool) -> Checked {
     let run = |input, k| {
         let case = Case::new("", Types::of(input), [64, 64, k]).order(b"ntn");
-        run_once(&mut Trial::new(&case.spaced(crate::case::Spacing::Dense), device)?)
+        run_once(&mut Trial::new(&case.spaced(Spacing::Dense), device)?)
     };
     combine(INPUTS.into_iter().flat_map(|input| [128, 126, 128].map(|k| run(input, k))))
 }

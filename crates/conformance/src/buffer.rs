@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crossgemm_api::{DType, Layout, MatMut, MatRef, Matrix, Result, bf16, f16};
 
-use crate::case::Spacing;
+use crate::placement::Spacing;
 
 /// Guards are whole multiples of this many bytes, so that they leave alignment as it is.
 const ALIGNMENT: usize = 256;

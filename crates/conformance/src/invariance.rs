@@ -6,7 +6,8 @@ use crossgemm_api::backend::{Features, Memory};
 use crossgemm_api::{Activation, DType, Device, Precision, Value};
 
 use crate::behaviour::{Checked, combine};
-use crate::case::{Case, Residual, Route, Spacing, Types};
+use crate::case::{Case, Residual, Types};
+use crate::placement::{Route, Spacing};
 use crate::run::Miss;
 use crate::trial::Trial;
 

@@ -18,6 +18,7 @@ mod check;
 mod invariance;
 mod junit;
 mod outcome;
+mod placement;
 mod run;
 mod seeded;
 mod suite;

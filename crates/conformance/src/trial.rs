@@ -6,8 +6,9 @@ use std::sync::Arc;
 use crossgemm_api::{Device, DeviceMatrix, MatMut, MatRef, Product, Result, Stream, Weights};
 
 use crate::buffer::Buffer;
-use crate::case::{Case, Expected, Residual, Route, Values};
+use crate::case::{Case, Expected, Residual, Values};
 use crate::check;
+use crate::placement::Route;
 
 /// An input with its guards, and their copy on the device if it is resident.
 struct Input(Buffer, Option<DeviceMatrix>);

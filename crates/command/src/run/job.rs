@@ -1,82 +1,16 @@
 //! From the arguments to checked shapes and types. Only headers are read here.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use crossgemm_api::{Activation, DType, Precision};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
-use super::Panels;
 use super::blocks::Addend;
-use crate::flags::{self, Method};
-use crossgemm_api::{Activation, DType, Precision};
-
-pub const HELP: &str = "\
-An operand is x.npy or x.safetensors:NAME; the name may be left out if the file holds one tensor.
-Shapes follow numpy.matmul. The result is activation(alpha·A·B + beta·C + bias) + residual.";
+use super::{Formula, Panels};
+use crate::flags::Method;
 
 /// How to get what an integer product cannot do.
 pub(super) const USE_FLOATS: &str = "--dtype f32 or --dtype f64 computes in floating point instead";
-
-// What is computed, from which files.
-#[derive(clap::Args)]
-pub struct Formula {
-    /// The left operand
-    pub a: PathBuf,
-
-    /// The right operand
-    pub b: PathBuf,
-
-    /// Where the result goes: x.npy, x.safetensors or x.safetensors:NAME
-    #[arg(short, long, value_name = "FILE")]
-    pub output: PathBuf,
-
-    /// Swap the last two axes of A
-    #[arg(long)]
-    pub transpose_a: bool,
-
-    /// Swap the last two axes of B, as for a weight stored n×k
-    #[arg(long)]
-    pub transpose_b: bool,
-
-    /// Scale the product
-    #[arg(long, value_name = "X", default_value = "1", allow_hyphen_values = true)]
-    pub alpha: f64,
-
-    /// Scale the operand of --c
-    #[arg(long, value_name = "X", allow_hyphen_values = true)]
-    pub beta: Option<f64>,
-
-    /// Add this operand, which is broadcast to the result's shape; needs --beta
-    #[arg(long, value_name = "FILE", requires = "beta")]
-    pub c: Option<PathBuf>,
-
-    /// Add this vector to every row
-    #[arg(long, value_name = "FILE")]
-    pub bias: Option<PathBuf>,
-
-    /// Apply this function before the one rounding
-    #[arg(long, value_name = "NAME", default_value = "none", ignore_case = true)]
-    #[arg(value_parser = flags::activation())]
-    pub activation: Activation,
-
-    /// Multiply the activation of the first half of the columns by the second half, as in SwiGLU
-    #[arg(long, conflicts_with_all = ["beta", "c"])]
-    pub gated: bool,
-
-    /// Add this operand last, after the activation; it is broadcast to the result's shape
-    #[arg(long, value_name = "FILE")]
-    pub residual: Option<PathBuf>,
-
-    /// Convert A and B to f16, bf16, f32, f64 or i8; also confirms that a V2 .npy holds bf16
-    /// [default: the type that NumPy promotes them to]
-    #[arg(long, value_name = "T", value_parser = flags::dtype)]
-    pub dtype: Option<DType>,
-
-    /// The result's type, such as f32 from 16-bit inputs [default: the inputs' type; i32 for i8]
-    #[arg(long, value_name = "T", value_parser = flags::dtype)]
-    pub out_dtype: Option<DType>,
-}
 
 pub struct Job<'a> {
     pub formula: &'a Formula,
@@ -95,8 +29,8 @@ pub struct Job<'a> {
     pub output: Strided,
     /// If the product is gated, B stands for its first half here.
     pub matmul: Matmul,
-    /// Whether C, the bias or the residual has values that the device's epilogue would have to round first. The
-    /// device then gives only alpha·A·B, and the host does the rest.
+    /// Whether C, the bias or the residual has values that the device's epilogue would have to
+    /// round first. The device then gives only alpha·A·B, and the host does the rest.
     pub has_host_epilogue: bool,
 }
 

@@ -1,10 +1,12 @@
 //! A product of arrays in files: a [`Job`] is cut into [`Panels`], and each is multiplied by itself.
 
 mod blocks;
+mod formula;
 mod job;
 mod multiply;
 mod panels;
 
 pub use blocks::{Block, Elements};
-pub use job::{Formula, HELP, Job};
+pub use formula::{Formula, HELP};
+pub use job::Job;
 pub use panels::{Panel, Panels, Sides};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crossgemm_api::DType;
 
 use super::{BF16, F16, F32, F64, I8, MAIN};
-use crate::case::{Case, Data, Expected, Route, Spacing, Tier, Types, Values};
+use crate::case::{Case, Data, Expected, Tier, Types, Values};
+use crate::placement::{Route, Spacing};
 
 /// A function of the item, row and column.
 type Formula = Box<dyn Fn(usize, usize, usize) -> f64 + Send + Sync>;

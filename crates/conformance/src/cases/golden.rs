@@ -18,7 +18,8 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::TRANSPOSES;
 use crate::buffer::decode;
-use crate::case::{Case, Data, Expected, Route, Spacing, Types, Values};
+use crate::case::{Case, Data, Expected, Types, Values};
+use crate::placement::{Route, Spacing};
 
 /// Every golden file. One for another precision only needs adding here.
 const FILES: &[&[u8]] = &[

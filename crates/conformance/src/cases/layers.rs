@@ -4,7 +4,8 @@ use crossgemm_api::{Activation, DType, Precision};
 
 use super::sweeps::{ODD, VECTORS};
 use super::{MAIN, TRANSPOSES, USUAL};
-use crate::case::{Case, Residual, Route, Spacing, Types};
+use crate::case::{Case, Residual, Types};
+use crate::placement::{Route, Spacing};
 
 pub(super) fn add(cases: &mut Vec<Case>) {
     for types in USUAL.into_iter().filter(|types| !types.is_integer()) {

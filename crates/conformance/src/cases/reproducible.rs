@@ -7,7 +7,8 @@ use std::sync::Arc;
 use crossgemm_api::Precision;
 
 use super::{TRANSPOSES, golden};
-use crate::case::{Case, Data, Expected, Route, Spacing, Values};
+use crate::case::{Case, Data, Expected, Values};
+use crate::placement::{Route, Spacing};
 
 struct Enlarged {
     golden: Arc<dyn Values>,

@@ -3,7 +3,8 @@
 use crossgemm_api::{Activation, DType};
 
 use super::{MAIN, RARE, TRANSPOSES, USUAL};
-use crate::case::{Case, Route, Spacing, Types};
+use crate::case::{Case, Types};
+use crate::placement::{Route, Spacing};
 
 /// Ragged in every direction against any tile.
 pub(super) const ODD: [usize; 3] = [67, 131, 73];
