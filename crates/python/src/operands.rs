@@ -55,7 +55,7 @@ pub(crate) struct Operands<'py> {
 }
 
 impl<'py> Operands<'py> {
-    /// Holds the arrays as they are, or says that something about the call needs the adapter.
+    /// Holds the arrays as they are, and tells whether all of them are plain.
     #[inline]
     pub fn hold_plain(&mut self, library: &Library<'py>, given: &Given<'_, 'py>) -> bool {
         self.dtype = given.out_dtype;
@@ -63,30 +63,37 @@ impl<'py> Operands<'py> {
         let hold = |slot, array: Option<_>, is_output| {
             array.is_none_or(|it| library.hold_plain(slot, it, is_output))
         };
-        let are_held = !library.is_watched()
+        !library.is_watched()
             && inputs
                 .iter_mut()
                 .zip(given_inputs)
                 .all(|(slot, (_, array))| hold(slot, array, false))
-            && hold(out, given.out, true);
-        let [a, b] = [0, 1].map(|index| Some(self.slots[index].as_ref()?.array.dtype));
-        are_held && a != Some(DType::I32) && (b.is_none() || a == b)
+            && hold(out, given.out, true)
     }
 
-    /// Holds what the adapter makes of the arrays.
+    /// Whether a and b are held, and cannot be multiplied in the types that they have.
+    #[inline]
+    pub fn need_promotion(&self) -> bool {
+        let [Some(a), Some(b), ..] = &self.slots else { return false };
+        a.array.dtype != b.array.dtype || a.array.dtype == DType::I32
+    }
+
+    /// Holds what the adapter makes of the arrays. Those that `are_plain` it only promotes.
     #[cold]
     pub fn hold_prepared(
         &mut self,
         library: &Library<'py>,
         given: &Given<'_, 'py>,
+        are_plain: bool,
         reproducible: bool,
     ) -> PyResult<()> {
         let (py, roles) = (given.a.py(), given.by_role());
         let arrays =
             roles.iter().filter_map(|&(role, array)| Some((role, array?))).into_py_dict(py)?;
         let arguments = (arrays, given.out_dtype.map(DType::name), reproducible);
+        let method = if are_plain { intern!(py, "promote") } else { intern!(py, "prepare") };
         let (arrays, dtype, rounded): (Object, Option<String>, Option<String>) =
-            library.ask(intern!(py, "prepare"), arguments)?.extract()?;
+            library.ask(method, arguments)?.extract()?;
         let parse = |name: Option<String>| name.map(|it| it.parse()).transpose().map_err(exception);
         (self.dtype, self.rounded) = (parse(dtype)?, parse(rounded)?);
         let mut present =

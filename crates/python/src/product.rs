@@ -14,8 +14,9 @@ use crate::operands::{Given, Operands, Right};
 pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResult<Object<'py>> {
     let (library, mut operands) = (Library::of(given.a)?, Operands::default());
     let are_plain = operands.hold_plain(&library, given);
-    if !are_plain {
-        operands.hold_prepared(&library, given, options.precision == Precision::Reproducible)?;
+    if !are_plain || operands.need_promotion() {
+        let reproducible = options.precision == Precision::Reproducible;
+        operands.hold_prepared(&library, given, are_plain, reproducible)?;
     }
     let [Some(a), b, bias, residual, c] = &mut operands.slots else { unreachable!("a is held") };
     let (weight, mut packed) = (|w| transposed(&a.array, w, options.gated), None);

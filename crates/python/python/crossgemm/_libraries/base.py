@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +70,9 @@ class Library(ABC):
 
     def promote(self, arrays: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
         """Brings both inputs to one type that holds the elements of both."""
-        a, b = (arrays[role] for role in inputs(arrays))
-        mixed = {a.dtype.name, b.dtype.name} == {"float16", "bfloat16"}
-        common = multipliable(np.dtype("f4") if mixed else np.result_type(a, b), a, b)
-        arrays |= {role: self.convert(arrays[role], common) for role in inputs(arrays)}
+        a, b = inputs(arrays)
+        common = common_type(arrays[a].dtype, arrays[b].dtype)
+        arrays[a], arrays[b] = self.convert(arrays[a], common), self.convert(arrays[b], common)
         return Prepared(arrays, dtype)
 
     def export(self, array: Any) -> object:
@@ -130,12 +130,19 @@ def owner(kind: type) -> str:
     return "numpy"
 
 
+@cache
+def common_type(a: Any, b: Any) -> str:
+    """The type to multiply two of NumPy's types in. It is cached, as NumPy is slow to name one."""
+    mixed = {a.name, b.name} == {"float16", "bfloat16"}
+    return multipliable(np.dtype("f4") if mixed else np.result_type(a, b), a, b)
+
+
 def multipliable(common: Any, a: Any, b: Any) -> str:
-    """crossgemm's name for the type that `a` and `b` have in `common`."""
+    """crossgemm's name for what the types `a` and `b` have in `common`."""
     name = short_name(common)
     if name is None or name == "i32":
         raise TypeError(
-            f"cannot multiply {a.dtype} by {b.dtype}; convert them to float16, bfloat16, "
+            f"cannot multiply {a} by {b}; convert them to float16, bfloat16, "
             "float32, float64 or int8"
         )
     return name

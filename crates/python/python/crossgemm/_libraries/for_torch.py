@@ -1,5 +1,6 @@
 """PyTorch's tensors. `src/torch.rs` recognises those that pass every check here unchanged."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -66,15 +67,16 @@ class PyTorch(Library):
 
     def promote(self, arrays: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
         """The result has PyTorch's type, but an integer that it cannot hold is multiplied wider."""
-        (a, b), out = (arrays[role] for role in inputs(arrays)), arrays.get("out")
-        common = multipliable(torch.promote_types(a.dtype, b.dtype), a, b)
+        (left, right), out = inputs(arrays), arrays.get("out")
+        a, b = arrays[left], arrays[right]
+        common = common_type(a.dtype, b.dtype)
         exact, integer = common, b if a.is_floating_point() else a
         if common in NARROW and not integer.is_floating_point() and integer.element_size() > 1:
             exact = "f32" if integer.element_size() == 2 else "f64"
             # Reproducible bits depend on the inputs' type, so it stays wherever it loses nothing.
             if reproducible and torch.equal(integer.to(TYPES[common]).double(), integer.double()):
                 exact = common
-        arrays |= {role: arrays[role].to(TYPES[exact]) for role in inputs(arrays)}
+        arrays[left], arrays[right] = a.to(dtype=TYPES[exact]), b.to(dtype=TYPES[exact])
         if exact == common:
             return Prepared(arrays, dtype)
 
@@ -116,6 +118,11 @@ class PyTorch(Library):
 
     def to_host(self, array: Any) -> Any:
         return array.detach().cpu()
+
+
+@cache
+def common_type(a: torch.dtype, b: torch.dtype) -> str:
+    return multipliable(torch.promote_types(a, b), a, b)
 
 
 def active_tracer() -> str | None:
