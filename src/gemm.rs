@@ -118,13 +118,18 @@ impl Gemm {
         if let Some(outcome) = self.device_for_tiny().and_then(|it| crate::tiny::run(it, product)) {
             return outcome;
         }
-        // The spec is borrowed where it is: moving one takes as long as making it.
-        float_mode::with_default(|| match (self.target, &product.spec()) {
-            (_, Err(error)) => Err(error.clone()),
-            // SAFETY: the spec is this product's own.
-            (Target::Device(device), Ok(spec)) => unsafe { device.launch(product, spec) },
-            // SAFETY: as above.
-            (Target::Auto(registry), Ok(spec)) => unsafe { registry.launch(product, spec) },
+        self.launch(product)
+    }
+
+    /// Not inlined, so that the tiny door has the registers to itself.
+    #[inline(never)]
+    fn launch(&self, product: &mut Product) -> Result<Report> {
+        // SAFETY: the spec is this product's own, and the product is borrowed exclusively.
+        product.with_spec(|spec| unsafe {
+            match self.target {
+                Target::Device(device) => device.launch(product, spec),
+                Target::Auto(registry) => registry.launch(product, spec),
+            }
         })
     }
 

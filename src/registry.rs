@@ -143,11 +143,11 @@ impl Registry {
     /// # Safety
     ///
     /// As for [`Device::launch`].
-    #[inline(never)]
-    pub(crate) unsafe fn launch(&self, product: &mut Product, spec: &Spec) -> Result<Report> {
+    #[inline]
+    pub(crate) unsafe fn launch(&self, product: &Product, spec: &Spec) -> Result<Report> {
         let required = self.required(product.device())?;
         // SAFETY: the caller's promise.
-        let mut launch = |device: Device| unsafe { device.launch(product, spec) };
+        let launch = |device: Device| unsafe { device.launch(product, spec) };
         match required {
             Some(device) => launch(device),
             None => self.chooser.run(spec, launch),

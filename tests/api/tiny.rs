@@ -1,7 +1,7 @@
 //! Tiny products take a way of their own through `Gemm`, which must change nothing but their time.
 
-use crossgemm::ErrorKind::InvalidInput;
-use crossgemm::{Activation, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product};
+use crossgemm::ErrorKind::{InvalidInput, Overlap};
+use crossgemm::{Activation, DType, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product};
 
 #[test]
 fn they_give_the_bits_that_the_device_does() {
@@ -42,10 +42,60 @@ fn they_give_the_bits_that_the_device_does() {
 }
 
 #[test]
+fn so_do_batches_and_biases() {
+    let device = Gemm::on("cpu").unwrap().device().unwrap();
+    let values: Vec<f32> = (0..999).map(|i| (i as f32).sin()).collect();
+    let bias = MatRef::at_offset(&values, 50, Layout::strided(1, 7, 0, -3)).unwrap();
+    for batches in [[1, 1, 1], [3, 3, 3], [1, 3, 3], [3, 1, 3], [0, 0, 0]] {
+        for (stride, has_bias) in [(40, false), (40, true), (0, true), (-40, true)] {
+            let input = |layout: Layout, batch| {
+                MatRef::at_offset(&values, 99, layout.batched(batch, stride)).unwrap()
+            };
+            let a = input(Layout::row_major(5, 4), batches[0]);
+            let b = input(Layout::col_major(4, 7), batches[1]);
+            let [through_gemm, through_device] = [true, false].map(|through_gemm| {
+                let (mut c, layout) = (values.clone(), Layout::row_major(5, 7).stacked(batches[2]));
+                let product = Product::new(a, b, MatMut::new(&mut c, layout).unwrap()).beta(0.5);
+                let product = if has_bias { product.bias(bias) } else { product };
+                let report = match through_gemm {
+                    true => Gemm::from(device).execute(product),
+                    false => device.execute(product),
+                };
+                (report.unwrap().kernel(), c)
+            });
+            assert!(through_gemm == through_device, "{batches:?}, {stride}, {has_bias}");
+        }
+    }
+}
+
+#[test]
+fn a_bias_or_a_later_item_may_not_overlap_the_output() {
+    let (mut memory, layout) = ([0f32; 28], Layout::row_major(2, 2).stacked(2));
+    let start = memory.as_mut_ptr();
+    let at = |offset| start.wrapping_add(offset).cast();
+    for (a_offset, bias_offset) in [(0, 26), (14, 0)] {
+        // SAFETY: every view is within `memory`, and the product is refused before it writes.
+        let product = unsafe {
+            let input = |offset, layout| MatRef::from_raw(at(offset), DType::F32, layout, None);
+            let c = MatMut::from_raw(at(20), DType::F32, layout, None).unwrap();
+            Product::new(input(a_offset, layout).unwrap(), input(0, layout).unwrap(), c)
+                .bias(input(bias_offset, Layout::row_major(1, 2)).unwrap())
+        };
+        assert_eq!(Gemm::auto().execute(product).unwrap_err().kind(), Overlap);
+    }
+}
+
+#[test]
 fn they_are_refused_as_any_other() {
     let zeros = |rows, cols| Matrix::<f32>::zeros(rows, cols).unwrap();
     let (gemm, square) = (Gemm::auto(), zeros(4, 4));
+    let batch = |items| Matrix::<f32>::batch_zeros(items, 4, 4).unwrap();
+    let wide_bias = Matrix::<f64>::zeros(1, 4).unwrap();
     let refusals = [
+        gemm.execute(Product::new(&batch(2), &batch(3), &mut batch(3))),
+        gemm.execute(Product::new(&batch(2), &batch(2), &mut zeros(4, 4))),
+        gemm.execute(Product::new(&square, &square, &mut zeros(4, 4)).bias(&zeros(1, 3))),
+        gemm.execute(Product::new(&square, &square, &mut zeros(4, 4)).bias(&wide_bias)),
         gemm.execute(Product::new(&square, &zeros(5, 4), &mut zeros(4, 4))),
         gemm.execute(Product::new(&square, &square, &mut zeros(3, 4))),
         gemm.execute(Product::new(&square, &square, &mut zeros(4, 3))),

@@ -169,6 +169,7 @@ impl CpuEngine {
         }
     }
 
+    #[inline(always)]
     fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static KernelSet)> {
         self.find(spec).ok_or_else(|| no_kernel(&self.supported, spec.kernel(), inputs(spec)))
     }

@@ -5,7 +5,7 @@ use crossgemm_api::{Error, Result};
 
 use crate::kernel_set::{KernelSet, Output};
 use crate::kernels::activation;
-use crate::kernels::epilogue::Epilogue;
+use crate::kernels::epilogue::{Epilogue, Term};
 use crate::strided::Strided;
 
 /// Bytes from one item of a batch to the next, along the outer axis and the inner one.
@@ -51,6 +51,15 @@ pub fn locate(operand: Operand, size: usize) -> (Strided, Steps) {
     )
 }
 
+/// Something to add to C. One row, as a bias is, serves every row of C.
+#[inline(always)]
+fn term(set: &KernelSet, operand: Option<Operand>) -> Result<Option<Term>> {
+    let Some(operand) = operand else { return Ok(None) };
+    let matrix = locate(operand, set.output(operand.dtype())?.size).0;
+    let row = if operand.layout().rows() == 1 { 0 } else { matrix.row };
+    Ok(Some((operand.dtype(), Strided { row, ..matrix })))
+}
+
 impl Job {
     /// Declines an operand, a type or an activation that the kernels of `set` would not honour.
     #[inline(always)]
@@ -61,21 +70,19 @@ impl Job {
         let (c, c_steps) = locate(spec.c(), output.size);
         let (alpha, beta, activation) =
             (spec.alpha(), spec.beta(), activation::known(spec.activation())?);
-        let mut epilogue = Epilogue { alpha, beta, activation, ..Epilogue::COPY };
-        let (mut residual_steps, mut up) = ([0; 2], None);
-        for &role in Role::ALL {
-            let Some(operand) = spec.operand(role) else { continue };
-            let (matrix, steps) = locate(operand, operand.dtype().size());
-            let term = |matrix| set.output(operand.dtype()).map(|it| Some((it.dtype, matrix)));
-            match role {
-                Role::A | Role::B | Role::C => {}
-                Role::Bias => epilogue.bias = term(Strided { row: 0, ..matrix })?,
-                Role::UpBias => epilogue.up_bias = term(Strided { row: 0, ..matrix })?,
-                Role::Residual => (epilogue.residual, residual_steps) = (term(matrix)?, steps),
-                Role::Up => up = Some([a.origin, matrix.origin]),
-                _ => return Err(Error::unsupported(format!("no kernel takes a {role:?}"))),
-            }
+        let later_roles = &Role::ALL[Role::UpBias as usize + 1..];
+        if let Some(role) = later_roles.iter().find(|&&role| spec.operand(role).is_some()) {
+            return Err(Error::unsupported(format!("no kernel takes a {role:?}")));
         }
+        let epilogue = Epilogue {
+            alpha,
+            beta,
+            activation,
+            bias: term(set, spec.bias())?,
+            up: None,
+            up_bias: term(set, spec.up_bias())?,
+            residual: term(set, spec.residual())?,
+        };
         Ok(Self {
             batch: spec.outer_batch().saturating_mul(spec.batch()),
             inner_batch: spec.batch(),
@@ -86,8 +93,8 @@ impl Job {
             b,
             c,
             steps: [a_steps, b_steps, c_steps],
-            residual_steps,
-            up,
+            residual_steps: spec.residual().map_or([0; 2], |it| locate(it, it.dtype().size()).1),
+            up: spec.up().map(|up| [a.origin, up.ptr()]),
             batch_invariant: spec.batch_invariant(),
             b_panel: None,
             output,

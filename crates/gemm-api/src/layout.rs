@@ -146,7 +146,7 @@ impl Layout {
         let [outer, batch] = [0, 1]
             .map(|axis| if self.shape[axis] == 1 { right.shape[axis] } else { self.shape[axis] });
         let product = Self::dense([outer, batch, self.rows(), right.cols()]);
-        crate::validate::shapes(self, right, product).map(|()| product)
+        crate::validate::shapes(&self, &right, &product).map(|()| product)
     }
 
     /// Dense row-major matrices, one after another.

@@ -69,8 +69,9 @@ impl<'a> Product<'a> {
 
     /// Adds a vector of n elements, 1×n or n×1, to every row.
     pub fn bias<T: 'a>(mut self, bias: impl Into<MatRef<'a, T>>) -> Self {
-        let (bias, column) = (bias.into(), [1, 1, self.b.layout.cols(), 1]);
-        self.bias = Some(if bias.layout().shape == column { bias.t().0 } else { bias.0 });
+        let bias = bias.into();
+        let is_column = matches!(bias.0.layout.shape, [1, 1, n, 1] if n == self.b.layout.cols());
+        self.bias = Some(if is_column { bias.t().0 } else { bias.0 });
         self
     }
 
@@ -150,7 +151,14 @@ impl<'a> Product<'a> {
 
     /// Checks the product and describes it for planners and estimates.
     pub fn spec(&self) -> Result<Spec<'a>> {
-        validate::product(self)
+        validate::product(self, |spec| Ok(*spec))
+    }
+
+    /// Checks the product, and calls `launch` with its spec in the default floating-point mode.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn with_spec<T>(&self, launch: impl FnOnce(&Spec<'a>) -> Result<T>) -> Result<T> {
+        crate::float_mode::with_default(|| validate::product(self, launch))
     }
 
     /// Checks a product of host operands and makes it a problem that can be handed straight to an

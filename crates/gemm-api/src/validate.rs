@@ -10,39 +10,68 @@ use crate::{Activation, DType, Error, ErrorKind, Layout, Product, Result};
 /// The deepest int8 product whose sum cannot leave an i32: 2¹⁴·k < 2³¹.
 const MAX_INT8_K: usize = (1 << 17) - 1;
 
+/// Checks a product and lends its spec to `body`: moving a spec takes as long as making it.
 #[inline(always)]
-pub(crate) fn product<'a>(product: &Product<'a>) -> Result<Spec<'a>> {
-    let Product { a, b, c, .. } = product;
-    let (left, mut right, output) = (operand(a)?, operand(b)?, operand(c)?);
-    let up = if product.gated { Some(second_half(&mut right, Role::B, c.layout)?) } else { None };
-    operands(&left, &right, &output)?;
-    let mut spec = options(Spec::unchecked(left, right, output), product)
+pub(crate) fn product<'a, T>(
+    product: &Product<'a>,
+    body: impl FnOnce(&Spec<'a>) -> Result<T>,
+) -> Result<T> {
+    let mut spec = options(product, product.c.layout.shape)
+        .with_scalars(product.alpha, product.beta)
         .with_batch_invariant(product.batch_invariant)
         .with_kernel(product.kernel)
         .with_stream(product.stream.map_or(0, |stream| stream.raw()));
-    let mut up_bias = None;
+    set_operands(&mut spec, product)?;
+    body(&spec)
+}
+
+/// The spec of a product with an output of `extent`, as yet without operands and scalars, and with
+/// only those options that a tiny one can have.
+#[inline(always)]
+fn options<'a>(product: &Product<'a>, extent: [usize; 4]) -> Spec<'a> {
+    Spec::without_operands(extent, product.a.layout.cols())
+        .with_activation(product.activation)
+        .with_precision(product.precision.unwrap_or_default())
+        .with_threads(product.threads.unwrap_or(0))
+}
+
+fn set_operands(spec: &mut Spec, product: &Product) -> Result<()> {
+    let Product { a, b, c, .. } = product;
+    spec.set(Role::A, operand(a)?);
+    spec.set(Role::B, operand(b)?);
+    spec.set(Role::C, operand(c)?);
+    let (mut up, mut up_bias) = (None, None);
+    if product.gated {
+        let [gate, second] = halves(b, Role::B, &c.layout)?;
+        shapes(&a.layout, &gate.layout, &c.layout)?;
+        spec.set(Role::B, gate);
+        up = Some(second);
+    } else {
+        shapes(&a.layout, &b.layout, &c.layout)?;
+    }
+    types(spec)?;
     if let Some(view) = &product.bias {
-        let mut vector = operand(view)?;
         if product.gated {
-            up_bias = Some(second_half(&mut vector, Role::Bias, c.layout)?);
+            let [gate, second] = halves(view, Role::Bias, &c.layout)?;
+            (*spec, up_bias) = (spec.with_bias(gate)?, Some(second));
+        } else {
+            set_bias(spec, operand(view)?)?;
         }
-        bias(vector, &spec)?;
-        spec.set(Role::Bias, vector);
     }
     if let Some(up) = up {
-        spec = spec.with_up(up, up_bias)?;
+        *spec = spec.with_up(up, up_bias)?;
     }
     if let Some(view) = &product.residual {
-        spec = spec.with_residual(operand(view)?)?;
+        set_residual(spec, operand(view)?)?;
     }
     if c.dtype == DType::I32 {
         integer_options(spec.k(), [product.alpha, product.beta], product.activation)?;
     }
     // Only a raw view can share memory with another.
     if product.views().any(|(_, view)| view.raw) {
-        apart(product, &spec)?;
+        apart(product, spec)?;
     }
-    Ok(spec)
+    Ok(())
 }
 
 /// Refuses an input that may share memory with the output.
@@ -58,9 +87,9 @@ fn apart(product: &Product, spec: &Spec) -> Result<()> {
     Ok(())
 }
 
-/// Leaves the gate's columns in `whole`, a gated product's B or bias, and returns those of up.
-fn second_half(whole: &mut Operand, role: Role, c: Layout) -> Result<Operand> {
-    let (layout, n) = (whole.layout, c.cols());
+/// The gate's columns of a gated product's B or bias, and those of up.
+fn halves(view: &View, role: Role, c: &Layout) -> Result<[Operand; 2]> {
+    let (mut gate, layout, n) = (operand(view)?, view.layout, c.cols());
     let is_vector = layout.shape[..3] == [1; 3];
     if n.checked_mul(2) != Some(layout.cols()) || (role == Role::Bias && !is_vector) {
         return Err(Error::invalid(format!(
@@ -68,10 +97,10 @@ fn second_half(whole: &mut Operand, role: Role, c: Layout) -> Result<Operand> {
             role.row().name
         )));
     }
-    whole.layout.shape[3] = n;
-    let step = layout.col_stride().wrapping_mul(whole.dtype.size() as isize);
-    let bytes = if whole.memory == Memory::Packed { 0 } else { step.wrapping_mul(n as isize) };
-    Ok(whole.at(whole.first.wrapping_offset(bytes), whole.memory))
+    gate.layout.shape[3] = n;
+    let step = layout.col_stride().wrapping_mul(gate.dtype.size() as isize);
+    let bytes = if gate.memory == Memory::Packed { 0 } else { step.wrapping_mul(n as isize) };
+    Ok([gate, gate.at(gate.first.wrapping_offset(bytes), gate.memory)])
 }
 
 /// The spec of a product that these few comparisons prove valid, and that every back end may be
@@ -84,12 +113,12 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
         a,
         b,
         c,
-        bias: None,
+        bias,
         residual: None,
         gated: false,
         batch_invariant: false,
         alpha,
-        beta: _,
+        beta,
         activation: Activation::None | Activation::Relu | Activation::Gelu | Activation::Silu,
         precision: _,
         threads: _,
@@ -99,40 +128,50 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     else {
         return None;
     };
-    let (m, n, k) = (a.layout.rows(), b.layout.cols(), a.layout.cols());
-    let fits = |view: &View, rows: usize, cols: usize| {
-        let [outer, batch, its_rows, its_cols] = view.layout.shape;
-        let differs = (outer ^ 1) | (batch ^ 1) | (its_rows ^ rows) | (its_cols ^ cols);
+    let ([_, batch, m, n], k) = (c.layout.shape, a.layout.cols());
+    let sides = m.wrapping_sub(1) | n.wrapping_sub(1) | k.wrapping_sub(1);
+    let work = || [m, n, k].map(|side| side.max(8) as u64).iter().product::<u64>() * batch as u64;
+    // A batch that shares an input is better folded.
+    let unshared = || batch == 1 || (a.layout.batch_stride() != 0 && b.layout.batch_stride() != 0);
+    let small = (batch == 1 && sides < 64)
+        || (sides | batch.wrapping_sub(1) < 4096 && work() <= 1 << 18 && unshared());
+    let float = matches!(a.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+    if !small || !float || *alpha == 0.0 {
+        return None;
+    }
+    let fits = |view: &View, batch: usize, rows: usize, cols: usize| {
+        let [outer, items, its_rows, its_cols] = view.layout.shape;
+        let differs = (outer ^ 1) | (items ^ batch) | (its_rows ^ rows) | (its_cols ^ cols);
         differs == 0 && view.dtype == a.dtype && matches!(view.place, Place::Host)
     };
-    let sides = m.wrapping_sub(1) | n.wrapping_sub(1) | k.wrapping_sub(1);
-    let work = || [m, n, k].map(|side| side.max(8) as u64).iter().product::<u64>();
-    let small = sides < 64 || (sides < 4096 && work() <= 1 << 18);
-    let float = matches!(a.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-    if !(small && float && *alpha != 0.0 && fits(a, m, k) && fits(b, k, n) && fits(c, m, n)) {
+    if !(fits(a, batch, m, k) && fits(b, batch, k, n) && fits(c, batch, m, n)) {
         return None;
     }
-    let misaligned = || (a.first.addr() | b.first.addr()) & (a.dtype.size() - 1) != 0;
-    if (a.raw || b.raw || c.raw) && (misaligned() || collide(a, c) || collide(b, c)) {
+    let is_unfit =
+        |input: &View| input.first.addr() & (a.dtype.size() - 1) != 0 || collide(input, c);
+    if (a.raw || b.raw || c.raw) && (is_unfit(a) || is_unfit(b)) {
         return None;
     }
-    let operand = |view: &View, rows, cols| {
-        let layout =
-            Layout::strided(rows, cols, view.layout.row_stride(), view.layout.col_stride());
+    let operand = |view: &View, batch, rows, cols| {
+        let layout = Layout { shape: [1, batch, rows, cols], strides: view.layout.strides };
         Operand::new(a.dtype, layout).at(view.first, Memory::Host)
     };
-    Some(options(Spec::unchecked(operand(a, m, k), operand(b, k, n), operand(c, m, n)), product))
+    let mut spec = options(product, [1, batch, m, n]);
+    // Neither alpha nor k is 0, which is all that `with_scalars` would look for.
+    (spec.0.alpha, spec.0.beta) = (*alpha, *beta);
+    spec.set(Role::A, operand(a, batch, m, k));
+    spec.set(Role::B, operand(b, batch, k, n));
+    spec.set(Role::C, operand(c, batch, m, n));
+    if let Some(bias) = bias {
+        if !fits(bias, 1, 1, n) || ((bias.raw || c.raw) && is_unfit(bias)) {
+            return None;
+        }
+        spec.set(Role::Bias, operand(bias, 1, 1, n));
+    }
+    Some(spec)
 }
 
 #[inline(always)]
-fn options<'a>(spec: Spec<'a>, product: &Product<'a>) -> Spec<'a> {
-    spec.with_scalars(product.alpha, product.beta)
-        .with_activation(product.activation)
-        .with_precision(product.precision.unwrap_or_default())
-        .with_threads(product.threads.unwrap_or(0))
-}
-
-#[inline]
 fn operand(view: &View) -> Result<Operand> {
     let memory = match view.place {
         Place::Host | Place::HostResident(_) => Memory::Host,
@@ -144,10 +183,10 @@ fn operand(view: &View) -> Result<Operand> {
     Ok(Operand::new(view.dtype, view.layout).at(view.first, memory))
 }
 
-/// Checks that the operands' shapes, types and places fit together.
+/// Checks that the types and places of A, B and C fit together.
 #[inline(always)]
-pub(crate) fn operands(a: &Operand, b: &Operand, c: &Operand) -> Result<()> {
-    shapes(a.layout(), b.layout(), c.layout())?;
+pub(crate) fn types(spec: &Spec) -> Result<()> {
+    let (a, b, c) = (spec.a(), spec.b(), spec.c());
     if Signature::find(a.dtype, b.dtype, c.dtype).is_none() {
         return Err(type_error(a.dtype, b.dtype, c.dtype));
     }
@@ -157,20 +196,20 @@ pub(crate) fn operands(a: &Operand, b: &Operand, c: &Operand) -> Result<()> {
     Ok(())
 }
 
-#[inline]
-pub(crate) fn shapes(a: Layout, b: Layout, c: Layout) -> Result<()> {
+#[inline(always)]
+pub(crate) fn shapes(a: &Layout, b: &Layout, c: &Layout) -> Result<()> {
     let fits = a.cols() == b.rows() && (a.rows(), b.cols()) == (c.rows(), c.cols());
     if fits && broadcasts(a, c) && broadcasts(b, c) { Ok(()) } else { Err(shape_error(a, b, c)) }
 }
 
 /// Whether each batch axis of `input` is that of `output`, or has a length of 1.
 #[inline]
-fn broadcasts(input: Layout, output: Layout) -> bool {
+fn broadcasts(input: &Layout, output: &Layout) -> bool {
     [0, 1].into_iter().all(|axis| input.shape[axis] == 1 || input.shape[axis] == output.shape[axis])
 }
 
 #[cold]
-fn shape_error(a: Layout, b: Layout, c: Layout) -> Error {
+fn shape_error(a: &Layout, b: &Layout, c: &Layout) -> Error {
     let (k, other_k) = (a.cols(), b.rows());
     let differ =
         |axis: usize| a.shape[axis] != b.shape[axis] && a.shape[axis] != 1 && b.shape[axis] != 1;
@@ -197,30 +236,33 @@ fn type_error(a: DType, b: DType, c: DType) -> Error {
     })
 }
 
-/// Checks a bias against the output that it is added to.
-pub(crate) fn bias(bias: Operand, spec: &Spec) -> Result<()> {
-    let (layout, n) = (bias.layout(), spec.n());
-    if layout.shape != [1, 1, 1, n] {
+/// Gives `spec` a bias, if it fits the output.
+#[inline(always)]
+pub(crate) fn set_bias(spec: &mut Spec, bias: Operand) -> Result<()> {
+    if !matches!(bias.layout.shape, [1, 1, 1, n] if n == spec.n()) {
+        let (layout, n) = (bias.layout, spec.n());
         return Err(Error::invalid(format!(
             "the bias is {layout}, but the output has {n} columns; it must be a vector of {n}"
         )));
     }
-    addend("bias", bias, spec)
+    spec.set(Role::Bias, bias);
+    addend("bias", bias.dtype, bias.memory, spec)
 }
 
-/// Checks a residual against the output that it is added to.
-pub(crate) fn residual(residual: Operand, spec: &Spec) -> Result<()> {
+/// Gives `spec` a residual, if it fits the output.
+pub(crate) fn set_residual(spec: &mut Spec, residual: Operand) -> Result<()> {
     let (layout, c) = (residual.layout, spec.c().layout);
     // A spec keeps no trace of which batch axis is empty.
-    if layout.shape[2..] != c.shape[2..] || !(broadcasts(layout, c) || c.batch() == 0) {
+    if layout.shape[2..] != c.shape[2..] || !(broadcasts(&layout, &c) || c.batch() == 0) {
         return Err(Error::invalid(format!("the residual is {layout}, but the output is {c}")));
     }
-    addend("residual", residual, spec)
+    spec.set(Role::Residual, residual);
+    addend("residual", residual.dtype, residual.memory, spec)
 }
 
 /// Checks the type and place of something that is added to the product.
-fn addend(name: &str, addend: Operand, spec: &Spec) -> Result<()> {
-    let (dtype, c) = (addend.dtype, spec.c().dtype);
+fn addend(name: &str, dtype: DType, memory: Memory, spec: &Spec) -> Result<()> {
+    let c = spec.c().dtype;
     if c == DType::I32 {
         return Err(Error::invalid(format!("an i8 product takes no {name}")));
     }
@@ -228,7 +270,7 @@ fn addend(name: &str, addend: Operand, spec: &Spec) -> Result<()> {
     if !signature.is_some_and(|signature| signature.outputs.contains(&dtype)) {
         return Err(Error::invalid(format!("cannot add a {name} of {dtype} to an output of {c}")));
     }
-    if addend.memory == Memory::Packed {
+    if memory == Memory::Packed {
         return Err(Error::invalid("weights can only be the right operand, B"));
     }
     Ok(())

@@ -6,8 +6,10 @@ use std::ops::Range;
 use crate::front::Usage;
 use crate::{DType, Device, Dynamic, Element, Error, ErrorKind, Layout, Result};
 
-/// Where a view's elements are.
+/// Where a view's elements are. The `repr` puts every variant's device in one place, so that
+/// reading it takes no jump.
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 pub(crate) enum Place<'a> {
     Host,
     /// Host memory that a device without memory of its own keeps as a resident matrix.

@@ -19,18 +19,20 @@ use crate::{plan, scratch};
 /// and tells whether it was.
 #[inline(always)]
 pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
-    let (a, b, c) = (problem.a(), problem.b(), problem.c());
-    let (m, n, k) = (problem.m(), problem.n(), problem.k());
-    let on_host = |operand: Operand| operand.memory() == Memory::Host;
-    let dense = |operand: Operand| operand.layout().col_stride() == 1 && on_host(operand);
     let plain = problem.batch() == 1
         && problem.outer_batch() == 1
         && !problem.batch_invariant()
         && problem.operand_count() == 3
         && problem.activation() == Activation::None;
+    if !plain {
+        return false;
+    }
+    let (a, b, c) = (problem.a(), problem.b(), problem.c());
+    let (m, n, k) = (problem.m(), problem.n(), problem.k());
+    let on_host = |operand: Operand| operand.memory() == Memory::Host;
+    let dense = |operand: Operand| operand.layout().col_stride() == 1 && on_host(operand);
     if !(needs_no_plan(set, m, n, k, dense(b))
         && set.direct
-        && plain
         && dense(a)
         && on_host(b)
         && dense(c)

@@ -68,12 +68,11 @@ impl Spec<'_> {
         };
         needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
         needs.set(Features::BATCH_INVARIANT, self.batch_invariant());
-        // Over a constant list, the loop is unrolled and decodes only what it uses.
+        needs.set(Features::UNALIGNED, self.has_misaligned());
+        // Only a loop this short is unrolled.
         for &role in Role::ALL {
-            let Some(operand) = self.operand(role) else { continue };
-            needs |= role.row().feature;
-            if operand.is_misaligned() {
-                needs |= Features::UNALIGNED;
+            if self.has(role) {
+                needs |= role.row().feature;
             }
         }
         needs

@@ -40,22 +40,23 @@ impl<'a> Spec<'a> {
     /// C = A·B, if the shapes and types fit.
     #[inline(always)]
     pub fn from_operands(a: Operand, b: Operand, c: Operand) -> Result<Self> {
-        validate::operands(&a, &b, &c)?;
-        Ok(Self::unchecked(a, b, c))
+        validate::shapes(&a.layout, &b.layout, &c.layout)?;
+        let mut spec = Self::without_operands(c.layout.shape, a.layout.cols());
+        spec.set(Role::A, a);
+        spec.set(Role::B, b);
+        spec.set(Role::C, c);
+        validate::types(&spec).map(|()| spec)
     }
 
-    /// C = A·B, for operands that are known to fit.
+    /// C = A·B for an output of `extent`. The caller sets A, B and C.
     #[inline(always)]
-    pub(crate) fn unchecked(a: Operand, b: Operand, c: Operand) -> Self {
-        let (size, k) = (size_of::<abi::Problem>() as u64, a.layout.cols() as u64);
+    pub(crate) fn without_operands(extent: [usize; 4], k: usize) -> Self {
+        let (size, k) = (size_of::<abi::Problem>() as u64, k as u64);
         let alpha = if k == 0 { 0.0 } else { 1.0 };
         // SAFETY: zeros are null pointers and absent options.
         let raw = abi::Problem { size, k, alpha, ..unsafe { std::mem::zeroed() } };
         let mut spec = Self(raw, PhantomData);
-        spec.set_extent(c.layout.shape);
-        spec.set(Role::A, a);
-        spec.set(Role::B, b);
-        spec.set(Role::C, c);
+        spec.set_extent(extent);
         spec
     }
 
@@ -127,15 +128,13 @@ impl<'a> Spec<'a> {
 
     /// Adds a 1×n bias.
     #[inline(always)]
-    pub fn with_bias(self, bias: Operand) -> Result<Self> {
-        validate::bias(bias, &self)?;
-        Ok(self.with_operand(Role::Bias, bias))
+    pub fn with_bias(mut self, bias: Operand) -> Result<Self> {
+        validate::set_bias(&mut self, bias).map(|()| self)
     }
 
     /// Adds an m×n residual.
-    pub fn with_residual(self, residual: Operand) -> Result<Self> {
-        validate::residual(residual, &self)?;
-        Ok(self.with_operand(Role::Residual, residual))
+    pub fn with_residual(mut self, residual: Operand) -> Result<Self> {
+        validate::set_residual(&mut self, residual).map(|()| self)
     }
 
     /// Makes the call gated. `up` is like B but for its address, and `up_bias` like the bias. Set
@@ -272,7 +271,12 @@ impl<'a> Spec<'a> {
     /// The operand that plays `role`, if the call has one.
     #[inline(always)]
     pub fn operand(&self, role: Role) -> Option<Operand> {
-        (fields!(role, &self.0).0.dtype != 0).then(|| self.present(role))
+        if self.has(role) { Some(self.present(role)) } else { None }
+    }
+
+    #[inline(always)]
+    pub(super) fn has(&self, role: Role) -> bool {
+        fields!(role, &self.0).0.dtype != 0
     }
 
     /// Every operand of the call. Code that goes by this list cannot drop one.
@@ -300,9 +304,21 @@ impl<'a> Spec<'a> {
     fn roles(&self) -> u32 {
         let mut bits = 0;
         for &role in Role::ALL {
-            bits |= u32::from(fields!(role, &self.0).0.dtype != 0) << role as u32;
+            bits |= u32::from(self.has(role)) << role as u32;
         }
         bits
+    }
+
+    /// Whether any operand is [misaligned](Operand::is_misaligned).
+    #[inline(always)]
+    pub(super) fn has_misaligned(&self) -> bool {
+        let mut addresses = 0;
+        for &role in Role::ALL {
+            addresses |= fields!(role, &self.0).0.data.addr();
+        }
+        // No element is wider than the sums. Most calls pass this, and need no operand decoded.
+        addresses & (self.c().dtype.accumulator().size() - 1) != 0
+            && self.operands().any(|(_, operand)| operand.is_misaligned())
     }
 
     /// Whether the call reads the elements of `role`.

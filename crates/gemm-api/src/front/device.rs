@@ -139,20 +139,17 @@ impl Device {
     #[inline]
     pub fn execute(self, mut product: Product) -> Result<Report> {
         product.set_defaults(self.precision, self.threads as usize);
-        crate::float_mode::with_default(|| {
-            let spec = product.spec()?;
-            // SAFETY: the spec is this product's own.
-            unsafe { self.launch(&mut product, &spec) }
-        })
+        // SAFETY: the spec is this product's own, and the product is this call's.
+        product.with_spec(|spec| unsafe { self.launch(&product, spec) })
     }
 
     /// Runs a product that is already validated, so that it can be offered to several devices.
     ///
     /// # Safety
     ///
-    /// `spec` is what [`Product::spec`] returned for `product`.
+    /// `spec` is what [`Product::spec`] returned for `product`, which nothing else runs meanwhile.
     #[doc(hidden)]
-    pub unsafe fn launch(self, product: &mut Product, spec: &Spec) -> Result<Report> {
+    pub unsafe fn launch(self, product: &Product, spec: &Spec) -> Result<Report> {
         if product.device().is_some() {
             self.admit(product)?;
         }
@@ -170,24 +167,29 @@ impl Device {
     #[doc(hidden)]
     #[inline(always)]
     pub fn try_tiny(self, engine: &impl Engine, product: &mut Product) -> Option<Result<Report>> {
-        // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
-        let problem = unsafe { Problem::new(validate::tiny(product)?) };
-        match engine.gemm_in_place(&problem) {
-            Some(kernel) => Some(Ok(Report::new(self, kernel))),
-            None => self.tiny_gemm(engine, product),
-        }
+        // Ruled out here, a bias and a batch are compiled out of the inlined checks.
+        let in_place = if product.bias.is_none() && product.c.layout.batch() == 1 {
+            // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
+            engine.gemm_in_place(&unsafe { Problem::new(validate::tiny(product)?) })
+        } else {
+            None
+        };
+        let kernel = match in_place {
+            Some(kernel) => kernel,
+            None => match Self::tiny_gemm(engine, product)? {
+                Ok(kernel) => kernel,
+                Err(error) if error.output_untouched() => return None,
+                Err(error) => return Some(Err(error.context(self.name()))),
+            },
+        };
+        Some(Ok(Report::new(self, kernel)))
     }
 
     /// It describes the product anew, so that the description above need never be built in memory.
     #[inline(never)]
-    fn tiny_gemm(self, engine: &impl Engine, product: &Product) -> Option<Result<Report>> {
+    fn tiny_gemm(engine: &impl Engine, product: &Product) -> Option<Result<&'static str>> {
         // SAFETY: as in `try_tiny`.
-        let problem = unsafe { Problem::new(validate::tiny(product)?) };
-        match engine.gemm(&problem) {
-            Ok(kernel) => Some(Ok(Report::new(self, kernel))),
-            Err(error) if error.output_untouched() => None,
-            Err(error) => Some(Err(error.context(self))),
-        }
+        Some(engine.gemm(&unsafe { Problem::new(validate::tiny(product)?) }))
     }
 
     /// Calls the table's `gemm`.
