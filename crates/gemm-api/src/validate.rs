@@ -128,6 +128,12 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     else {
         return None;
     };
+    // This call comes first, so that nothing below has to be saved around it.
+    let bias = bias.as_ref();
+    if (a.raw || b.raw || c.raw || bias.is_some_and(|it| it.raw)) && !are_apart_and_aligned(product)
+    {
+        return None;
+    }
     let ([_, batch, m, n], k) = (c.layout.shape, a.layout.cols());
     let sides = m.wrapping_sub(1) | n.wrapping_sub(1) | k.wrapping_sub(1);
     let work = || [m, n, k].map(|side| side.max(8) as u64).iter().product::<u64>() * batch as u64;
@@ -147,11 +153,6 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     if !(fits(a, batch, m, k) && fits(b, batch, k, n) && fits(c, batch, m, n)) {
         return None;
     }
-    let is_unfit =
-        |input: &View| input.first.addr() & (a.dtype.size() - 1) != 0 || collide(input, c);
-    if (a.raw || b.raw || c.raw) && (is_unfit(a) || is_unfit(b)) {
-        return None;
-    }
     let operand = |view: &View, batch, rows, cols| {
         let layout = Layout { shape: [1, batch, rows, cols], strides: view.layout.strides };
         Operand::new(a.dtype, layout).at(view.first, Memory::Host)
@@ -163,12 +164,19 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     spec.set(Role::B, operand(b, batch, k, n));
     spec.set(Role::C, operand(c, batch, m, n));
     if let Some(bias) = bias {
-        if !fits(bias, 1, 1, n) || ((bias.raw || c.raw) && is_unfit(bias)) {
+        if !fits(bias, 1, 1, n) {
             return None;
         }
         spec.set(Role::Bias, operand(bias, 1, 1, n));
     }
     Some(spec)
+}
+
+/// Whether a tiny product's inputs are aligned and clear of its output, as raw views may not be.
+#[inline(never)]
+fn are_apart_and_aligned(Product { a, b, c, bias, .. }: &Product) -> bool {
+    let is_fit = |it: &View| it.first.addr() & (it.dtype.size() - 1) == 0 && !collide(it, c);
+    is_fit(a) && is_fit(b) && bias.as_ref().is_none_or(is_fit)
 }
 
 #[inline(always)]
