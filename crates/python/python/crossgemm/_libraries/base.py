@@ -133,8 +133,12 @@ def owner(kind: type) -> str:
 @cache
 def common_type(a: Any, b: Any) -> str:
     """The type to multiply two of NumPy's types in. It is cached, as NumPy is slow to name one."""
-    mixed = {a.name, b.name} == {"float16", "bfloat16"}
-    return multipliable(np.dtype("f4") if mixed else np.result_type(a, b), a, b)
+    try:
+        common = np.result_type(a, b)
+    except TypeError:
+        # NumPy has no rule for bfloat16 with float16, and in some releases with integers.
+        common = np.result_type(*("f4" if own.name == "bfloat16" else own for own in (a, b)))
+    return multipliable(common, a, b)
 
 
 def multipliable(common: Any, a: Any, b: Any) -> str:
