@@ -50,3 +50,33 @@ pub fn shapes(classes: &[Class], count: usize, seed: u64) -> Vec<Shape> {
     };
     classes.iter().cycle().take(count).map(draw).collect()
 }
+
+/// The n and k of linear layers in public models: Llama 3 (8B, 70B, 1B), Llama 2 13B, Qwen2.5 (7B, 14B,
+/// 32B), Gemma 2 (9B, 27B), Phi-3 and Mistral Small. Each has its attention's input and output, its
+/// gate and up together, and its down projection.
+#[rustfmt::skip]
+const MODELS: &[[[usize; 2]; 4]] = &[
+    [[6144, 4096], [4096, 4096], [28672, 4096], [4096, 14336]],
+    [[10240, 8192], [8192, 8192], [57344, 8192], [8192, 28672]],
+    [[3072, 2048], [2048, 2048], [16384, 2048], [2048, 8192]],
+    [[15360, 5120], [5120, 5120], [27648, 5120], [5120, 13824]],
+    [[4608, 3584], [3584, 3584], [37888, 3584], [3584, 18944]],
+    [[7168, 5120], [5120, 5120], [27648, 5120], [5120, 13824]],
+    [[7168, 5120], [5120, 5120], [55296, 5120], [5120, 27648]],
+    [[8192, 3584], [3584, 4096], [28672, 3584], [3584, 14336]],
+    [[8192, 4608], [4608, 4096], [73728, 4608], [4608, 36864]],
+    [[9216, 3072], [3072, 3072], [16384, 3072], [3072, 8192]],
+    [[6144, 5120], [5120, 4096], [65536, 5120], [5120, 32768]],
+];
+const LAYERS: [&str; 4] = ["qkv", "out", "gate-up", "down"];
+
+/// `count` linear layers of public models, each kind in turn, with m drawn log-uniformly from 1 to 4096.
+pub fn layers(count: usize, seed: u64) -> Vec<Shape> {
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let draw = |(kind, class): (usize, &&str)| {
+        let [n, k] = MODELS[random.random_range(0..MODELS.len())][kind];
+        let m = 4096f64.powf(random.random()).round() as usize;
+        Shape { class: (*class).to_owned(), batch: 1, m, n, k, b_layout: BLayout::Nk }
+    };
+    LAYERS.iter().enumerate().cycle().take(count).map(draw).collect()
+}

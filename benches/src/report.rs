@@ -48,6 +48,7 @@ impl fmt::Display for Row {
         if let Some(Timing { name, ratio, spread: [low, high], .. }) = self.peers.first() {
             write!(f, "  {ratio:5.2}× ({low:.2} to {high:.2}) {name}")?;
         }
+        write!(f, "  {}", self.kernel)?;
         self.others.iter().try_for_each(|other| write!(f, "  {} {:.3}", other.name, other.ratio))
     }
 }

@@ -180,8 +180,10 @@ fn the_built_in_back_ends_declare_what_the_manual_promises() {
         let mut promised = everywhere;
         promised.set(Features::F64, !library.name().starts_with("ascend"));
         promised.set(Features::BATCH_INVARIANT, library.name().starts_with("ascend"));
-        if library.name() == "cpu" {
-            promised = Features::all();
+        match library.name() {
+            "cpu" => promised = Features::all(),
+            "cuda" => promised = Features::all() - Features::UNALIGNED,
+            _ => {}
         }
         assert!(library.features().contains(promised), "{library:?}");
     }

@@ -29,27 +29,39 @@ DEVICE float gelu(float x) {
     return fmaf(-t, fast_exp2(p), relu(x));
 }
 
-DEVICE float silu(float x) {
-    float share = 1.f + fast_exp2(-1.44269504f * x);
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(share));
-    return x * share;
-}
-
 // Calls, since inlining these many times over is slow to compile.
 __device__ __noinline__ double gelu(double x) { return 0.5 * x * erfc(x * -0.7071067811865476); }
-__device__ __noinline__ double silu(double x) { return x / (1.0 + exp(-x)); }
+__device__ __noinline__ double times_sigmoid(double x, double y) { return x / (1.0 + exp(-y)); }
 
-template <class T, int N> DEVICE void activate(u32 activation, T (&values)[N]) {
-    if (activation == RELU) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = relu(values[i]);
-    } else if (activation == GELU) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = gelu(values[i]);
-    } else if (activation == SILU) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = silu(values[i]);
+// x sigmoid(x (linear + cubic x^2)). That is SiLU, or GELU's tanh form: (1 + tanh u) / 2 is sigmoid(2u),
+// and u = sqrt(2 / pi) (x + 0.044715 x^3).
+template <class S> struct SigmoidUnit {
+    // f32 works in powers of 2.
+    static constexpr double BASE = IS_SAME<S, float> ? 1.4426950408889634 : 1.0;
+    S linear, cubic;
+
+    DEVICE SigmoidUnit(u32 activation)
+        : linear(activation == SILU ? S(BASE) : S(1.5957691216057308 * BASE)), cubic(activation == SILU ? 0 : S(0.07135481627260025 * BASE)) {}
+
+    // The clamps keep 0 from meeting an infinity.
+    DEVICE double operator()(double x) const { return times_sigmoid(x, x * fma(fmin(x * x, 1e30), cubic, linear)); }
+    DEVICE float operator()(float x) const {
+        float share = 1.f + fast_exp2(-x * fmaf(fminf(x * x, 1e30f), cubic, linear));
+        asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(share));
+        return x * share;
     }
-}
+};
 
-template <int N> DEVICE void activate(u32, int (&)[N]) {}
+// Applies an activation to the first N values.
+template <int N, class S> DEVICE void activate(u32 activation, S* values) {
+    auto apply = [&](auto function) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) values[i] = function(values[i]);
+    };
+    // Integer products have none.
+    if constexpr (IS_SAME<S, int>) return;
+    else if (activation == NONE) return;
+    else if (activation == GELU) apply([](S x) { return gelu(x); });
+    else if (activation == RELU) apply([](S x) { return relu(x); });
+    else apply(SigmoidUnit<S>(activation));
+}

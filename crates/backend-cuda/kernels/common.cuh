@@ -1,18 +1,8 @@
-// Types, launch parameters and tile order, shared by every kernel. The structures mirror
-// `src/launch/params.rs`. Nothing here needs a toolkit header.
+// Element types and the order of tiles, shared by every kernel. Nothing here needs a toolkit header.
 #pragma once
-
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
+#include "params.cuh"
 
 #define DEVICE __device__ __forceinline__
-
-// The codes of `DType` and `Activation`.
-enum : u32 { F16 = 1, BF16, F32, F64, I8, I32 };
-enum : u32 { IDENTITY, RELU, GELU, SILU };
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
@@ -21,7 +11,7 @@ typedef signed char i8;
 // The type that the kernel reads.
 typedef ELEMENT T;
 
-// The value of an element in the type that its products are summed in.
+// The value of an element in its accumulator's type.
 DEVICE float widen(f16 x) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -33,78 +23,90 @@ DEVICE double widen(double x) { return x; }
 DEVICE int widen(i8 x) { return x; }
 DEVICE int widen(int x) { return x; }
 
-template <class T> using Sum = decltype(widen(T()));
+template <class T> using Accumulator = decltype(widen(T()));
 
-// N elements that move in one access.
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+
+// N elements that move in one access, or in as few as can be.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector { T at[N]; };
 
-// A or B, seen as `side` x k, where the side is m for A and n for B. Strides count elements.
-struct Input {
-    const void* data;
-    i64 batch_stride, side_stride, k_stride;
-    u32 vectors;  // whether lines are contiguous and start on 16 bytes
+// Calls `body` with `index`, which lies in [FIRST, END), as the compile-time constant `VALUE` of its
+// argument's type. Registers cannot be indexed at run time, so code branches to a copy for each index.
+template <int N> struct Constant { static constexpr int VALUE = N; };
+template <int FIRST, int END, class Body> DEVICE void with_constant(int index, Body body) {
+    if constexpr (END - FIRST == 1) body(Constant<FIRST>());
+    else if (index < (FIRST + END) / 2) with_constant<FIRST, (FIRST + END) / 2>(index, body);
+    else with_constant<(FIRST + END) / 2, END>(index, body);
+}
+
+DEVICE u32 quotient(u32 number, const Divisor& divisor) { return u32(u64(number) * divisor.factor >> divisor.shift); }
+
+// One product of the batch.
+struct Item {
+    i64 outer, inner;
+    DEVICE i64 offset(const i64 (&strides)[2]) const { return outer * strides[0] + inner * strides[1]; }
 };
 
-struct Output {
-    void* data;
-    i64 batch_stride, row_stride, col_stride;
-    const void* bias;
-    i64 bias_row_stride, bias_col_stride;
-    double alpha, beta;
-    u32 type, bias_type, activation;
-};
-
-// Divides numbers under 2^31 by a multiplication, since a division would delay the first load.
-struct Divisor {
-    u32 value, factor, shift;
-    DEVICE u32 quotient(u32 number) const { return u32(u64(number) * factor >> shift); }
-};
-
-// How a batch of products is cut into units of work.
-struct Grid {
-    i64 m, n, k;
-    i64 split_depth;  // the part of k in each split, a whole number of k tiles
-    u32 units, tiles_n, whole_bands;
-    Divisor splits, tiles, band_tiles, band_rows, last_band_rows;
-};
-
-struct Params {
-    Input a, b;
-    Output c;
-    Grid grid;
-    i64 batch;
-};
-
-// One tile of one split. Its sums go to matrix `slab` of the output.
-struct Unit {
-    u32 slab, item, tile_m, tile_n;
+// One tile of C, for one split of k.
+struct WorkTile {
+    Item item;
+    u32 split, tile_m, tile_n;
     i64 k_begin, depth;
 };
 
-// Tiles run down a band of tile rows, then across it, and back along the next band. Those
-// in flight together then form a near-square patch, whose strips of A and B stay in L2.
-DEVICE Unit locate(const Grid& grid, u32 index) {
-    Unit unit;
-    unit.slab = grid.tiles.quotient(index);
-    unit.item = grid.splits.quotient(unit.slab);
-    unit.k_begin = (unit.slab - unit.item * grid.splits.value) * grid.split_depth;
-    unit.depth = min(grid.split_depth, grid.k - unit.k_begin);
-    u32 tile = index - unit.slab * grid.tiles.value, band = grid.band_tiles.quotient(tile);
-    u32 rest = tile - band * grid.band_tiles.value;
-    Divisor rows = band < grid.whole_bands ? grid.band_rows : grid.last_band_rows;
-    u32 across = rows.quotient(rest);
-    unit.tile_m = band * grid.band_rows.value + rest - across * rows.value;
-    unit.tile_n = band & 1 ? grid.tiles_n - 1 - across : across;
-    return unit;
+// Tiles run down a group of tile rows, then across it, and back along the next group. Those in
+// flight together then form a near-square patch, whose panels of A and B stay in L2.
+DEVICE WorkTile locate(const Raster& raster, u32 index) {
+    WorkTile work;
+    u32 matrix = quotient(index, raster.tiles), item = quotient(matrix, raster.splits), outer = quotient(item, raster.inner_items);
+    work.item = {outer, item - outer * raster.inner_items.value};
+    work.split = matrix - item * raster.splits.value;
+    work.k_begin = work.split * raster.split_depth;
+    work.depth = min(raster.split_depth, raster.k - work.k_begin);
+    u32 tile = index - matrix * raster.tiles.value, group = quotient(tile, raster.group_tiles);
+    u32 rest = tile - group * raster.group_tiles.value;
+    Divisor rows = group < raster.whole_groups ? raster.group_rows : raster.last_group_rows;
+    u32 across = quotient(rest, rows);
+    work.tile_m = group * raster.group_rows.value + rest - across * rows.value;
+    work.tile_n = group & 1 ? raster.tiles_n - 1 - across : across;
+    return work;
+}
+
+// A gated input has line `index` of the gate at `gate_line(index)`, and that of up GATE_LINES later.
+constexpr int GATE_LINES = 8;
+template <class I> DEVICE I gate_line(I index) { return index + (index & ~I(GATE_LINES - 1)); }
+template <class I> DEVICE I gate_index(I line) { return (line >> 1 & ~I(GATE_LINES - 1)) + (line & (GATE_LINES - 1)); }
+template <class I> DEVICE bool is_up(I line) { return line & GATE_LINES; }
+
+// A value that the compiler must take as it comes. It would otherwise work it out again in each turn of a
+// loop, or hold everything that follows from it.
+template <class V> DEVICE V opaque(V value) {
+    if constexpr (sizeof(V) == 8) asm volatile("" : "+l"(value));
+    else asm volatile("" : "+r"(value));
+    return value;
+}
+
+// `threadIdx.x`, read anew. Inside a loop, this keeps the compiler from working out beforehand all that
+// follows from it, which would take registers from the accumulators.
+DEVICE u32 thread_index() {
+    u32 index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    return index;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// From sm_90 a kernel may start while the one before it in the stream still runs. It must not
-// touch global memory before this returns. With `hand_over`, it then lets the next kernel start too.
-DEVICE void await_earlier_kernels(bool hand_over = true) {
+// Programmatic dependent launch: from sm_90 a kernel may start while the one before it in the stream
+// still runs, once that one allows it. It must not touch global memory before it has waited.
+DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (hand_over) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+DEVICE void follow_earlier_kernels() { await_earlier_kernels(), allow_next_kernel(); }

@@ -1,20 +1,22 @@
-// f64 on Tensor Cores, from sm_80. Configuration: that of `pipeline.cuh`.
-#include "pipeline.cuh"
+// The f64 Tensor Cores, from sm_80. Where those are as fast as the ordinary cores, they also serve f32,
+// which is widened in registers: they need far fewer loads. Configuration: that of `multistage.cuh`.
+#include "multistage.cuh"
 
-// With 4 elements of padding, the 4 x 4 elements that half a warp loads fall into different banks.
 struct Dmma : Stepped<Dmma> {
-    using A = Operand<BM, A_ALONG_K, A_ALONG_K>;
-    using B = Operand<BN, B_ALONG_K, B_ALONG_K>;
-    static constexpr int DOWN = WM / 16, ACROSS = WN / 8, STEPS = BK / 4;
+    using A = Operand<BM, A_K_MAJOR, A_K_MAJOR>;
+    using B = Operand<BN, B_K_MAJOR, B_K_MAJOR>;
+    static constexpr int DOWN = WM / 16, ACROSS = WN / 8, K_STEPS = BK / 4;
 
-    double sums[DOWN][ACROSS][4], a[2][2 * DOWN], b[2][ACROSS];
+    double acc[DOWN][ACROSS][4];
+    T a[2][2 * DOWN], b[2][ACROSS];
+    u32 own_a = opaque(A::offset(warp_row() + threadIdx.x % 32 / 4, threadIdx.x % 4));
+    u32 own_b = opaque(B::offset(warp_col() + threadIdx.x % 32 / 4, threadIdx.x % 4));
 
-    DEVICE void read(int slot, const double* stage, int step) {
-        int side = threadIdx.x % 32 / 4, k = 4 * step + threadIdx.x % 4;
+    DEVICE void read(int slot, const T* stage, int step) {
 #pragma unroll
-        for (int i = 0; i < 2 * DOWN; ++i) a[slot][i] = stage[A::offset(warp_row() + side + 8 * i, k)];
+        for (int i = 0; i < 2 * DOWN; ++i) a[slot][i] = (stage + own_a)[A::offset(8 * i, 4 * step)];
 #pragma unroll
-        for (int j = 0; j < ACROSS; ++j) b[slot][j] = stage[A::SIZE + B::offset(warp_col() + side + 8 * j, k)];
+        for (int j = 0; j < ACROSS; ++j) b[slot][j] = (stage + own_b)[A::SIZE + B::offset(8 * j, 4 * step)];
     }
 
     // 16 x 8 x 4. Hopper runs the older 8 x 8 x 4 instruction at half its rate.
@@ -34,17 +36,10 @@ struct Dmma : Stepped<Dmma> {
 #pragma unroll
         for (int i = 0; i < DOWN; ++i)
 #pragma unroll
-            for (int j = 0; j < ACROSS; ++j) multiply(sums[i][j], a[slot][2 * i], a[slot][2 * i + 1], b[slot][j]);
+            for (int j = 0; j < ACROSS; ++j) multiply(acc[i][j], a[slot][2 * i], a[slot][2 * i + 1], b[slot][j]);
     }
 
-    DEVICE void stage(int i, int block_col, double* block) {
-        int lane = threadIdx.x % 32;
-        block += lane / 4 * BLOCK_PITCH + lane % 4 * 2;
-#pragma unroll
-        for (int j = 4 * block_col; j < 4 * block_col + 4 && j < ACROSS; ++j)
-#pragma unroll
-            for (int part = 0; part < 4; ++part) block[part / 2 * 8 * BLOCK_PITCH + j % 4 * 8 + part % 2] = sums[i][j][part];
-    }
+    DEVICE void stage(int i, int block_col, T* block) { stage_fragments(acc, i, block_col, block); }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) dmma(const __grid_constant__ Params p) {

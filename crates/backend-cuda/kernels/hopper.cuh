@@ -2,8 +2,6 @@
 #pragma once
 #include "common.cuh"
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
-
 // An mbarrier, by its address in shared memory.
 struct Barrier {
     u32 address;
@@ -48,29 +46,53 @@ DEVICE bool elect_one() {
 
 // A value that is the same in every lane. The compiler then knows that, and cannot work it out again
 // where it is used, as it likes to do inside loops.
-template <class V> DEVICE V settled(V value) { return __shfl_sync(~0u, value, 0); }
+template <class V> DEVICE V warp_uniform(V value) { return __shfl_sync(~0u, value, 0); }
 
-DEVICE u64 l2_policy(bool drop_first) {
+DEVICE u64 l2_policy(bool evict_first) {
     u64 first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    return drop_first ? first : normal;
+    return evict_first ? first : normal;
 }
 
-#define LOAD_BOX "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define BOX_OPERANDS "r"(to), "l"(&map), "r"(full.address), "r"(x), "r"(y), "r"(z)
+// Named barriers. Number 0 is `__syncthreads`.
+DEVICE void sync_threads(u32 barrier, u32 threads) { asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
+DEVICE void arrive_threads(u32 barrier, u32 threads) { asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
 
-// Copies the box at (x, y, z) to `to`, in this block alone or in each block of the mask `blocks`.
+// `sync_threads`, and whether any of them says yes.
+DEVICE bool any_thread(u32 barrier, u32 threads, bool yes) {
+    u32 any;
+    asm volatile("{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\nbar.red.or.pred p, %1, %2, p;\nselp.u32 %0, 1, 0, p;\n}"
+                 : "=r"(any) : "r"(barrier), "r"(threads), "r"(u32(yes)) : "memory");
+    return warp_uniform(any);
+}
+
+// The two halves of a barrier for the cluster's threads that have not exited.
+DEVICE void arrive_cluster() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+
+// The same place in the shared memory of block `rank` of the cluster.
+template <class V> DEVICE V* in_block(u32 rank, V* pointer) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+    return pointer;
+}
+
+#define LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX_OPERANDS "r"(to), "l"(&map), "r"(full.address), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+#define BOX " [%0], [%1, {%3, %4, %5, %6}], [%2]"
+
+// Copies the box at `at` to `to`, in this block alone or in each block of the mask `blocks`.
 // L2 drops data that is `read_once` first. Other loads carry no hint, since even a neutral one
 // slows a line that many blocks read.
-DEVICE void load_box(const TensorMap& map, u32 to, Barrier full, int x, int y, int z, u16 blocks, bool read_once) {
-    if (blocks) {
-        asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%3, %4, %5}], [%2], %6;" :: BOX_OPERANDS, "h"(blocks) : "memory");
-    } else if (read_once) {
-        asm volatile(LOAD_BOX ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" :: BOX_OPERANDS, "l"(l2_policy(true)) : "memory");
-    } else {
-        asm volatile(LOAD_BOX " [%0], [%1, {%3, %4, %5}], [%2];" :: BOX_OPERANDS : "memory");
-    }
+DEVICE void load_box(const TensorMap& map, int4 at, u32 to, Barrier full, u16 blocks, bool read_once) {
+    if (blocks) asm volatile(LOAD_BOX ".multicast::cluster" BOX ", %7;" :: BOX_OPERANDS, "h"(blocks) : "memory");
+    else if (read_once) asm volatile(LOAD_BOX ".L2::cache_hint" BOX ", %7;" :: BOX_OPERANDS, "l"(l2_policy(true)) : "memory");
+    else asm volatile(LOAD_BOX BOX ";" :: BOX_OPERANDS : "memory");
+}
+
+// Brings a box into L2. That is harmless even while an earlier kernel writes it: L2 is where writes go.
+DEVICE void prefetch_box(const TensorMap& map, int4 at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" :: "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }

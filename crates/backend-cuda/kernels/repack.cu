@@ -1,29 +1,23 @@
 // Copies an operand into dense lines that start on 16 bytes, which TMA and vector loads need.
-// Configuration: ELEMENT, an unsigned integer of the element's size; and TURNED, if the source is
+// Configuration: ELEMENT, an unsigned integer of the element's size; and TRANSPOSED, if the source is
 // contiguous across the lines rather than along them.
 #include "common.cuh"
 
-struct Repack {
-    const T* from;
-    T* to;
-    i64 batch_stride, line_stride, step;  // of the source
-    i64 lines, length, pitch;
-    u32 tiles_down, tiles_along;
-};
-
 constexpr int VECTOR = 16 / sizeof(T), THREADS = 256;
 // The tile of one block, as in `src/launch/repack.rs`.
-constexpr int LINES = TURNED ? 64 : 32, LENGTH = TURNED ? 64 : 32 * VECTOR;
+constexpr int LINES = TRANSPOSED ? 64 : 32, LENGTH = TRANSPOSED ? 64 : 32 * VECTOR;
 
 extern "C" __global__ void __launch_bounds__(THREADS) repack(const __grid_constant__ Repack p) {
-    u32 strip = blockIdx.x / p.tiles_along, item = strip / p.tiles_down;
+    u32 strip = blockIdx.x / p.tiles_along, item = strip / p.tiles_down, outer = item / p.inner_items;
     i64 top = i64(strip - item * p.tiles_down) * LINES, left = i64(blockIdx.x - strip * p.tiles_along) * LENGTH;
     int lines = int(min(p.lines - top, i64(LINES))), length = int(min(p.length - left, i64(LENGTH + 2 * VECTOR)));
-    const T* from = p.from + item * p.batch_stride + top * p.line_stride + left * p.step;
-    T* to = p.to + (item * p.lines + top) * p.pitch + left;
-    await_earlier_kernels();
+    i64 item_offset = Item{outer, item - outer * p.inner_items}.offset(p.batch_strides);
+    const T* from = static_cast<const T*>(p.from) + item_offset + top * p.line_stride + left * p.step;
+    T* to = static_cast<T*>(p.to) + item * p.item_stride + left;
+    auto to_line = [&](int line) { return to + (p.gated ? gate_line(top + line) : top + line) * p.pitch; };
+    follow_earlier_kernels();
 
-#if TURNED
+#if TRANSPOSED
     __shared__ T tile[LINES][LENGTH + (sizeof(T) < 4 ? 4 / sizeof(T) : 1)];
     constexpr int EACH = LINES * LENGTH / THREADS;
     T held[EACH];
@@ -39,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) repack(const __grid_consta
         Vector<T, VECTOR> vector;
 #pragma unroll
         for (int i = 0; i < VECTOR; ++i) vector.at[i] = tile[line][at + i];
-        if (line < lines && at < length) *reinterpret_cast<Vector<T, VECTOR>*>(to + line * p.pitch + at) = vector;
+        if (line < lines && at < length) *reinterpret_cast<Vector<T, VECTOR>*>(to_line(line) + at) = vector;
     }
 #else
     constexpr int EACH = LINES / (THREADS / 32);
@@ -66,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) repack(const __grid_consta
     for (int i = 0; i < EACH; ++i) {
 #pragma unroll
         for (int j = 0; inner && j < 4; ++j) held[i].words[j] = __funnelshift_r(words[i][j], words[i][j + 1], u32(u64(start(i))) % 4 * 8);
-        if (first + i < lines) *reinterpret_cast<uint4*>(to + (first + i) * p.pitch + at) = held[i].whole;
+        if (first + i < lines) *reinterpret_cast<uint4*>(to_line(first + i) + at) = held[i].whole;
     }
 #endif
 }

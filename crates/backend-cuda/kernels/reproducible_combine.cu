@@ -1,25 +1,6 @@
 // Rebuilds exact dot products from the sums of their slices, and finishes C with them.
 // Configuration: MODULI; and ELEMENT, which is the widest type that such a product reads.
-#include "output.cuh"
 #include "reproducible.cuh"
-
-struct Modulus {
-    u64 weight[2];
-    double fraction;
-    int value;
-};
-
-struct Combine {
-    Lines in[2];
-    Output c;
-    int* sums;
-    i64 k;
-    u64 range[2];
-    u32 plane, groups;  // of the sums: the elements of a modulus, and the fours of a row
-    u32 input_type;
-    u32 reduces;  // whether only to make the sums small, so that more can be added to them
-    Modulus moduli[MOST_MODULI];
-};
 
 constexpr int THREADS = 256, RUN = 4;
 
@@ -60,7 +41,7 @@ DEVICE double scaled(double integer, int exponent) {
 __device__ __noinline__ double infinite_terms(const Combine& p, u32 item, u32 row, u32 col) {
     T sum = 0;
     with_type(T(), p.input_type, [&](auto zero) {
-        const Lines &a = p.in[0], &b = p.in[1];
+        const Lines &a = p.inputs[0], &b = p.inputs[1];
         auto* left = static_cast<const decltype(zero)*>(a.data) + item * a.item_stride + row * a.line_stride;
         auto* right = static_cast<const decltype(zero)*>(b.data) + item * b.item_stride + col * b.line_stride;
         for (i64 inner = 0; inner < p.k && sum == sum; ++inner) {
@@ -92,7 +73,7 @@ DEVICE void round_once(bf16& out, double x) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) reproducible_combine(const __grid_constant__ Combine p) {
     u32 index = blockIdx.x * THREADS + threadIdx.x;
-    await_earlier_kernels();
+    follow_earlier_kernels();
     if (index >= p.plane / RUN) return;
     auto sums_of = [&](int modulus) { return reinterpret_cast<Vector<int, RUN>*>(p.sums + modulus * p.plane) + index; };
     if (p.reduces) {
@@ -102,15 +83,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) reproducible_combine(const
     }
 
     u32 line = index / p.groups, col = (index - line * p.groups) * RUN;
-    u32 item = line / p.in[0].lines, row = line - item * p.in[0].lines;
-    int count = min(p.in[1].lines - col, RUN);
+    u32 item = line / p.inputs[0].lines, row = line - item * p.inputs[0].lines;
+    int count = min(p.inputs[1].lines - col, RUN);
     double values[RUN] = {};
     if (p.k > 0) {
         Vector<int, RUN> sums[MODULI];
 #pragma unroll
         for (int modulus = 0; modulus < MODULI; ++modulus) sums[modulus] = *sums_of(modulus);
-        int shift = p.in[0].shifts[line], others[RUN];
-        const int* shifts = p.in[1].shifts + min(item, p.in[1].items - 1) * p.in[1].lines + col;
+        int shift = p.inputs[0].shifts[line], others[RUN];
+        const int* shifts = p.inputs[1].shifts + min(item, p.inputs[1].items - 1) * p.inputs[1].lines + col;
 #pragma unroll
         for (int i = 0; i < RUN; ++i) others[i] = i < count ? shifts[i] : 0;
 #pragma unroll
@@ -133,33 +114,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) reproducible_combine(const
         }
     }
 
-    const Output& c = p.c;
-    i64 offset = item * c.batch_stride + row * c.row_stride + col * c.col_stride;
+    const Epilogue& e = p.epilogue;
+    Run run = {{0, item}, row, col, false, 0, count};
     T terms[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) values[i] = times(c.alpha, values[i]);
-    if (c.beta != 0.0) {
-        gather(terms, c.data, c.type, offset, c.col_stride, Places(0, count));
+    for (int i = 0; i < RUN; ++i) values[i] = times(e.alpha, values[i]);
+    if (e.beta != 0.0) {
+        gather(terms, e.c, run);
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) values[i] = __dadd_rn(values[i], times(c.beta, double(terms[i])));
+        for (int i = 0; i < RUN; ++i) values[i] = plus(values[i], times(e.beta, double(terms[i])));
     }
-    if (c.bias) {
-        gather(terms, c.bias, c.bias_type, row * c.bias_row_stride + col * c.bias_col_stride, c.bias_col_stride, Places(0, count));
+    if (e.biases[0].data) {
+        gather(terms, e.biases[0], run);
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) values[i] = __dadd_rn(values[i], terms[i]);
+        for (int i = 0; i < RUN; ++i) values[i] = plus(values[i], double(terms[i]));
     }
-    with_type(T(), c.type, [&](auto zero) {
-        using Stored = Vector<decltype(zero), RUN>;
-        auto* first = static_cast<decltype(zero)*>(c.data) + offset;
-        Stored stored;
+    with_type(T(), e.c.dtype, [&](auto zero) {
+        Vector<decltype(zero), RUN> stored;
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) round_once(stored.at[i], c.activation == RELU && values[i] <= 0.0 ? 0.0 : values[i]);
-        if (count == RUN && c.col_stride == 1 && u64(first) % alignof(Stored) == 0) {
-            *reinterpret_cast<Stored*>(first) = stored;
-        } else {
-#pragma unroll
-            for (int i = 0; i < RUN; ++i)
-                if (i < count) first[i * c.col_stride] = stored.at[i];
-        }
+        for (int i = 0; i < RUN; ++i) round_once(stored.at[i], e.activation == RELU && values[i] <= 0.0 ? 0.0 : values[i]);
+        scatter(stored, e.c, run);
     });
 }

@@ -5,32 +5,7 @@
 // Configuration: ELEMENT and DOTS.
 #include "reproducible.cuh"
 
-// The integers of the few lines, in the order that gives each thread of the DOTS form vector loads.
-struct Partners {
-    int* integers;
-    u32 count, item_stride, pitch;
-    u32 depth_log2;  // of the DOTS form
-};
-
-// Where the DOTS form leaves the residues of its sums.
-struct Dots {
-    int* sums;
-    u32 plane, item_stride, line_stride, partner_stride;
-    u32 count, moduli[8];
-};
-
-struct Measure {
-    Lines in;
-    i64 k;
-    u32 lines_log2;  // the lines of a block
-    u32 depth_log2;  // the threads of a line
-    u32 along_k;     // whether neighbouring threads take neighbours in k, or neighbouring lines
-    int width;
-    Partners partners;
-    Dots dots;
-};
-
-using S = Sum<T>;
+using S = Accumulator<T>;
 constexpr int COARSE_BITS = 8, MOST_THREADS = 1024, MOST_LINES = 256, EACH = sizeof(T) == 8 ? 8 : 16;
 
 // Orders finite values by magnitude, below infinity and then NaN.
@@ -54,20 +29,20 @@ DEVICE void load(T (&held)[EACH], const T* first, i64 step, i64 count, i64 turn)
     for (int i = 0; i < EACH; ++i, from += step) held[i] = i < left ? *from : T();
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) reproducible_measure(const __grid_constant__ Measure p) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) reproducible_measure(const __grid_constant__ Measure p) {
     __shared__ Size largest_of[MOST_LINES];
     __shared__ u64 squares_of[MOST_LINES];
     u32 lines = 1 << p.lines_log2, depth = 1 << p.depth_log2;
-    u32 slot = p.along_k ? threadIdx.x >> p.depth_log2 : threadIdx.x & (lines - 1);
-    u32 place = p.along_k ? threadIdx.x & (depth - 1) : threadIdx.x >> p.lines_log2;
+    u32 slot = p.k_major ? threadIdx.x >> p.depth_log2 : threadIdx.x & (lines - 1);
+    u32 place = p.k_major ? threadIdx.x & (depth - 1) : threadIdx.x >> p.lines_log2;
     // The bits of a lane's number that tell the threads of one line apart.
-    u32 siblings = (p.along_k ? depth - 1 : ~(lines - 1)) & 31;
+    u32 siblings = (p.k_major ? depth - 1 : ~(lines - 1)) & 31;
     bool leader = (threadIdx.x & siblings) == 0;
-    u32 index = blockIdx.x * lines + slot, item = index / p.in.lines, line = index - item * p.in.lines;
-    bool real = item < p.in.items;
+    u32 index = blockIdx.x * lines + slot, item = index / p.input.lines, line = index - item * p.input.lines;
+    bool real = item < p.input.items;
 
-    const T* first = static_cast<const T*>(p.in.data) + item * p.in.item_stride + line * p.in.line_stride + place * p.in.k_stride;
-    i64 step = p.in.k_stride * depth, count = real ? (p.k - place + depth - 1) >> p.depth_log2 : 0;
+    const T* first = static_cast<const T*>(p.input.data) + item * p.input.item_stride + line * p.input.line_stride + place * p.input.k_stride;
+    i64 step = p.input.k_stride * depth, count = real ? (p.k - place + depth - 1) >> p.depth_log2 : 0;
     i64 turns = (count + EACH - 1) / EACH;
     if (threadIdx.x < lines) largest_of[threadIdx.x] = squares_of[threadIdx.x] = 0;
 #if DOTS
@@ -76,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) reproducible_measure(
     for (u32 i = threadIdx.x; i < lines * MOST_PARTNERS; i += blockDim.x) totals_of[i] = 0;
 #endif
     __syncthreads();
-    await_earlier_kernels();
+    follow_earlier_kernels();
 
     T held[EACH];
     Size largest = 0;
@@ -116,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) reproducible_measure(
 
     int room = p.width - (65 - __clzll(squares_of[slot])) / 2;
     int shift = largest == 0 ? 0 : COARSE_BITS - exponent + room - (room < 0);
-    if (real && place == 0) p.in.shifts[index] = largest < INFINITE ? shift : largest == INFINITE ? HAS_INFINITY : HAS_NAN;
+    if (real && place == 0) p.input.shifts[index] = largest < INFINITE ? shift : largest == INFINITE ? HAS_INFINITY : HAS_NAN;
 
     // The integers of a line that is not finite mean nothing, and neither do its sums.
     Scale<S> scale(shift);
@@ -126,18 +101,18 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) reproducible_measure(
     auto* fours = reinterpret_cast<const Vector<int, 4>*>(partners.integers + item * partners.item_stride) + place;
 #pragma unroll 1
     for (i64 turn = 0; turn < turns; ++turn, fours += EACH / 4 * depth) {
-        int integers[EACH];
 #pragma unroll
-        for (int i = 0; i < EACH; ++i) integers[i] = __float2int_rn(scale(widen(held[i])));
-        auto* next = fours;
+        for (int group = 0; group < EACH / 4; ++group) {
+            int integers[4];
 #pragma unroll
-        for (int partner = 0; partner < MOST_PARTNERS; ++partner, next += partners.pitch / 4) {
-            if (partner == partners.count) break;
+            for (int i = 0; i < 4; ++i) integers[i] = __float2int_rn(scale(widen(held[4 * group + i])));
+            auto* next = fours + group * depth;
 #pragma unroll
-            for (int group = 0; group < EACH / 4; ++group) {
-                Vector<int, 4> four = next[group * depth];
+            for (int partner = 0; partner < MOST_PARTNERS; ++partner, next += partners.pitch / 4) {
+                if (partner == partners.count) break;
+                Vector<int, 4> four = *next;
 #pragma unroll
-                for (int i = 0; i < 4; ++i) add_product(totals[partner], integers[4 * group + i], four.at[i]);
+                for (int i = 0; i < 4; ++i) add_product(totals[partner], integers[i], four.at[i]);
             }
         }
         load(held, first, step, count, turn + 1);

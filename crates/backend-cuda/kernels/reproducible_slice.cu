@@ -2,33 +2,21 @@
 // Configuration: ELEMENT.
 #include "reproducible.cuh"
 
-// An integer's residue comes from a dot product of its bytes with the residues of their places.
-struct Residue {
-    u32 places[2];   // a byte for each
-    u32 offset;      // makes up for the flipped sign bit, and adds 128
-    u32 modulus;
-    u32 reciprocal;  // 2^32 over the modulus, rounded up
-};
-
-struct Slice {
-    Lines in;
-    u8* slices;
-    u32 plane, item_stride, pitch;  // of the slices
-    u32 depth, tiles_down, tiles_along;
-    u32 along_k;  // whether the input is read along k, or across it
-    u32 count;
-    Residue residues[MOST_MODULI];
-};
-
-using S = Sum<T>;
+using S = Accumulator<T>;
 
 // The nearest integer, with its sign bit flipped so that every byte counts upwards.
 DEVICE u32 quantise(float x) { return __float2int_rn(x) ^ 1u << 31; }
 DEVICE u64 quantise(double x) { return __double2ll_rn(x) ^ 1ull << 63; }
 using Integer = decltype(quantise(S()));
 
-DEVICE u32 fold(u32 x, const Residue& r) { return __dp4a(x, r.places[0], r.offset); }
-DEVICE u32 fold(u64 x, const Residue& r) { return __dp4a(u32(x >> 32), r.places[1], fold(u32(x), r)); }
+// `__dp4a`, which NVRTC lacks before 12.3.
+DEVICE u32 dot_bytes(u32 x, u32 y, u32 sum) {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
+    return sum;
+}
+
+DEVICE u32 fold(u32 x, const Residue& r) { return dot_bytes(x, r.places[0], r.offset); }
+DEVICE u32 fold(u64 x, const Residue& r) { return dot_bytes(u32(x >> 32), r.places[1], fold(u32(x), r)); }
 
 DEVICE u32 low_bytes(const u32 (&x)[4]) {
     return __byte_perm(__byte_perm(x[0], x[1], 0x40), __byte_perm(x[2], x[3], 0x40), 0x5410);
@@ -44,17 +32,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) reproducible_slice(const _
     __shared__ Four tile[LINES][DEPTH / 4 + 1];
     // Neighbouring blocks read neighbouring memory.
     u32 tiles = p.tiles_down * p.tiles_along, item = blockIdx.x / tiles, rest = blockIdx.x - item * tiles;
-    u32 faster = p.along_k ? p.tiles_along : p.tiles_down, slow = rest / faster, fast = rest - slow * faster;
-    u32 top = (p.along_k ? slow : fast) * LINES, left = (p.along_k ? fast : slow) * DEPTH;
-    int lines = min(p.in.lines - top, LINES), depth = min(p.depth - left, DEPTH);
+    u32 faster = p.k_major ? p.tiles_along : p.tiles_down, slow = rest / faster, fast = rest - slow * faster;
+    u32 top = (p.k_major ? slow : fast) * LINES, left = (p.k_major ? fast : slow) * DEPTH;
+    int lines = min(p.input.lines - top, LINES), depth = min(p.depth - left, DEPTH);
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const T* from = static_cast<const T*>(p.in.data) + item * p.in.item_stride + top * p.in.line_stride + left * p.in.k_stride;
-    const int* shifts = p.in.shifts + item * p.in.lines + top;
-    await_earlier_kernels();
+    const T* from = static_cast<const T*>(p.input.data) + item * p.input.item_stride + top * p.input.line_stride + left * p.input.k_stride;
+    const int* shifts = p.input.shifts + item * p.input.lines + top;
+    follow_earlier_kernels();
 
     // A line that is not finite becomes zeros.
     T held[EACH];
-    if (p.along_k) {
+    if (p.k_major) {
         int shift[ROWS];
 #pragma unroll
         for (int row = 0; row < ROWS; ++row) {
@@ -63,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) reproducible_slice(const _
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 int at = lane + 32 * i;
-                held[4 * row + i] = line < lines && at < depth ? from[line * p.in.line_stride + at * p.in.k_stride] : T();
+                held[4 * row + i] = line < lines && at < depth ? from[line * p.input.line_stride + at * p.input.k_stride] : T();
             }
         }
 #pragma unroll
@@ -76,9 +64,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) reproducible_slice(const _
         }
     } else {
         int shift = lane < lines ? shifts[lane] : HAS_NAN, count = lane < lines ? depth - warp * EACH : 0;
-        from += lane * p.in.line_stride + warp * EACH * p.in.k_stride;
+        from += lane * p.input.line_stride + warp * EACH * p.input.k_stride;
 #pragma unroll
-        for (int i = 0; i < EACH; ++i) held[i] = i < count ? from[i * p.in.k_stride] : T();
+        for (int i = 0; i < EACH; ++i) held[i] = i < count ? from[i * p.input.k_stride] : T();
         Scale<S> scale(shift);
 #pragma unroll
         for (int group = 0; group < EACH / 4; ++group) {

@@ -1,15 +1,8 @@
 // Reports where each block runs, and how far that SM is from one line of L2. Configuration: ELEMENT, unused.
 #include "common.cuh"
 
-struct Sighting { u32 sm, cycles; };
-
-struct Survey {
-    Sighting* sightings;
-    u32* line;  // zero, and left so
-};
-
 extern "C" __global__ void survey(const __grid_constant__ Survey p) {
-    await_earlier_kernels();
+    follow_earlier_kernels();
     if (threadIdx.x != 0) return;
     Sighting own = {0, ~0u};
     asm volatile("mov.u32 %0, %%smid;" : "=r"(own.sm));

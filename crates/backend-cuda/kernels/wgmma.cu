@@ -1,41 +1,39 @@
-// Hopper's persistent, warp-specialised kernel. Two producer threads, one for each operand, fill a
-// ring of shared memory by TMA; CONSUMERS warpgroups multiply from it with `wgmma`. They share each
+// Hopper's persistent, warp-specialised kernel. Two producer threads, one for each input, fill a
+// pipeline in shared memory by TMA; CONSUMERS warpgroups multiply from it with `wgmma`. They share each
 // tile, or with PING_PONG take whole tiles in turn, so that one multiplies while the other stores.
 //
-// Configuration: ELEMENT, BN, CONSUMERS, PING_PONG, STRIPS (of 64 rows, per consumer), REGISTERS (per
-// consumer, or 0 to share them evenly), BLOCKS_PER_SM, ACTIVATED, A_ALONG_K, B_ALONG_K, and the text
-// of the instruction: MMA, MMA_OPERANDS and MMA_KEEP.
-// The depth of the ring and the shape of the cluster are run-time values.
-#include "wgmma_schedule.cuh"
+// The tile's width is a run-time value: the main loop branches to the instructions of that width,
+// which all use the same accumulators. So are the depth of the pipeline and the shape of the cluster.
+//
+// Configuration: ELEMENT, CONSUMERS, PING_PONG, STRIPS (per consumer), MAX_WIDTH, REGISTERS (per consumer
+// thread), BLOCKS_PER_SM, A_K_MAJOR, B_K_MAJOR, EPILOGUE, and what `multiply` needs.
+#include "wgmma_fixup.cuh"
+#include "wgmma_rolled.cuh"
 
-// `setmaxnreg` acts on whole warpgroups.
-constexpr int THREADS = 32 * CONSUMER_WARPS + (REGISTERS ? 128 : 64);
+// Producers give their registers to two or more consumers. They then need a warpgroup to themselves,
+// since `setmaxnreg` acts on whole ones.
+constexpr int THREADS = 128 * CONSUMERS + (CONSUMERS > 1 ? 128 : 64), PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24;
 
-// An operand that is contiguous along its side is staged as boxes of WIDTH bytes by BK lines.
-template <int SIDE, bool ALONG_K> struct Staged {
-    static constexpr u32 WIDTH = ALONG_K || SIDE % 64 == 0 ? 128 : 64;
-    static constexpr u32 BOXES = ALONG_K ? 1 : SIDE * sizeof(T) / WIDTH, BOX_BYTES = WIDTH * BK;
-    static constexpr u32 STEP_BYTES = ALONG_K ? LINE / STEPS : WIDTH * BK / STEPS;
+// An input that is contiguous along its side is staged in boxes of BK lines.
+constexpr u32 BOX_BYTES = LINE * BK;
 
-    // A `wgmma` matrix descriptor: address, bytes between boxes, bytes between groups of 8 lines
-    // (all in units of 16), and the swizzle.
-    static DEVICE u32 start(u32 address) { return (address & 0x3ffff) / 16 | (ALONG_K ? 1 : BOX_BYTES / 16) << 16; }
-    static DEVICE u64 descriptor(u32 start, u32 bytes_on) {
-        return u64(8 * WIDTH / 16 | (WIDTH == 128 ? 1u : 2u) << 30) << 32 | (start + bytes_on / 16);
-    }
-};
-typedef Staged<BM, A_ALONG_K> StagedA;
-typedef Staged<BN, B_ALONG_K> StagedB;
+// The low half of a `wgmma` matrix descriptor: the address, and the bytes between boxes, in units of 16.
+DEVICE u32 descriptor(u32 address, bool k_major) { return (address & 0x3ffff) / 16 | (k_major ? 1 : BOX_BYTES / 16) << 16; }
 
-// A place in the ring. Shared memory holds the stages, each warp's output buffer, then a full and an
-// empty barrier for each stage. It only adds as it goes, since the loops have few cycles to spare.
-struct Ring {
-    u32 base, stage_units, barriers, barriers_end;
-    u32 units = 0, barrier, parity = 0;  // units of 16 bytes from the base
+// Shared memory holds the stages, each consumer's bias and buffers, a full and an empty barrier
+// for each stage, and each consumer's barriers for the addend.
+extern __shared__ __align__(1024) u8 shared_memory[];
+DEVICE u8* consumer_memory(const WgmmaParams& p, u32 consumer) {
+    return shared_memory + p.stages.value * p.stage_bytes + consumer * (BIAS_BYTES + p.store.buffers * BUFFER);
+}
 
-    DEVICE Ring(const HopperParams& p, u32 base)
-        : base(base), stage_units((p.feeds[0].side + BN) * LINE / 16),
-          barriers(base + p.stages.value * stage_units * 16 + CONSUMER_WARPS * WARP_BUFFER),
+// A stage of the pipeline, and its phase. It only adds as it goes, since the loops have few cycles to spare.
+struct PipelineState {
+    u32 stage_units, barriers, barriers_end;
+    u32 units = 0, barrier, parity = 0;  // units of 16 bytes from the first stage
+
+    DEVICE PipelineState(const WgmmaParams& p)
+        : stage_units(p.stage_bytes / 16), barriers(shared_address(consumer_memory(p, CONSUMERS))),
           barriers_end(barriers + 16 * p.stages.value), barrier(barriers) {}
 
     DEVICE Barrier full() const { return {barrier}; }
@@ -44,150 +42,156 @@ struct Ring {
         units += stage_units, barrier += 16;
         if (barrier == barriers_end) units = 0, barrier = barriers, parity ^= 1;
     }
-    DEVICE void skip(u32 turns, const Divisor& stages) {
-        u32 stage = (barrier - barriers) / 16 + turns, laps = stages.quotient(stage);
+    DEVICE void skip(u32 k_tiles, const Divisor& stages) {
+        u32 stage = (barrier - barriers) / 16 + k_tiles, laps = quotient(stage, stages);
         stage -= laps * stages.value;
         units = stage * stage_units, barrier = barriers + 16 * stage, parity ^= laps % 2;
     }
 };
 
-template <bool IS_B> DEVICE void produce(const HopperParams& p, const Place& place, Ring ring) {
-    constexpr bool ALONG_K = IS_B ? B_ALONG_K : A_ALONG_K;
-    using Form = Staged<IS_B ? BN : BM, ALONG_K>;
+template <bool IS_B> DEVICE void produce(const WgmmaParams& p, const Cluster& cluster, PipelineState pipe) {
+    constexpr bool K_MAJOR = IS_B ? B_K_MAJOR : A_K_MAJOR;
     const TensorMap& map = p.maps[IS_B];
-    const Feed& feed = p.feeds[IS_B];
-    u32 blocks = feed.sharers << (IS_B ? place.col << p.cluster_m_log2 : place.row);
-    int share = (IS_B ? place.row : place.col) * feed.share_lines;
-    u32 to = ring.base + (IS_B ? p.feeds[0].side * LINE : 0) + share * Form::WIDTH;
+    const TmaLoad& load = p.loads[IS_B];
+    u32 blocks = load.multicast << (cluster.first_sharer + (IS_B ? cluster.col << p.cluster_log2[0] : cluster.row));
+    int share = (IS_B ? cluster.row : cluster.col) * load.share_lines;
+    u32 to = shared_address(shared_memory) + load.offset + share * LINE;
 
     bool is_first = true;
-    for (Walk walk(p, place); !walk.is_over(p); walk.advance(p, place), is_first = false) {
-        Unit unit = locate(p.grid, walk.index);
-        int side = min(IS_B ? place.first_col(p, unit) : place.first_row(p, unit), feed.last), item = feed.batched ? unit.item : 0;
-        int k_begin = walk.is_tail(p) ? p.relay.head * BK : int(unit.k_begin), k_end = k_begin + walk.turns(p, unit) * BK;
-        if (is_first) await_earlier_kernels(p.hands_over_early);
+    for (TileScheduler tile(p, cluster); !tile.is_done(p); tile.advance(p, cluster), is_first = false) {
+        WorkTile work = locate(p.raster, tile.index);
+        KRange range = tile.k_range(p, cluster, work.k_begin, work.depth);
+        int side = min(IS_B ? cluster.first_col(p, work) : cluster.first_row(p, work), load.last);
+        // The axes of a gated input are k, a line among 8, gate or up, and the groups of 16 lines.
+        int4 at = {0, side + share, int(work.item.inner & load.batch_masks[1]), int(work.item.outer & load.batch_masks[0])};
+        if (K_MAJOR && load.gated) at = {0, 0, 0, at.y / (2 * GATE_LINES)};
+        auto each_box = [&](int k, auto body) {
+            if constexpr (K_MAJOR) {
+                body({k, at.y, at.z, at.w}, 0);
+            } else {
 #pragma unroll 1
-        for (int k = k_begin; k < k_end; k += BK, ring.advance()) {
-            ring.empty().wait(ring.parity ^ 1);
-            ring.full().expect(feed.bytes);
-#pragma unroll
-            for (int box = 0; box < Form::BOXES && (box == 0 || box < feed.boxes); ++box) {
-                int x = ALONG_K ? k : side + box * int(Form::WIDTH / sizeof(T)), y = (ALONG_K ? side : k) + share;
-                load_box(map, to + 16 * ring.units + box * Form::BOX_BYTES, ring.full(), x, y, item, u16(blocks), feed.read_once);
+                for (int box = 0; box < load.boxes; ++box) body({side + box * BK, k + share, at.z, at.w}, box * BOX_BYTES);
             }
+        };
+        if (is_first) {
+#pragma unroll 1
+            for (u32 i = 0; i < min(load.prefetched, range.k_tiles); ++i) each_box(range.begin + i * BK, [&](int4 box, u32) { prefetch_box(map, box); });
+            await_earlier_kernels();
+            if (p.allows_next) allow_next_kernel();
+        }
+#pragma unroll 1
+        for (int k = range.begin, end = k + range.k_tiles * BK; k < end; k += BK, pipe.advance()) {
+            pipe.empty().wait(pipe.parity ^ 1);
+            pipe.full().expect(load.bytes);
+            each_box(k, [&](int4 box, u32 offset) { load_box(map, box, to + 16 * pipe.units + offset, pipe.full(), u16(blocks), load.read_once); });
         }
     }
     // The block must outlive the last arrivals from the rest of its cluster.
-    for (u32 i = 0; place.size > 1 && i < p.stages.value; ++i, ring.advance()) ring.empty().wait(ring.parity ^ 1);
+#pragma unroll 1
+    for (u32 i = 0; cluster.sharers > 1 && i < p.stages.value; ++i, pipe.advance()) pipe.empty().wait(pipe.parity ^ 1);
 }
 
-// Keeps the compiler from moving uses of the sums across the asynchronous instructions.
-DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)); }
-DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)); }
-
-// Gives a sum some value at no cost. With none at all, the compiler serialises the instructions.
-DEVICE void declare(float& sum) { asm volatile("" : "=f"(sum)); }
-DEVICE void declare(int& sum) { asm volatile("" : "=r"(sum)); }
-
-// Starts sums += A B for one k tile, or sums = A B if they are `empty`.
-DEVICE void multiply(Sums& sums, u32 a, u32 b, bool empty) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step)
-#pragma unroll
-        for (int strip = 0; strip < STRIPS; ++strip)
-            asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, " MMA_KEEP ", 0;\n" MMA "\n}"
-                         : MMA_OPERANDS(sums[strip])
-                         : "l"(StagedA::descriptor(a, strip * 64 * LINE + step * StagedA::STEP_BYTES)),
-                           "l"(StagedB::descriptor(b, step * StagedB::STEP_BYTES)), "r"(u32(step > 0 || !empty)));
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+// Starts acc = A B for one k tile, or acc += A B if `keep`. MULTIPLY is the text from `src/kernel/ptx.rs`.
+DEVICE void multiply(Accumulators& acc, u32 width, u32 a, u32 b, u32 keep) {
+    asm volatile(MULTIPLY : ACCUMULATORS(acc) : "r"(width), "r"(a), "r"(b), "r"(keep) : "memory");
 }
+
+// Keeps the compiler from moving uses of an accumulator across the asynchronous instructions.
+DEVICE void fence_register(float& acc) { asm volatile("" : "+f"(acc)); }
+DEVICE void fence_register(int& acc) { asm volatile("" : "+r"(acc)); }
 
 // In ping-pong, a warp waits until its twin in the other consumer is at its last k tile. That also
-// keeps it from mistaking an earlier lap of the ring for its own.
-DEVICE void await_twin(u32 warp) { asm volatile("bar.sync %0, 64;" :: "r"(1 + warp) : "memory"); }
-DEVICE void release_twin(u32 warp) { asm volatile("bar.arrive %0, 64;" :: "r"(1 + (warp ^ 4)) : "memory"); }
+// keeps it from mistaking an earlier lap of the pipeline for its own.
+DEVICE void await_twin(u32 warp) { sync_threads(ORDER_BARRIERS + warp, 64); }
+DEVICE void release_twin(u32 warp) { arrive_threads(ORDER_BARRIERS + (warp ^ 4), 64); }
 
-DEVICE void consume(const HopperParams& p, const Place& place, Ring ring, u8* buffer, u32 warp) {
-    u32 lane = threadIdx.x % 32, own_row = PING_PONG ? 0 : warp / 4 * 64 * STRIPS;
+DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState pipe, u32 warp) {
+    u32 consumer = warp / 4, own_row = consumer % TILE_CONSUMERS * CONSUMER_ROWS;
     // Past a short side the instruction reads other data, and makes sums that nobody stores.
-    u32 a = settled(StagedA::start(ring.base + own_row * LINE));
-    u32 b = settled(StagedB::start(ring.base + p.feeds[0].side * LINE));
-    u32 obstacles = obstacles_of(p.c);
+    u32 a = warp_uniform(descriptor(shared_address(shared_memory) + own_row * LINE, A_K_MAJOR));
+    u32 b = warp_uniform(descriptor(shared_address(shared_memory) + p.loads[1].offset, B_K_MAJOR));
+    AddendBarriers arrivals = {pipe.barriers_end + consumer * AddendBarriers::BYTES};
+    // With no value at all, the compiler would serialise the instructions.
+    Accumulators acc = {};
 
-    bool is_first = true, is_own = !PING_PONG || warp < 4;
+    bool is_first = true, is_own = !PING_PONG || consumer == 0, in_cluster = !PING_PONG && p.cluster_splits > 1;
 #pragma unroll 1
-    for (Walk next(p, place); !next.is_over(p); is_first = false, is_own ^= PING_PONG) {
-        Walk walk = next;
-        next.advance(p, place);
+    for (TileScheduler next(p, cluster); !next.is_done(p); is_first = false, is_own ^= PING_PONG) {
+        TileScheduler tile = next;
+        next.advance(p, cluster);
         if (!is_own) {
-            ring.skip(walk.turns(p), p.stages);
+            pipe.skip(tile.k_range(p, cluster, 0, p.raster.k).k_tiles, p.stages);
             continue;
         }
-        Unit unit = locate(p.grid, walk.index);
-        int top = place.first_row(p, unit), left = place.first_col(p, unit);
-        Corner corner = {unit.slab, min(top, p.feeds[0].last) + int(own_row + warp % 4 * 16), min(left, p.feeds[1].last), top, left};
-        Writer writer(p.c, p.grid, Chunk(buffer, l2_policy(p.streams_output)), corner, obstacles);
-        auto baton = [&] { return Baton(p.relay, ((walk.index - p.relay.first) * place.size + place.rank) * TILE_WARPS + warp % 4); };
-        await_earlier_kernels(false);
-        if (!walk.is_head) writer.fetch_bias();
+        WorkTile work = locate(p.raster, tile.index);
+        int top = cluster.first_row(p, work), left = cluster.first_col(p, work);
+        Corner corner = {min(top, p.loads[0].last) + int(own_row), min(left, p.loads[1].last), top, left};
+        u32 blocks = warp_uniform(corner.blocks(p)), own = in_cluster ? chunks_of_split(p, cluster.split, consumer, blocks) : blocks;
+        u32 k_tiles = warp_uniform(tile.k_range(p, cluster, 0, work.depth).k_tiles), k_tile = 0;
+        u32 handover = warp_uniform(PING_PONG && !next.is_done(p) ? k_tiles - 1 : ~0u);
+        await_earlier_kernels();
+        EPILOGUE epilogue(p, warp, consumer_memory(p, consumer), work, corner);
+        if (EPILOGUE::HAS_ADDEND && !tile.is_shared(p)) epilogue.prefetch(p, own, arrivals);
 
-        Sums sums;
-        bool empty = !walk.is_tail(p), hands_over = PING_PONG && !next.is_over(p);
-        if (empty) {
-#pragma unroll
-            for (int i = 0; i < STRIPS * STRIP_SUMS; ++i) declare(sums[i / STRIP_SUMS][i % STRIP_SUMS]);
-        } else {
-            baton().take(sums);
-        }
         if (PING_PONG && !is_first) await_twin(warp);
+        // Lanes tell the blocks that load for this one that a stage is free, one block each.
+        u32 lane = thread_index() % 32;
+        int sharer = opaque(lane < cluster.sharers ? int(cluster.first_sharer + lane) : -1);
+        auto release = [&](Barrier stage, bool is_used) { stage.arrive_in(sharer & 7, is_used && sharer >= 0); };
         // A stage is free once the k tile after it has been started.
         Barrier used = {0};
-        u32 rank = lane & (place.size - 1), turns = walk.turns(p, unit), turn = 0;
 #pragma unroll 1
         do {
-            ring.full().wait(ring.parity);
-            if (hands_over && turn + 1 == turns) release_twin(warp);
-            multiply(sums, a + ring.units, b + ring.units, empty && turn == 0);
+            pipe.full().wait(pipe.parity);
+            if (PING_PONG && k_tile == handover) release_twin(warp);
+            multiply(acc, p.width_index, a + pipe.units, b + pipe.units, k_tile);
             asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-            used.arrive_in(rank, turn > 0 && lane == rank);
-            used = ring.empty();
-            ring.advance();
-        } while (++turn < turns);
+            release(used, k_tile > 0);
+            used = pipe.empty();
+            pipe.advance();
+        } while (++k_tile < k_tiles);
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-        for (int i = 0; i < STRIPS * STRIP_SUMS; ++i) pin(sums[i / STRIP_SUMS][i % STRIP_SUMS]);
-        used.arrive_in(rank, lane == rank);
-        if (walk.is_head) baton().pass(sums);
-        else writer.store(sums);
+        for (int i = 0; i < STRIPS * MAX_WIDTH / 2; ++i) fence_register(acc[i / (MAX_WIDTH / 2)][i % (MAX_WIDTH / 2)]);
+        release(used, true);
+
+        if (in_cluster || tile.is_shared(p)) own = fix_up(p, Cluster(p), tile, consumer, shared_memory, acc, blocks, own);
+        if (EPILOGUE::HAS_ADDEND && tile.is_shared(p)) epilogue.prefetch(p, own, arrivals);
+        epilogue.store(p, acc, own, arrivals);
+        if (in_cluster) await_cluster();
     }
 }
 
-extern __shared__ __align__(1024) u8 shared_memory[];
-
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) wgmma(const __grid_constant__ HopperParams p) {
-    u32 warp = settled(threadIdx.x / 32);
-    Place place(p);
-    if (place.index >= p.grid.units) return await_earlier_kernels(p.hands_over_early);
-    Ring ring(p, shared_address(shared_memory));
-    if (threadIdx.x < p.stages.value) {
-        Ring own = ring;
-        own.barrier += 16 * threadIdx.x;
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) wgmma(const __grid_constant__ WgmmaParams p) {
+    u32 warp = warp_uniform(threadIdx.x / 32);
+    Cluster cluster(p);
+    if (TileScheduler(p, cluster).is_done(p)) return await_earlier_kernels();
+    PipelineState pipe(p);
+    // A warp makes one barrier at a time, so all take part.
+#pragma unroll 1
+    for (u32 stage = warp; stage < p.stages.value; stage += THREADS / 32) {
+        if (!elect_one()) continue;
+        PipelineState own = pipe;
+        own.barrier += 16 * stage;
         own.full().init(2);
-        own.empty().init(TILE_WARPS * place.size);
+        own.empty().init(4 * TILE_CONSUMERS * cluster.sharers);
+    }
+    if (EPILOGUE::HAS_ADDEND && warp < CONSUMER_WARPS && p.store.has_addend && elect_one()) {
+        AddendBarriers{pipe.barriers_end}.at(warp).init(4);
+        prefetch_map(p.maps[2]);
     }
     if (threadIdx.x == 32 * CONSUMER_WARPS) prefetch_map(p.maps[0]), prefetch_map(p.maps[1]);
-    publish_barriers(place.size > 1);
+    publish_barriers(cluster.sharers > 1);
 
     if (warp >= CONSUMER_WARPS) {
-        if constexpr (REGISTERS != 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(CONSUMERS == 2 ? 24 : 32));
+        if constexpr (CONSUMERS > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(PRODUCER_REGISTERS));
         if (warp == CONSUMER_WARPS) {
-            if (elect_one()) produce<false>(p, place, ring);
+            if (elect_one()) produce<false>(p, cluster, pipe);
         } else if (warp == CONSUMER_WARPS + 1) {
-            if (elect_one()) produce<true>(p, place, ring);
+            if (elect_one()) produce<true>(p, cluster, pipe);
         }
     } else {
-        if constexpr (REGISTERS != 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
-        consume(p, place, ring, shared_memory + p.stages.value * ring.stage_units * 16 + warp * WARP_BUFFER, warp);
+        if constexpr (CONSUMERS > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+        consume(p, cluster, pipe, warp);
     }
 }

@@ -1,6 +1,6 @@
-// Tensor Cores through WMMA, from sm_75. Configuration: that of `pipeline.cuh`; MMA_TYPE, the PTX
+// Tensor Cores through WMMA, from sm_75. Configuration: that of `multistage.cuh`; MMA_TYPE, the PTX
 // name of the input type; and STAGED, without which fragments come straight from global memory.
-#include "pipeline.cuh"
+#include "multistage.cuh"
 
 #define TEXT_OF(x) #x
 #define TEXT(x) TEXT_OF(x)
@@ -50,12 +50,12 @@
 #endif
 #define SUMS "{%0, %1, %2, %3, %4, %5, %6, %7}"
 
-#if A_ALONG_K
+#if A_K_MAJOR
 #define A_LAYOUT "row"
 #else
 #define A_LAYOUT "col"
 #endif
-#if B_ALONG_K
+#if B_K_MAJOR
 #define B_LAYOUT "col"
 #else
 #define B_LAYOUT "row"
@@ -87,19 +87,20 @@ struct Fragment {
 // With 16 bytes of padding, the 8 lines that one access of a fragment load reads fall into
 // different banks.
 struct Wmma : Stepped<Wmma> {
-    using A = Operand<BM, A_ALONG_K, A_ALONG_K>;
-    using B = Operand<BN, B_ALONG_K, B_ALONG_K>;
-    static constexpr int DOWN = WM / 16, ACROSS = WN / 16, STEPS = BK / DEPTH;
+    using A = Operand<BM, A_K_MAJOR, A_K_MAJOR>;
+    using B = Operand<BN, B_K_MAJOR, B_K_MAJOR>;
+    static constexpr int DOWN = WM / 16, ACROSS = WN / 16, K_STEPS = BK / DEPTH;
 
-    Sum<T> sums[DOWN][ACROSS][8];
+    Accumulator<T> acc[DOWN][ACROSS][8];
     Fragment a[2][DOWN], b[2][ACROSS];
+    u32 own_a = opaque(A::offset(warp_row(), 0)), own_b = opaque(B::offset(warp_col(), 0));
 
     DEVICE void read(int slot, const T* stage, int step) {
 #pragma unroll
-        for (int i = 0; i < DOWN; ++i) a[slot][i].load<true>(stage + A::offset(warp_row() + 16 * i, step * DEPTH), A::PITCH);
+        for (int i = 0; i < DOWN; ++i) a[slot][i].load<true>(stage + own_a + A::offset(16 * i, step * DEPTH), A::PITCH);
 #pragma unroll
         for (int j = 0; j < ACROSS; ++j)
-            b[slot][j].load<false>(stage + A::SIZE + B::offset(warp_col() + 16 * j, step * DEPTH), B::PITCH);
+            b[slot][j].load<false>(stage + own_b + A::SIZE + B::offset(16 * j, step * DEPTH), B::PITCH);
     }
 
     DEVICE void multiply(int slot) {
@@ -108,14 +109,14 @@ struct Wmma : Stepped<Wmma> {
 #pragma unroll
             for (int j = 0; j < ACROSS; ++j)
                 asm("wmma.mma.sync.aligned." A_LAYOUT "." B_LAYOUT "." SHAPE "." TYPES " " SUMS ", " FACTORS ", " SUMS ";"
-                    : EIGHT(SUM_IN_OUT, sums[i][j]) : INPUT("r", a[slot][i].r), INPUT("r", b[slot][j].r));
+                    : EIGHT(SUM_IN_OUT, acc[i][j]) : INPUT("r", a[slot][i].r), INPUT("r", b[slot][j].r));
     }
 
-    DEVICE void stage(int i, int block_col, Sum<T>* block) {
+    DEVICE void stage(int i, int block_col, Accumulator<T>* block) {
 #pragma unroll
         for (int j = 2 * block_col; j < 2 * block_col + 2 && j < ACROSS; ++j)
             asm volatile("wmma.store.d.sync.aligned.row." SHAPE ".shared." SUM_TYPE " [%8], " SUMS ", %9;"
-                         :: EIGHT(SUM, sums[i][j]), "r"(shared_address(block + j % 2 * 16)), "r"(BLOCK_PITCH)
+                         :: EIGHT(SUM, acc[i][j]), "r"(shared_address(block + j % 2 * 16)), "r"(BLOCK_PITCH)
                          : "memory");
     }
 };
@@ -123,11 +124,13 @@ struct Wmma : Stepped<Wmma> {
 // A fragment from global memory, or through `spare` if it is ragged or not aligned for that.
 template <bool IS_A, class Source> DEVICE Fragment fetch(Source& source, int k_left, T* spare) {
     Fragment fragment = {};
-    i64 pitch = source.pitch();
-    bool aligned = source.input.vectors && u64(source.next) % 32 == 0 && pitch % 16 == 0 && pitch < (1 << 24);
+    const Input& input = source.input;
+    i64 pitch = (IS_A ? A_K_MAJOR : B_K_MAJOR) ? input.side_stride : input.k_stride;
+    bool is_even = input.stride_8 == 8 * input.side_stride;
+    bool aligned = input.vectors && is_even && u64(source.corner()) % 32 == 0 && pitch % 16 == 0 && pitch < (1 << 24);
     if (aligned && source.side_left == 16 && k_left == BK) {
-        fragment.load<IS_A>(source.next, int(pitch));
-        source.next += BK * source.input.k_stride;
+        fragment.load<IS_A>(source.corner(), int(pitch));
+        source.advance();
     } else {
         source.load(spare, k_left);
         __syncwarp();
@@ -139,21 +142,20 @@ template <bool IS_A, class Source> DEVICE Fragment fetch(Source& source, int k_l
 
 // One warp, one fragment of C.
 DEVICE void multiply_unstaged(const Params& p) {
-    Unit unit = locate(p.grid, blockIdx.x);
-    i64 row = i64(unit.tile_m) * BM, col = i64(unit.tile_n) * BN;
-    Wmma::A a(p.a, unit, row, p.grid.m);
-    Wmma::B b(p.b, unit, col, p.grid.n);
+    WorkTile work = locate(p.raster, blockIdx.x);
+    u32 row = work.tile_m * BM, col = work.tile_n * BN;
+    Wmma::A a(p.inputs[0], work, row, p.raster.sides[0]);
+    Wmma::B b(p.inputs[1], work, col, p.raster.sides[1]);
     Wmma math = {};
     T* spare = reinterpret_cast<T*>(shared_memory);
-    await_earlier_kernels();
-    for (i64 left = unit.depth; left > 0; left -= BK) {
+    follow_earlier_kernels();
+    for (i64 left = work.depth; left > 0; left -= BK) {
         int k_left = int(min(left, i64(BK)));
         math.a[0][0] = fetch<true>(a, k_left, spare);
         math.b[0][0] = fetch<false>(b, k_left, spare);
         math.multiply(0);
     }
-    Sum<T>* block = reinterpret_cast<Sum<T>*>(shared_memory);
-    finish_warp_tile<WM, WN>(p.c, p.grid, unit.slab, row, col, block, [&](int i, int j) { math.stage(i, j, block); });
+    finish_tile(p, work, row, col, math);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) wmma(const __grid_constant__ Params p) {

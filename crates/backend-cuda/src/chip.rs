@@ -40,10 +40,18 @@ pub(crate) struct Chip {
     pub hertz: f64,
     /// The memory's peak, in bytes per second.
     pub bandwidth: f64,
+    /// Whether f64 has at least half the rate of f32, as on most data-centre chips.
+    pub has_fast_f64: bool,
+    /// How many clusters of 1, 2, 3... blocks run at once, if each block fills an SM. A cluster lies
+    /// in one group of SMs (a GPC), and the groups differ from card to card.
+    pub clusters: [u32; MOST_CLUSTER_BLOCKS],
 }
 
+/// The largest cluster that every chip with clusters can launch.
+pub(crate) const MOST_CLUSTER_BLOCKS: usize = 8;
+
 /// A common card of each architecture: SMs, KiB of shared memory, MiB of L2, GHz and GB/s.
-const TYPICAL: [(u32, u32, u32, u64, f64, f64); 8] = [
+const TYPICAL: [(u32, u32, u32, u64, f64, f64); 9] = [
     (75, 40, 64, 4, 1.59, 320.),       // T4
     (80, 108, 163, 40, 1.41, 2039.),   // A100
     (86, 84, 99, 6, 1.74, 696.),       // A40
@@ -51,6 +59,7 @@ const TYPICAL: [(u32, u32, u32, u64, f64, f64); 8] = [
     (89, 142, 99, 96, 2.52, 864.),     // L40S
     (90, 132, 227, 50, 1.98, 3352.),   // H100 SXM
     (100, 148, 227, 126, 1.96, 7672.), // B200
+    (110, 20, 227, 32, 1.57, 273.),    // Jetson Thor
     (120, 170, 99, 96, 2.41, 1792.),   // RTX 5090
 ];
 
@@ -70,18 +79,22 @@ impl Chip {
         };
         let (shared_bytes, l2_bytes) = (shared << 10, l2 << 20);
         let (hertz, bandwidth) = (ghz * 1e9, gbs * 1e9);
-        Ok(Self { arch: Arch(number), sms, shared_bytes, l2_bytes, hertz, bandwidth })
+        let (arch, clusters) = (Arch(number), Self::likely_clusters(sms));
+        let has_fast_f64 = matches!(number, 80 | 90 | 100);
+        Ok(Self { arch, sms, shared_bytes, l2_bytes, hertz, bandwidth, has_fast_f64, clusters })
+    }
+
+    /// What stands in for [`Chip::clusters`] until there is a context to ask in.
+    pub fn likely_clusters(sms: u32) -> [u32; MOST_CLUSTER_BLOCKS] {
+        std::array::from_fn(
+            |index| if index < 2 { sms } else { sms * 10 / 11 } / (index as u32 + 1),
+        )
     }
 
     /// The shared memory that each of `blocks` blocks on one SM can have. The system keeps 1 KiB
     /// for each.
     pub fn shared_bytes_each(&self, blocks: u32) -> u32 {
         (self.shared_bytes + 1024) / blocks - 1024
-    }
-
-    /// Whether it is a data-centre chip, with fast f64 and the wider Tensor Cores.
-    pub fn is_wide(&self) -> bool {
-        matches!(self.arch.0, 80 | 90 | 100)
     }
 }
 
@@ -95,6 +108,7 @@ mod tests {
             assert_eq!(Chip::typical(name).unwrap().arch.target(), "sm_90a");
         }
         assert_eq!(Chip::typical("sm_121").unwrap().arch.target(), "sm_120");
+        assert_eq!(Chip::typical("sm_110").unwrap().arch.target(), "sm_110");
         assert!(Chip::typical("sm_70").unwrap_err().to_string().contains("sm_75, sm_80"));
     }
 }

@@ -1,6 +1,5 @@
 //! One GPU as an engine. Opening it is cheap; its context is made by the first call that needs it.
 
-use std::any::Any;
 use std::sync::{Mutex, OnceLock};
 
 use crossgemm_accelerator::{lock, with_large_stack};
@@ -9,7 +8,6 @@ use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
 use crate::call::Call;
 use crate::driver::{self, Context, Current, Device, Stream, check_process};
-use crate::host::weights::{self, Weights};
 use crate::host::{self, Copier, Resident};
 use crate::launch::{Launcher, Live, Planner, reproducible};
 use crate::{compiler, plan};
@@ -22,7 +20,7 @@ const FIRST_KERNEL_SECONDS: f64 = 0.2;
 #[derive(Debug)]
 pub struct Gpu {
     device: Device,
-    planner: &'static Planner,
+    planner: Planner,
     started: OnceLock<&'static Started>,
     starting: Mutex<()>,
 }
@@ -39,7 +37,7 @@ impl Gpu {
         let device = Device::open(ordinal)?;
         let chip = device.chip()?;
         compiler::check_available(chip.arch, device.driver_version)?;
-        let planner = Box::leak(Box::new(Planner::new(chip)));
+        let planner = Planner::new(chip);
         Ok(Self { device, planner, started: OnceLock::new(), starting: Mutex::new(()) })
     }
 
@@ -62,23 +60,15 @@ impl Gpu {
         }
         let context = Context::retain(self.device)?;
         let started =
-            Started { live: Live::new(context, self.planner)?, copier: Copier::new(context) };
+            Started { live: Live::new(context, self.planner.chip)?, copier: Copier::new(context) };
         Ok(self.started.get_or_init(|| Box::leak(Box::new(started))))
     }
 
-    /// Uninitialised device memory, which idle scratch memory makes way for.
-    fn resident(&self, bytes: usize) -> Result<Resident> {
-        let (Started { live, copier }, current) = self.enter()?;
-        let memory = match driver::Memory::new(&current, bytes) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                // The pool gives back only what it has seen to be idle.
-                current.synchronize()?;
-                live.scratch.trim();
-                driver::Memory::new(&current, bytes)
-            }
-            outcome => outcome,
-        }?;
-        Ok(Resident { memory, copier })
+    /// The chip as launches plan for it.
+    #[cfg(feature = "refit")]
+    pub(crate) fn counted_chip(&self) -> Result<crate::chip::Chip> {
+        let (started, current) = self.enter()?;
+        started.live.with_counted_clusters(&current)
     }
 }
 
@@ -88,19 +78,18 @@ fn has_host_operands(spec: &Spec) -> bool {
 
 impl Engine for Gpu {
     fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        let unpacked =
-            problem.packed_b().map(|packed| weights::unpacked(problem, packed)).transpose()?;
-        let spec: &Spec = unpacked.as_ref().unwrap_or(problem);
+        let spec: &Spec = problem;
         let on_host = has_host_operands(spec);
         if on_host {
             check_process()?;
         }
         let (Started { live, copier }, current) =
             self.enter().map_err(Error::with_output_untouched)?;
-        // SAFETY: a problem proves that its stream is alive and its operands are where they say,
-        // and keeps its packed weights alive.
+        // SAFETY: a problem proves that its stream is alive and its operands are where they say.
         unsafe {
-            let launcher = Launcher::new(live, &current, problem.stream());
+            let mut launcher = Launcher::new(live, &current, problem.stream());
+            // Resident products come in many sizes; a host product may be the process's only one.
+            launcher.compiles_ahead = !on_host && spec.kernel().is_none();
             if on_host { host::multiply(&launcher, copier, spec) } else { launcher.multiply(spec) }
         }
     }
@@ -122,7 +111,6 @@ impl Engine for Gpu {
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
         check_process()?;
-        let spec = &weights::as_unpacked(spec);
         let (staged, copies) =
             if has_host_operands(spec) { host::estimate(spec) } else { (*spec, 0.0) };
         let planned =
@@ -148,13 +136,18 @@ impl Engine for Gpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
-        let resident = self.resident(bytes)?;
-        resident.memory.clear(&self.enter()?.1)?;
-        Ok(Box::new(resident))
-    }
-
-    fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
-        Ok(Box::new(Weights::pack(problem, |bytes| self.resident(bytes))?))
+        let (Started { live, copier }, current) = self.enter()?;
+        let memory = match driver::Memory::new(&current, bytes) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                // The pool gives back only what it has seen to be idle.
+                current.synchronize()?;
+                live.scratch.trim();
+                driver::Memory::new(&current, bytes)
+            }
+            outcome => outcome,
+        }?;
+        memory.clear(&current)?;
+        Ok(Box::new(Resident { memory, copier }))
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {

@@ -12,7 +12,9 @@ mod engine;
 mod host;
 mod kernel;
 mod launch;
+mod params;
 mod plan;
+mod shape;
 
 use std::path::Path;
 
@@ -24,6 +26,9 @@ use crate::chip::Chip;
 pub use crate::driver::device_of;
 #[doc(hidden)]
 pub use crate::engine::Gpu;
+#[cfg(feature = "refit")]
+#[doc(hidden)]
+pub use crate::plan::refit;
 
 /// NVIDIA GPUs from Turing (sm_75) on.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +44,12 @@ impl Backend for Cuda {
         .union(Features::F64)
         .union(Features::I8)
         .union(Features::EPILOGUE)
-        .union(Features::REPRODUCIBLE);
+        .union(Features::REPRODUCIBLE)
+        .union(Features::OUTER_BATCH)
+        .union(Features::RESIDUAL)
+        .union(Features::GATED)
+        .union(Features::GELU_TANH)
+        .union(Features::BATCH_INVARIANT);
 
     type Engine = Gpu;
 
@@ -56,7 +66,6 @@ impl Backend for Cuda {
     }
 
     fn plan(arch: Option<&str>, spec: &Spec) -> Result<Facts> {
-        let spec = &host::weights::as_unpacked(spec);
         if crossgemm_reproducible::applies(spec) {
             return launch::reproducible::describe(spec, |int8| Self::plan(arch, int8));
         }

@@ -49,7 +49,7 @@ struct Case {
     output: DeviceMatrix<f32>,
 }
 
-/// Several waves of tiles; split k; odd strides; few rows; a relay.
+/// Several waves of tiles; split k; odd strides; few rows; stream-K.
 const SHAPES: [[usize; 3]; 5] = [
     [3000, 4104, 1024],
     [200, 256, 30_000],
@@ -102,39 +102,88 @@ fn large_products_give_the_same_bits_hundreds_of_times() {
     }
 }
 
-#[test]
-#[ignore = "needs a Hopper GPU"]
-fn a_relay_keeps_the_bits_while_other_relays_compete_for_the_chip() {
-    let _alone = alone();
-    // Sevenths, so that the sums are rounded.
+/// Runs `kernel` 20 times over on sums that are rounded, so that their order shows, and gives the result.
+fn rounded_product([m, n]: [usize; 2], kernel: &str, stream: &Stream) -> Vec<f32> {
     let upload = |rows, cols| {
         let whole = integers(rows, cols, 7).into_vec().into_iter();
         let values = whole.map(|x| f16::from_f32(x.to_f32() / 7.0 + 0.3)).collect();
         gpu().upload(&Matrix::from_vec(rows, cols, values).unwrap()).unwrap()
     };
+    let (a, b, mut c) = (upload(m, 3000), upload(3000, n), gpu().zeros::<f32>(m, n).unwrap());
+    for _ in 0..20 {
+        gpu().execute(Product::new(&a, &b, &mut c).kernel(kernel).stream(stream)).unwrap();
+    }
+    stream.synchronize().unwrap();
+    c.download().unwrap().into_vec()
+}
+
+/// From few shared tiles to many, in one wave, in two and in several.
+const STREAM_K: [([usize; 2], &str); 4] = [
+    ([1280, 1408], "wgmma-128x128/swap=0/stream-k=1/cluster=1x1"),
+    ([1536, 1536], "wgmma-128x128-pingpong/swap=0/relay=1/cluster=1x1/seat=0"),
+    ([2000, 2008], "wgmma-128x128-pingpong/swap=0/stream-k=1/cluster=1x2/affinity=1"),
+    ([3000, 4104], "wgmma-128x160-pingpong/swap=0/stream-k=1/cluster=2x2"),
+];
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn stream_k_keeps_its_bits_while_others_compete_for_the_chip() {
+    let _alone = alone();
+    let run = |(sides, kernel)| rounded_product(sides, kernel, &gpu().stream().unwrap());
     std::thread::scope(|scope| {
-        // From few relayed units to many, in two waves and in several.
-        for [m, n] in [[1536, 1536], [2000, 2008], [2304, 2304], [3000, 4104]] {
-            scope.spawn(move || {
-                let (a, b, stream) = (upload(m, 3000), upload(3000, n), gpu().stream().unwrap());
-                let run = |choices: &str, times| {
-                    let kernel = format!("wgmma-128x128-pingpong/swap=0/{choices}");
-                    let mut c = gpu().zeros::<f32>(m, n).unwrap();
-                    for _ in 0..times {
-                        let product = Product::new(&a, &b, &mut c).kernel(&kernel);
-                        gpu().execute(product.stream(&stream)).unwrap();
-                    }
-                    c.download().unwrap().into_vec()
-                };
-                let plain = run("relay=0", 1);
-                for choices in
-                    ["cluster=1x1/seat=0", "cluster=1x2/seat=1", "cluster=2x2"].repeat(10)
-                {
-                    assert!(run(&format!("relay=1/{choices}"), 20) == plain, "{m}×{n}, {choices}");
-                }
-            });
+        for (case, alone) in STREAM_K.into_iter().zip(STREAM_K.map(run)) {
+            scope.spawn(move || (0..5).for_each(|_| assert!(run(case) == alone, "{case:?}")));
         }
     });
+}
+
+/// A stream of a green context that has 8 SMs. Both last as long as the process.
+fn stream_of_eight_sms() -> Stream {
+    type Resource = [u64; 64];
+    const SMS: u32 = 1;
+    const NON_BLOCKING: u32 = 1;
+    let (mut all, mut eight): (Resource, Resource) = ([0; 64], [0; 64]);
+    let (mut groups, mut description, mut context, mut stream) = (1u32, 0usize, 0usize, 0usize);
+    // SAFETY: the functions have the types of `cuda.h` from 12.5 on, a resource is smaller than its room
+    // here, and a green context's streams work with the primary context's memory and kernels.
+    unsafe {
+        let driver = libloading::Library::new("libcuda.so.1").unwrap();
+        macro_rules! call {
+            ($name:literal, $($argument:expr => $type:ty),+) => {
+                let function = driver.get::<unsafe extern "C" fn($($type),+) -> i32>($name).unwrap();
+                assert_eq!(function($($argument),+), 0, $name);
+            };
+        }
+        call!("cuDeviceGetDevResource", 0 => i32, &mut all => *mut Resource, SMS => u32);
+        call!("cuDevSmResourceSplitByCount", &mut eight => *mut Resource, &mut groups => *mut u32,
+            &all => *const Resource, 0 => usize, 0 => u32, 8 => u32);
+        call!("cuDevResourceGenerateDesc", &mut description => *mut usize, &eight => *const Resource, 1 => u32);
+        call!("cuGreenCtxCreate", &mut context => *mut usize, description => usize, 0 => i32, 1 => u32);
+        call!("cuGreenCtxStreamCreate", &mut stream => *mut usize, context => usize, NON_BLOCKING => u32, 0 => i32);
+        Stream::from_raw(gpu(), stream)
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn products_finish_with_the_same_bits_on_eight_sms() {
+    let _alone = alone();
+    let (whole, few) = (gpu().stream().unwrap(), stream_of_eight_sms());
+    for (sides, kernel) in STREAM_K.into_iter().take(3) {
+        let timed = |stream| {
+            let start = std::time::Instant::now();
+            (rounded_product(sides, kernel, stream), start.elapsed())
+        };
+        let ((expected, on_all), (got, on_few)) = (timed(&whole), timed(&few));
+        assert!(got == expected, "{kernel}");
+        println!("{kernel}: {on_all:?} on every SM, {on_few:?} on eight");
+    }
+    for shape in SHAPES {
+        let mut case = Case::new(shape, 8);
+        case.queue(&few);
+        few.synchronize().unwrap();
+        case.check();
+    }
 }
 
 #[test]

@@ -165,12 +165,18 @@ impl Cublas {
 }
 
 impl Matmul<'_> {
-    /// Queues C = A·B by one of the algorithms.
+    /// Queues C = A·B by one of the algorithms, plus `addend`, which may be C, with beta = 1.
     ///
     /// # Safety
     ///
     /// The addresses are of device memory with the described layouts, and `stream` is alive.
-    pub unsafe fn run(&self, algorithm: usize, [a, b, c]: [usize; 3], stream: usize) -> Result<()> {
+    pub unsafe fn run(
+        &self,
+        algorithm: usize,
+        [a, b, c]: [usize; 3],
+        addend: Option<usize>,
+        stream: usize,
+    ) -> Result<()> {
         let [b_layout, a_layout, c_layout] = self.layouts;
         // SAFETY: the caller's promise.
         let status = unsafe {
@@ -182,8 +188,8 @@ impl Matmul<'_> {
                 b_layout,
                 a as _,
                 a_layout,
-                from_ref(&0u64).cast(),
-                c as _,
+                from_ref(if addend.is_some() { &self.one } else { &0 }).cast(),
+                addend.unwrap_or(c) as _,
                 c_layout,
                 c as _,
                 c_layout,

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::time::Instant;
 
 use anyhow::Result;
-use crossgemm::{Gemm, MatMut, MatRef, Precision, f16};
+use crossgemm::{Gemm, Layout, MatMut, MatRef, Precision, bf16, f16};
 use crossgemm_benches::{Contender, Number, Report, Row, Shape, check, interleave, normal};
 use cudarc::driver::result;
 
-use crate::workbench::{Form, Gpu, Workbench};
+use crate::workbench::{Form, Fusion, Gpu, Workbench};
 
 pub fn run(gpu: &Gpu, rounds: usize, report: &mut Report) -> Result<()> {
     report.push(host_to_host(gpu, rounds)?);
@@ -70,7 +70,7 @@ fn host_to_host(gpu: &Gpu, rounds: usize) -> Result<Row> {
     let shape = &host.shape;
     let (matmul, best) =
         Workbench::<f16, f16>::new(gpu, std::slice::from_ref(shape), Precision::Native)?
-            .tuned_peer(shape)?;
+            .tuned_peer(shape, Fusion::Plain)?;
     let buffers = [(); 3]
         .map(|()| gpu.device.zeros::<f16>(shape.m, shape.m))
         .into_iter()
@@ -80,7 +80,7 @@ fn host_to_host(gpu: &Gpu, rounds: usize) -> Result<Row> {
     let plain = || unsafe {
         result::memcpy_htod_sync(a as u64, &host.a)?;
         result::memcpy_htod_sync(b as u64, &host.b)?;
-        matmul.run(best, [a, b, c], 0)?;
+        matmul.run(best, [a, b, c], None, 0)?;
         Ok(result::memcpy_dtoh_sync(&mut host.c.borrow_mut(), c as u64)?)
     };
     let mut contenders = [
@@ -95,7 +95,7 @@ fn launch(gpu: &Gpu, shape: &Shape, rounds: usize) -> Result<Row> {
     let mut bench =
         Workbench::<f16, f16>::new(gpu, std::slice::from_ref(shape), Precision::Native)?;
     let kernel = bench.ours(shape, Form::default(), 0)?;
-    let (matmul, best) = bench.tuned_peer(shape)?;
+    let (matmul, best) = bench.tuned_peer(shape, Fusion::Plain)?;
     let bench = RefCell::new(bench);
     let sample = |ours: bool| {
         let bench = &mut *bench.borrow_mut();
@@ -104,7 +104,7 @@ fn launch(gpu: &Gpu, shape: &Shape, rounds: usize) -> Result<Row> {
             if ours {
                 bench.ours(shape, Form::default(), 0).map(drop)
             } else {
-                bench.theirs(shape, &matmul, best, 0)
+                bench.theirs(shape, Fusion::Plain, &matmul, best, 0)
             }
         })
     };
@@ -143,5 +143,29 @@ pub fn first_call() -> Result<()> {
     let kernel = Gemm::from(device).run_into(&a, a.t(), &mut c)?.kernel();
     device.synchronize()?;
     println!("context {:.1?}, then first call {:.1?} ({kernel})", opened - start, opened.elapsed());
+    Ok(())
+}
+
+/// What a server meets in its first minutes: one number of rows after another against two weights.
+pub fn stalls() -> Result<()> {
+    let gemm = Gemm::on("cuda:0")?;
+    let device = gemm.device()?;
+    let (x, mut y) = (device.zeros::<bf16>(4096, 14336)?, device.zeros::<bf16>(4096, 14336)?);
+    let weights = [device.zeros::<bf16>(14336, 4096)?, device.zeros(4096, 14336)?];
+    let mut times = Vec::new();
+    // 366 sizes from 1 to 4096, in no order.
+    let sizes: Vec<usize> = (1..128).chain((128..=4096).step_by(16)).take(366).collect();
+    for m in (0..sizes.len()).map(|index| sizes[index * 97 % sizes.len()]) {
+        for weight in &weights {
+            let a = x.view_as(0, Layout::row_major(m, weight.layout().cols()))?;
+            let c = y.view_mut_as(0, Layout::row_major(m, weight.layout().rows()))?;
+            let start = Instant::now();
+            gemm.run_into(a, weight.t(), c)?;
+            device.synchronize()?;
+            times.push(start.elapsed().as_secs_f64());
+        }
+    }
+    let slow: Vec<_> = times.iter().filter(|&&time| time > 0.1).collect();
+    println!("{} calls in {:.2} s; over 0.1 s: {slow:.2?}", times.len(), times.iter().sum::<f64>());
     Ok(())
 }

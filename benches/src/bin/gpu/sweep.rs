@@ -1,108 +1,106 @@
-//! Times each kernel in each of the ways that the planner could run it.
+//! The data for the planner's cost model: times each promising plan of a shape, and refits the model
+//! to such times.
 
-use anyhow::Result;
-use crossgemm::Value;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
 use crossgemm::backend::{Operand, Spec};
-use crossgemm_benches::{BLayout, Contender, Number, Shape, Timing, interleave};
+use crossgemm::{DType, Precision};
+use crossgemm_benches::{Contender, Number, Shape, Timing, interleave};
+use crossgemm_cuda::refit;
 
-use crate::workbench::{Form, Workbench};
+use crate::workbench::{Form, Fusion, Workbench};
 
-/// Plans that the model puts this far behind the best, or after this many, are not timed.
-const HOPELESS: f64 = 1.6;
-const MOST_PLANS: usize = 72;
+const MOST_PLANS: usize = 48;
 
-/// Prints `type,class,batch,m,n,k,layout,kernel,seconds` for the peer, our own choice and each plan.
+fn spec(dtype: DType, fusion: Fusion, shape: &Shape) -> Result<Spec<'static>> {
+    let [a, b, c] = shape.layouts();
+    let c = Operand::new(dtype.output(), c);
+    let spec = Spec::from_operands(Operand::new(dtype, a), Operand::new(dtype, b), c)?;
+    match fusion {
+        Fusion::Plain => Ok(spec),
+        Fusion::Beta => Ok(spec.with_scalars(1.0, 1.0)),
+        Fusion::Residual | Fusion::Gated => bail!("a sweep is plain, or has beta"),
+    }
+}
+
+/// Prints `card` and the card's numbers, and then `type fusion shape kernel seconds`, apart by tabs, for the peer, our own choice and each plan.
 pub fn run<T: Number, C: Number>(
     bench: &mut Workbench<T, C>,
     shape: &Shape,
-    only: &[String],
+    fusion: Fusion,
 ) -> Result<()> {
-    let (Shape { class, batch, m, n, k, .. }, group) = (shape, bench.group());
-    let layout = if shape.b_layout == BLayout::Kn { "kn" } else { "nk" };
-    let names: Vec<_> = ["cublas".to_owned(), String::new()]
-        .into_iter()
-        .chain(plans(bench, shape, only)?)
-        .collect();
-    let (matmul, best) = bench.tuned_peer(shape)?;
+    if bench.precision != Precision::Native || C::DTYPE != T::DTYPE.output() {
+        bail!("a sweep has the native precision and output type");
+    }
+    // Large products first warm the chip to its power limit, and vary more.
+    let large = shape.flops() > if T::DTYPE.size() <= 2 { 1e11 } else { 1e10 };
+    let card = refit::card()?;
+    println!("card\t{card}");
+    let plans = refit::plans_to_time(
+        &card,
+        &spec(T::DTYPE, fusion, shape)?,
+        MOST_PLANS >> u8::from(large),
+    )?;
+    let names: Vec<_> = ["cublas", ""].into_iter().map(str::to_owned).chain(plans).collect();
+    let (matmul, best) = bench.tuned_peer(shape, fusion)?;
     let mut graphs = Vec::new();
     for name in &names {
         let call = |bench: &mut Workbench<T, C>, call| match name.as_str() {
-            "cublas" => bench.theirs(shape, &matmul, best, call),
-            kernel => bench.ours(shape, Form { kernel, epilogue: None }, call).map(drop),
+            "cublas" => bench.theirs(shape, fusion, &matmul, best, call),
+            kernel => bench.ours(shape, Form { kernel, fusion, ..Form::default() }, call).map(drop),
         };
         // SAFETY: the graphs are dropped in this function.
-        graphs.push(unsafe { bench.graph(shape, 1.5e-4, call)? });
+        graphs.push(unsafe { bench.graph(shape, 1.5e-4, call).context(name.clone())? });
     }
-    // Large products first warm the chip to its power limit, and vary more.
-    let large = shape.flops() > 1e11;
-    let mut contenders: Vec<_> = names
-        .iter()
-        .zip(&graphs)
-        .map(|(name, graph)| Contender::new(name, || graph.sample()))
-        .collect();
+    let contenders =
+        names.iter().zip(&graphs).map(|(name, graph)| Contender::new(name, || graph.sample()));
+    let mut contenders: Vec<_> = contenders.collect();
     if large {
-        interleave(&mut contenders, 2)?;
+        interleave(&mut contenders, 1)?;
     }
-    for Timing { name, seconds, .. } in interleave(&mut contenders, 6)? {
-        println!("{group},{class},{batch},{m},{n},{k},{layout},{name},{seconds:.4e}");
+    let Shape { class, batch, m, n, k, b_layout } = shape;
+    let product =
+        format!("{}\t{}\t{class},{batch},{m},{n},{k},{}", T::DTYPE, fusion.name(), b_layout.name());
+    for Timing { name, seconds, .. } in interleave(&mut contenders, 4)? {
+        println!("{product}\t{name}\t{seconds:.4e}");
     }
     Ok(())
 }
 
-/// The full names of the most promising plans.
-fn plans<T: Number, C: Number>(
-    bench: &Workbench<T, C>,
-    shape: &Shape,
-    only: &[String],
-) -> Result<Vec<String>> {
-    let ([a, b, c], device) = (shape.layouts(), bench.gpu.device);
-    let [a, b] = [a, b].map(|layout| Operand::new(T::DTYPE, layout));
-    let spec =
-        Spec::from_operands(a, b, Operand::new(C::DTYPE, c))?.with_precision(bench.precision);
-    let arch = device.describe()?.get("arch").map(Value::to_string);
-    let mut tiles = device.kernels()?;
-    tiles.retain(|tile| {
-        let wanted = only.is_empty() || only.iter().any(|name| tile.starts_with(name));
-        wanted && tile.contains('-') && !tile.contains('/')
-    });
-    let mut plans = Vec::new();
-    let choices: [&[&str]; 5] = [
-        &["/swap=0", "/swap=1"],
-        &[
-            "/cluster=1x1",
-            "/cluster=2x1",
-            "/cluster=1x2",
-            "/cluster=2x2",
-            "/cluster=4x1",
-            "/cluster=1x4",
-        ],
-        &["", "/split=1"],
-        &["/seat=0", "/seat=1"],
-        &["/relay=0", "/relay=1"],
-    ];
-    let requests = choices.into_iter().fold(tiles, |names, options| {
-        names
-            .iter()
-            .flat_map(|name| options.iter().map(move |option| format!("{name}{option}")))
-            .collect()
-    });
-    for request in requests {
-        let Ok(facts) = device.library().plan(arch.as_deref(), &spec.with_kernel(&request)) else {
-            continue;
-        };
-        let fact = |key| facts.get(key).map(Value::to_string).unwrap_or_default();
-        let [swap, seat, relay] =
-            ["swapped", "seated", "relayed"].map(|key| u8::from(fact(key) == "true"));
-        let (tile, cluster, splits) = (fact("kernel"), fact("cluster"), fact("splits"));
-        let name = format!(
-            "{tile}/swap={swap}/cluster={cluster}/split={splits}/seat={seat}/relay={relay}"
-        );
-        if plans.iter().all(|(_, other)| *other != name) {
-            plans.push((fact("modelled_seconds").parse::<f64>()?, name));
+/// Rewrites the model's constants, in the checkout that this program was built from.
+pub fn refit(sweeps: &[PathBuf]) -> Result<()> {
+    let (mut products, mut last) = (Vec::<(Spec, Vec<_>)>::new(), String::new());
+    let mut card = String::new();
+    for path in sweeps {
+        let text = std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        for line in text.lines() {
+            if let Some(numbers) = line.strip_prefix("card\t") {
+                numbers.clone_into(&mut card);
+            }
+            let [dtype, fusion, shape, name, seconds] = Vec::from_iter(line.split('\t'))[..] else {
+                continue;
+            };
+            let product = [dtype, fusion, shape].concat();
+            if product != last {
+                let fusion =
+                    clap::ValueEnum::from_str(fusion, false).map_err(anyhow::Error::msg)?;
+                products.push((spec(dtype.parse()?, fusion, &shape.parse()?)?, Vec::new()));
+                last = product;
+            }
+            if let Some((_, plans)) = products.last_mut().filter(|_| name.contains('/')) {
+                plans.push((name.to_owned(), seconds.parse()?));
+            }
         }
     }
-    plans.sort_by(|x, y| x.0.total_cmp(&y.0));
-    let bar = plans.first().map_or(0.0, |best| best.0 * HOPELESS);
-    let most = if shape.flops() > 1e11 { MOST_PLANS / 2 } else { MOST_PLANS };
-    Ok(plans.into_iter().take_while(|plan| plan.0 <= bar).take(most).map(|plan| plan.1).collect())
+    let (text, [before, after]) = refit::refit(&card, &products)?;
+    let target = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../crates/backend-cuda/src/plan/cost/fitted.rs");
+    std::fs::write(&target, text).with_context(|| format!("cannot write {}", target.display()))?;
+    let (count, [before, after]) = (products.len(), [before, after].map(|regret| 100.0 * regret));
+    println!(
+        "over {count} products, the choice was {before:.1}% behind the best plan, and is now {after:.1}%"
+    );
+    Ok(())
 }

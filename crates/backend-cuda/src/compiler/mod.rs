@@ -92,6 +92,15 @@ pub(crate) fn obtain<T>(
     compile::obtain(&Cache::from_env(), &kernel, |code| load(code, kernel.source.entry))
 }
 
+/// Whether [`obtain`] would run the compiler.
+pub(crate) fn must_compile(arch: Arch, variant: Variant, driver_version: u32) -> bool {
+    let kernel = Kernel { source: variant.source(), arch, driver: Some(driver_version) };
+    let (cache, key) = (Cache::from_env(), kernel.key());
+    let is_cached = |compiler| cache.cached(&key, compiler).is_some();
+    let is_bundled = cache.bundled(&key, &[]).next().is_some();
+    !is_bundled && with_large_stack(|| kernel.compiler().is_ok_and(|own| !is_cached(own)))
+}
+
 /// Fails if this node can get no kernels for `arch`, so that the GPU is passed over with a reason.
 pub(crate) fn check_available(arch: Arch, driver_version: u32) -> Result<()> {
     // One small kernel stands for all.

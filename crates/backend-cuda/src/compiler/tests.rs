@@ -40,8 +40,8 @@ fn kernels_compile_without_warnings_or_spills() {
         for variant in Variant::all(&chip) {
             let source = variant.source();
             let mut kind = variant;
-            if let Variant::Tiled { along_k, .. } = &mut kind {
-                *along_k = [true; 2];
+            if let Variant::Tiled { k_major, .. } = &mut kind {
+                *k_major = [true; 2];
             }
             if which == "all"
                 || (which == "sample" && seen.insert(kind))

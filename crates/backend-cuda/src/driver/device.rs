@@ -71,9 +71,17 @@ impl Device {
         // Chips that share the host's memory may report no clock for it.
         let hertz = |clock| 1e3 * f64::from(self.attribute(clock).unwrap_or(0).max(500_000));
         let bus_bits = self.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?.max(64);
+        let sms = self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        // The H20 and H800 are Hoppers with almost no f64, whatever ratio they report.
+        let model = self.model()?;
+        let is_cut_down = model.split([' ', '-']).any(|word| matches!(word, "H20" | "H800"));
+        let f64_ratio =
+            self.attribute(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?;
         Ok(Chip {
             arch,
-            sms: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            sms,
+            has_fast_f64: f64_ratio <= 2 && !is_cut_down,
+            clusters: Chip::likely_clusters(sms),
             shared_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
             hertz: hertz(CU_DEVICE_ATTRIBUTE_CLOCK_RATE),

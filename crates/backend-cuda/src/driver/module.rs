@@ -15,7 +15,7 @@ const EARLY_LAUNCH_DRIVER: u32 = 12_030;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Function {
     raw: usize,
-    /// Whether it may start before the kernel ahead of it ends; see `await_earlier_kernels`.
+    /// Whether it may start before the kernel ahead of it ends; see `common.cuh`.
     early: bool,
 }
 
@@ -135,7 +135,6 @@ impl Function {
     /// # Safety
     ///
     /// `stream` is alive.
-    #[allow(dead_code)]
     pub unsafe fn max_active_clusters(
         self,
         _: &Current,

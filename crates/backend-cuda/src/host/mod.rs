@@ -2,7 +2,6 @@
 //! is uploaded while the one before it is multiplied and downloaded.
 
 mod copier;
-pub(crate) mod weights;
 
 pub(crate) use copier::{Copier, Resident};
 use crossgemm_accelerator::{Output, Panels, Streaming};

@@ -1,11 +1,12 @@
 //! The finite set of kernels: which exist, and the source and configuration of each.
 
+mod ptx;
 mod source;
 mod tiles;
 
 use crossgemm_api::{DType, Error, Result};
 pub(crate) use source::{HEADERS, Source};
-pub(crate) use tiles::{Family, Hopper, Staged, TILES, Tile, Unit};
+pub(crate) use tiles::{Family, Instruction, Multistage, TILES, Tile, Wgmma};
 
 use crate::chip::{Arch, Chip};
 
@@ -48,16 +49,35 @@ impl Math {
     }
 }
 
+/// How the `wgmma` kernel gets its accumulators to C; see `wgmma_epilogue.cuh`. The other kernels
+/// all have the general way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum StorePath {
+    /// Only rounds.
+    Plain,
+    /// Alpha, a bias, ReLU, and the old C or a residual after that, into the inputs' type.
+    Linear,
+    /// Alpha, a bias, another activation and gating, into the inputs' type.
+    Activated,
+    /// Any epilogue with at most one addend, in a loop.
+    Fused,
+    /// Any types and strides too.
+    General,
+}
+
+impl StorePath {
+    const ALL: [Self; 5] = [Self::Plain, Self::Linear, Self::Activated, Self::Fused, Self::General];
+}
+
 /// One compiled kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Variant {
-    /// `along_k` says, for A and B, whether k is the contiguous axis.
     Tiled {
         tile: &'static Tile,
         math: Math,
-        along_k: [bool; 2],
-        /// Whether it is the form of `wgmma.cu` that is fast with GELU and SiLU.
-        activated: bool,
+        /// For A and B, whether k is the contiguous axis.
+        k_major: [bool; 2],
+        store: StorePath,
     },
     Direct(DType),
     Survey,
@@ -65,7 +85,7 @@ pub(crate) enum Variant {
     Reduce(DType),
     Repack {
         size: usize,
-        turned: bool,
+        transposed: bool,
     },
     /// The stages of a reproducible product.
     Measure(DType),
@@ -82,12 +102,13 @@ impl Variant {
         let mut all = Vec::new();
         for tile in TILES {
             for math in Math::ALL.into_iter().filter(|&math| tile.runs(chip, math)) {
-                for along_k in [[true, true], [true, false], [false, true], [false, false]] {
-                    if (0..2).all(|input| along_k[input] || tile.reads_across_k(math, input)) {
-                        let forms = 1 + usize::from(tile.has_activated_form(math, along_k));
-                        let variant = |activated| Self::Tiled { tile, math, along_k, activated };
-                        all.extend([false, true].into_iter().take(forms).map(variant));
-                    }
+                let layouts = [[true, true], [true, false], [false, true], [false, false]];
+                let count = if tile.reads_side_major(math) { layouts.len() } else { 1 };
+                for k_major in layouts.into_iter().take(count) {
+                    let stores = StorePath::ALL
+                        .into_iter()
+                        .filter(|&store| tile.store_for(store, math, k_major) == store);
+                    all.extend(stores.map(|store| Self::Tiled { tile, math, k_major, store }));
                 }
             }
         }
@@ -95,7 +116,7 @@ impl Variant {
         all.extend([DType::F32, DType::F64, DType::I32].map(Self::Reduce));
         all.extend((chip.arch == Arch::HOPPER).then_some(Self::Survey));
         for size in [1, 2, 4, 8] {
-            all.extend([false, true].map(|turned| Self::Repack { size, turned }));
+            all.extend([false, true].map(|transposed| Self::Repack { size, transposed }));
         }
         for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
             all.extend([Self::Measure(dtype), Self::Slice(dtype)]);
@@ -105,5 +126,33 @@ impl Variant {
             moduli: crossgemm_reproducible::Scheme::of(dtype, dtype).moduli().len(),
         }));
         all
+    }
+
+    /// The kernels that the same weights are likely to need for other numbers of rows, likeliest
+    /// first: the same instruction in other tiles and either orientation, and what those launch.
+    pub fn siblings(self, chip: &Chip) -> Vec<Self> {
+        let Self::Tiled { tile: own, math, k_major: [a, b], store } = self else {
+            return Vec::new();
+        };
+        let mut siblings = vec![Self::Reduce(math.dtype().accumulator())];
+        // The splits of k are stored plainly.
+        let plain = (own.instruction() == Instruction::Wgmma).then_some(StorePath::Plain);
+        for store in [Some(store), plain].into_iter().flatten() {
+            for k_major in [[a, b], [b, a]] {
+                let tiles = TILES.iter().filter(|tile| tile.instruction() == own.instruction());
+                for tile in tiles.filter(|tile| tile.is_chosen(chip, math)) {
+                    let sibling = Self::Tiled {
+                        tile,
+                        math,
+                        k_major,
+                        store: tile.store_for(store, math, k_major),
+                    };
+                    siblings.extend(
+                        (sibling != self && !siblings.contains(&sibling)).then_some(sibling),
+                    );
+                }
+            }
+        }
+        siblings
     }
 }

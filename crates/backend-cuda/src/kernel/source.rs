@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use crossgemm_api::DType;
 
-use super::{Family, Hopper, Math, Staged, Tile, Unit, Variant};
+use super::{Family, Instruction, Math, Multistage, Tile, Variant, Wgmma, ptx};
 
 macro_rules! embedded {
     ($name:literal, $ending:literal) => {
@@ -18,14 +18,20 @@ macro_rules! headers {
 
 /// The name and text of each file that a kernel may include.
 pub(crate) const HEADERS: &[(&str, &str)] = headers!(
+    "params",
     "common",
     "activation",
-    "output",
-    "pipeline",
+    "epilogue",
+    "operand",
+    "multistage",
     "hopper",
-    "wgmma_output",
-    "wgmma_relay",
-    "wgmma_schedule",
+    "wgmma_tile",
+    "wgmma_scheduler",
+    "wgmma_fixup",
+    "wgmma_store",
+    "wgmma_epilogue",
+    "wgmma_rolled",
+    "reproducible_params",
     "reproducible"
 );
 
@@ -71,31 +77,31 @@ impl Source {
 impl Variant {
     pub fn source(self) -> Source {
         match self {
-            Self::Tiled { tile, math, along_k, activated } => {
+            Self::Tiled { tile, math, k_major, store } => {
                 let [a, b] = [["km", "mk"], ["kn", "nk"]];
-                let [a, b] = [a[usize::from(along_k[0])], b[usize::from(along_k[1])]];
-                let form = if activated { "-activated" } else { "" };
-                let label = format!("{}-{}-{a}-{b}{form}", tile.name, math.name());
+                let [a, b] = [a[usize::from(k_major[0])], b[usize::from(k_major[1])]];
+                let label = format!("{}-{}-{a}-{b}", tile.name, math.name());
                 let source = match tile.family {
-                    Family::Hopper(form) => {
-                        hopper(label, tile, &form, math, along_k).define("ACTIVATED", activated)
+                    Family::Wgmma(form) => {
+                        let label = format!("{label}-{}", format!("{store:?}").to_lowercase());
+                        wgmma(label, &form.with_store(store), math, k_major)
+                            .define("EPILOGUE", format!("{store:?}"))
                     }
-                    Family::Staged(form) => staged(label, tile, &form, math),
+                    Family::Multistage(form) => multistage(label, tile, &form, math),
                 };
                 source
                     .element(math.dtype())
-                    .define("BN", tile.sides[1])
-                    .define("A_ALONG_K", u8::from(along_k[0]))
-                    .define("B_ALONG_K", u8::from(along_k[1]))
+                    .define("A_K_MAJOR", u8::from(k_major[0]))
+                    .define("B_K_MAJOR", u8::from(k_major[1]))
             }
             Self::Direct(dtype) => source!("direct", format!("direct-{dtype}")).element(dtype),
             Self::Survey => source!("survey", "survey".to_owned()).element(DType::I32),
             Self::Reduce(dtype) => source!("reduce", format!("reduce-{dtype}")).element(dtype),
-            Self::Repack { size, turned } => {
-                let label = format!("repack-{size}{}", if turned { "-turned" } else { "" });
+            Self::Repack { size, transposed } => {
+                let label = format!("repack-{size}{}", if transposed { "-transposed" } else { "" });
                 source!("repack", label)
                     .define("ELEMENT", format!("u{}", 8 * size))
-                    .define("TURNED", u8::from(turned))
+                    .define("TRANSPOSED", u8::from(transposed))
             }
             Self::Measure(dtype) => source!("reproducible_measure", format!("measure-{dtype}"))
                 .element(dtype)
@@ -115,54 +121,42 @@ impl Variant {
     }
 }
 
-/// The PTX name of the inputs' type.
-fn ptx_type(math: Math) -> &'static str {
-    if math == Math::I8 { "s8" } else { math.name() }
-}
-
-fn staged(label: String, tile: &Tile, form: &Staged, math: Math) -> Source {
-    let source = match form.unit {
-        Unit::Wmma => source!("wmma", label)
-            .define("MMA_TYPE", ptx_type(math))
+fn multistage(label: String, tile: &Tile, form: &Multistage, math: Math) -> Source {
+    let source = match form.instruction {
+        Instruction::Mma | Instruction::Wgmma => {
+            source!("mma", label).define("MMA", ptx::mma(math))
+        }
+        Instruction::Wmma => source!("wmma", label)
+            .define("MMA_TYPE", ptx::types(math).0)
             .define("STAGED", u8::from(form.stages > 0)),
-        Unit::Simt => source!("simt", label).define("UNROLL", form.unroll.min(tile.depth(math))),
-        Unit::Dmma => source!("dmma", label),
+        Instruction::Dmma => source!("dmma", label),
+        Instruction::Simt => {
+            source!("simt", label).define("UNROLL", form.unroll.min(tile.depth(math)))
+        }
     };
+    let [k_major_pad, side_major_pad] = form.pads(math);
     source
         .define("BM", tile.sides[0])
+        .define("BN", tile.sides[1])
         .define("BK", tile.depth(math))
         .define("WARPS_M", form.warps[0])
         .define("WARPS_N", form.warps[1])
         .define("STAGES", form.stages)
-        .define("PAD", form.pad(math))
+        .define("SWIZZLED", form.instruction == Instruction::Mma)
+        .define("K_MAJOR_PAD", k_major_pad)
+        .define("SIDE_MAJOR_PAD", side_major_pad)
         .define("ASYNC", u8::from(form.asynchronous))
         .define("BLOCKS_PER_SM", form.blocks)
 }
 
-/// `wgmma` names each of its up to 128 accumulators, which C++ has no way to spell out.
-fn hopper(label: String, tile: &Tile, form: &Hopper, math: Math, along_k: [bool; 2]) -> Source {
-    let (n, input) = (tile.sides[1], ptx_type(math));
-    let (sums, depth) = (n / 2, tile.depth(math) / 4);
-    let (output, constraint) = if math == Math::I8 { ("s32", 'r') } else { ("f32", 'f') };
-    let list = |item: &dyn Fn(u32) -> String| (0..sums).map(item).collect::<Vec<_>>().join(", ");
-    let signs_and_transposes = match math {
-        Math::I8 => String::new(),
-        Math::Tf32 => ", 1, 1".to_owned(),
-        _ => format!(", 1, 1, {}, {}", u8::from(!along_k[0]), u8::from(!along_k[1])),
-    };
-    let instruction = format!(
-        "\"wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{output}.{input}.{input} \
-         {{{}}}, %{sums}, %{}, keep{signs_and_transposes};\"",
-        list(&|i| format!("%{i}")),
-        sums + 1,
-    );
+fn wgmma(label: String, form: &Wgmma, math: Math, k_major: [bool; 2]) -> Source {
     source!("wgmma", label)
-        .define("MMA", instruction)
-        .define("MMA_OPERANDS(sums)", list(&|i| format!("\"+{constraint}\"(sums[{i}])")))
-        .define("MMA_KEEP", format!("\"%{}\"", sums + 2))
+        .define("MULTIPLY", ptx::multiply(form, math, k_major))
+        .define("ACCUMULATORS(acc)", ptx::accumulators(form, math))
         .define("CONSUMERS", form.consumers)
-        .define("STRIPS", form.sums / sums)
+        .define("STRIPS", form.strips)
+        .define("MAX_WIDTH", form.max_width)
         .define("PING_PONG", form.ping_pong)
-        .define("REGISTERS", form.registers().unwrap_or(0))
+        .define("REGISTERS", form.registers())
         .define("BLOCKS_PER_SM", form.blocks())
 }

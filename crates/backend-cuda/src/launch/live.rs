@@ -6,13 +6,13 @@ use std::sync::{OnceLock, PoisonError, RwLock};
 
 use crossgemm_api::Result;
 
-use super::{Launcher, Topology};
-use crate::call::Shape;
-use crate::chip::Chip;
+use super::topology::Topology;
+use crate::chip::{Arch, Chip};
 use crate::compiler;
-use crate::driver::{Context, Current, Function, ScratchPool};
+use crate::driver::{Context, Current, Function, Geometry, ScratchPool};
 use crate::kernel::Variant;
 use crate::plan::{self, Plan};
+use crate::shape::Shape;
 
 /// Plans that are remembered before all are forgotten.
 const PLANS: usize = 4096;
@@ -22,9 +22,11 @@ const PLANS: usize = 4096;
 pub(crate) struct Live {
     pub context: Context,
     pub scratch: ScratchPool,
-    planner: &'static Planner,
+    pub(super) topology: OnceLock<Topology>,
+    /// The chip as its attributes tell it, and a planner for it as the driver's counts tell it.
+    chip: Chip,
+    planner: OnceLock<Planner>,
     functions: Memo<Variant, Function>,
-    topology: OnceLock<Topology>,
 }
 
 /// Remembers plans. It needs no context.
@@ -44,7 +46,7 @@ impl<K: Copy + Eq + Hash, V: Copy> Memo<K, V> {
 
     /// No lock is held during `make`, so a slow compile does not stall warm calls.
     fn get_or(&self, key: &K, most: usize, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        if let Some(&value) = self.0.read().unwrap_or_else(PoisonError::into_inner).get(key) {
+        if let Some(value) = self.get(key) {
             return Ok(value);
         }
         let value = make()?;
@@ -53,6 +55,10 @@ impl<K: Copy + Eq + Hash, V: Copy> Memo<K, V> {
             map.clear();
         }
         Ok(*map.entry(*key).or_insert(value))
+    }
+
+    fn get(&self, key: &K) -> Option<V> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).get(key).copied()
     }
 
     fn is_empty(&self) -> bool {
@@ -72,30 +78,87 @@ impl Planner {
 }
 
 impl Live {
-    pub fn new(context: Context, planner: &'static Planner) -> Result<Self> {
-        let scratch = ScratchPool::new(&context.enter()?)?;
-        Ok(Self { context, scratch, planner, functions: Memo::new(), topology: OnceLock::new() })
+    pub fn new(context: Context, chip: Chip) -> Result<Self> {
+        let (scratch, functions) = (ScratchPool::new(&context.enter()?)?, Memo::new());
+        Ok(Self {
+            context,
+            scratch,
+            topology: OnceLock::new(),
+            chip,
+            planner: OnceLock::new(),
+            functions,
+        })
+    }
+
+    pub fn chip(&self) -> &Chip {
+        &self.chip
     }
 
     pub fn has_kernels(&self) -> bool {
         !self.functions.is_empty()
     }
 
-    pub fn plan(&self, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
-        self.planner.plan(shape, forced)
+    pub fn plan(&self, current: &Current, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
+        let planner = match self.planner.get() {
+            Some(planner) => planner,
+            None => {
+                let chip = self.with_counted_clusters(current)?;
+                self.planner.get_or_init(|| Planner::new(chip))
+            }
+        };
+        planner.plan(shape, forced)
     }
 
-    /// Surveyed on first use. If that fails, tiles are simply dealt out in order.
-    pub fn topology(&self, launcher: &Launcher) -> &Topology {
-        let survey = || Topology::survey(launcher, &self.planner.chip).unwrap_or_default();
-        self.topology.get_or_init(survey)
+    /// Asks the driver how many clusters of each size fit. A size that it refuses is never planned.
+    #[cold]
+    pub fn with_counted_clusters(&self, current: &Current) -> Result<Chip> {
+        let mut chip = self.chip;
+        if chip.arch == Arch::HOPPER {
+            let survey = self.function(current, Variant::Survey, false)?;
+            for (cluster, count) in (1..).zip(&mut chip.clusters).skip(1) {
+                let size = Geometry {
+                    blocks: cluster,
+                    threads: 32,
+                    shared_bytes: chip.shared_bytes,
+                    cluster,
+                };
+                // SAFETY: the default stream is always alive.
+                *count = unsafe { survey.max_active_clusters(current, 0, size) }.unwrap_or(0);
+            }
+        }
+        Ok(chip)
     }
 
-    pub fn function(&self, current: &Current, variant: Variant) -> Result<Function> {
-        let (chip, driver) = (&self.planner.chip, self.context.device.driver_version);
+    /// The loaded kernel. If it must be compiled, then `with_siblings` the other cores meanwhile
+    /// compile those that other numbers of rows will need: a server stalls once, not for each new size.
+    #[inline]
+    pub fn function(
+        &self,
+        current: &Current,
+        variant: Variant,
+        with_siblings: bool,
+    ) -> Result<Function> {
+        let (arch, driver) = (self.chip.arch, self.context.device.driver_version);
         // SAFETY: the code is the compiler's output, fresh or checked against its digest.
-        let load = |code: &[u8], entry: &str| unsafe { Function::load(current, chip, code, entry) };
-        self.functions
-            .get_or(&variant, usize::MAX, || compiler::obtain(chip.arch, variant, driver, load))
+        let load =
+            |code: &[u8], entry: &str| unsafe { Function::load(current, &self.chip, code, entry) };
+        self.functions.get_or(&variant, usize::MAX, || {
+            std::thread::scope(|scope| {
+                if with_siblings && compiler::must_compile(arch, variant, driver) {
+                    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+                    let siblings = variant.siblings(&self.chip).into_iter();
+                    for sibling in
+                        siblings.filter(|other| self.functions.get(other).is_none()).take(cores - 1)
+                    {
+                        // One that fails is tried again when a call needs it.
+                        let load = move || self.function(&self.context.enter()?, sibling, false);
+                        let _ = std::thread::Builder::new()
+                            .stack_size(8 << 20)
+                            .spawn_scoped(scope, load);
+                    }
+                }
+                compiler::obtain(arch, variant, driver, load)
+            })
+        })
     }
 }

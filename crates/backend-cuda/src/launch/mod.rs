@@ -1,23 +1,23 @@
 //! Queues a product of device operands: repack what the kernel cannot read, multiply, add splits.
 
-mod hopper;
 mod live;
-pub(crate) mod params;
 mod repack;
 pub(crate) mod reproducible;
+mod tiled;
 mod topology;
+mod wgmma;
 
 use crossgemm_api::backend::Spec;
-use crossgemm_api::{Error, ErrorKind, Result};
+use crossgemm_api::{ErrorKind, Result};
 pub(crate) use live::{Live, Planner};
-use params::{Grid, Input, Output, Params};
 pub(crate) use repack::pitch_of;
-pub(crate) use topology::Topology;
 
-use crate::call::{Call, Shape};
+use crate::call::Call;
 use crate::driver::{Current, Geometry, Scratch};
-use crate::kernel::{Family, Variant};
-use crate::plan::{Plan, Tiling};
+use crate::kernel::Variant;
+use crate::params::{Params, Raster};
+use crate::plan::Plan;
+use crate::shape::Shape;
 
 /// A stream of a GPU whose context is current. The stream outlives it.
 #[derive(Clone, Copy)]
@@ -25,6 +25,8 @@ pub(crate) struct Launcher<'a> {
     pub live: &'a Live,
     pub current: &'a Current,
     stream: usize,
+    /// Whether to compile a kernel's siblings along with it; see [`Live::function`].
+    pub compiles_ahead: bool,
 }
 
 impl<'a> Launcher<'a> {
@@ -32,7 +34,7 @@ impl<'a> Launcher<'a> {
     ///
     /// `stream` is 0, or a stream of this GPU that lives for `'a`.
     pub unsafe fn new(live: &'a Live, current: &'a Current, stream: usize) -> Self {
-        Self { live, current, stream }
+        Self { live, current, stream, compiles_ahead: false }
     }
 
     /// Uninitialised device memory for work on this stream, aligned to 256 bytes.
@@ -58,7 +60,7 @@ impl<'a> Launcher<'a> {
     ///
     /// `params` and `size` are what the kernel expects, and its memory is valid until it ends.
     pub unsafe fn run<P>(&self, variant: Variant, size: Geometry, params: &P) -> Result<()> {
-        let function = self.live.function(self.current, variant)?;
+        let function = self.live.function(self.current, variant, self.compiles_ahead)?;
         // SAFETY: the caller's promise, and the stream is alive.
         unsafe { function.launch(self.current, self.stream, size, params) }
     }
@@ -75,22 +77,23 @@ impl<'a> Launcher<'a> {
         }
         let call = Call::new(spec)?;
         let shape = call.shape();
-        let plan = self.live.plan(&shape, spec.kernel())?;
+        let mut allowed = shape;
+        let mut plan = self.live.plan(self.current, &allowed, spec.kernel())?;
         // SAFETY: the caller's promise, and each plan is for this call's shape.
-        unsafe {
-            match self.follow(call, &shape, &plan) {
-                // Scratch memory is taken before C is touched, and slower kernels need none.
-                Err(error)
-                    if error.kind() == ErrorKind::OutOfMemory
-                        && plan.tiling.is_some_and(|tiling| tiling.needs_scratch()) =>
-                {
-                    let frugal = Shape { scratch: false, ..shape };
-                    let plan = self.live.plan(&frugal, spec.kernel()).map_err(|_| error)?;
-                    self.follow(call, &shape, &plan).map(|()| plan.name)
+        while let Err(error) = unsafe { self.follow(call, &shape, &plan) } {
+            // Only the last kernel of a plan touches C, so a humbler plan can start afresh.
+            match (error.kind(), plan.tiling) {
+                (ErrorKind::OutOfMemory, Some(tiling)) if tiling.needs_scratch() => {
+                    allowed.scratch = false
                 }
-                outcome => outcome.map(|()| plan.name),
+                (ErrorKind::Device, Some(tiling)) if tiling.cluster_size() > 1 => {
+                    allowed.clusters = false
+                }
+                _ => return Err(error),
             }
+            plan = self.live.plan(self.current, &allowed, spec.kernel()).map_err(|_| error)?;
         }
+        Ok(plan.name)
     }
 
     /// The call's memory is valid, and the plan is for its shape.
@@ -108,68 +111,12 @@ impl<'a> Launcher<'a> {
     }
 
     unsafe fn direct(&self, call: &Call) -> Result<()> {
-        let grid = Grid { sides: call.sides, k: call.k, ..Grid::default() };
-        let params = Params { inputs: call.inputs, output: call.output, grid, batch: call.batch };
-        let blocks = (call.batch * call.sides[0] * call.sides[1]).div_ceil(256).min(1 << 20);
+        let Call { inputs, epilogue, batch, k, .. } = *call;
+        let params = Params { inputs, epilogue, raster: Raster { k, ..Raster::default() }, batch };
+        let blocks =
+            (call.items() * epilogue.sides[0] * epilogue.sides[1]).div_ceil(256).min(1 << 20);
+        let size = Geometry::plain(blocks as u32, 256);
         // SAFETY: the call's memory is valid, and the kernel loops over what the grid leaves.
-        unsafe {
-            self.run(
-                Variant::Direct(call.math.dtype()),
-                Geometry::plain(blocks as u32, 256),
-                &params,
-            )
-        }
+        unsafe { self.run(Variant::Direct(call.math.dtype()), size, &params) }
     }
-
-    unsafe fn tiled(&self, mut call: Call, shape: &Shape, tiling: &Tiling) -> Result<()> {
-        let Tiling { tile, along_k, units, splits, .. } = *tiling;
-        let mut copies = [None, None];
-        for index in (0..2).filter(|&index| tiling.repacked[index]) {
-            // SAFETY: the call's memory is valid.
-            copies[index] = Some(unsafe { self.repack(&mut call, index, along_k[index])? });
-        }
-        let grid = Grid::new(&call, tiling);
-        let mut params =
-            Params { inputs: call.inputs, output: call.output, grid, batch: call.batch };
-
-        let (sum, pitch) = (call.math.dtype().accumulator(), call.sides[1].next_multiple_of(4));
-        let partial = (splits > 1).then(|| self.scratch(tiling.split_bytes(shape))).transpose()?;
-        if let Some(partial) = &partial {
-            params.output = Output {
-                data: partial.address,
-                batch_stride: (call.sides[0] * pitch) as i64,
-                row_stride: pitch as i64,
-                col_stride: 1,
-                alpha: 1.0,
-                dtype: sum as u32,
-                ..Output::default()
-            };
-        }
-        let variant = tiling.variant(shape);
-        // SAFETY: the call's memory is valid, scratch memory is freed in the stream's order, and the
-        // planner has kept the sizes within the kernels' limits.
-        unsafe {
-            match tile.family {
-                Family::Hopper(form) => {
-                    let (size, params, _batons) =
-                        hopper::prepare(self, &params, call.math, tiling, &form)?;
-                    self.run(variant, size, &params)?;
-                }
-                Family::Staged(form) => {
-                    let shared_bytes = tile.staged_bytes(&form, call.math);
-                    let size = Geometry { shared_bytes, ..Geometry::plain(units, form.threads()) };
-                    self.run(variant, size, &params)?;
-                }
-            }
-            let Some(partial) = &partial else { return Ok(()) };
-            params.inputs[0] = Input { data: partial.address, ..params.inputs[0] };
-            params.output = call.output;
-            let blocks = (call.batch * call.sides[0] * pitch / 4).div_ceil(128) as u32;
-            self.run(Variant::Reduce(sum), Geometry::plain(blocks, 128), &params)
-        }
-    }
-}
-
-fn too_large(what: &str) -> Error {
-    Error::new(ErrorKind::OutOfMemory, format!("{what} would not fit in device memory"))
 }

@@ -1,12 +1,12 @@
 //! Copying an input into a form that TMA and vector loads can address.
 
-use crossgemm_api::Result;
+use crossgemm_api::{Error, ErrorKind, Result};
 
-use super::params::{Input, Repack};
-use super::{Launcher, too_large};
+use super::Launcher;
 use crate::call::Call;
 use crate::driver::{Geometry, Scratch};
 use crate::kernel::Variant;
+use crate::params::{Input, Repack};
 
 /// The pitch that suits lines of `length` elements: 16 bytes for TMA, or a whole line of the cache
 /// where that wastes little.
@@ -16,6 +16,7 @@ pub(crate) fn pitch_of(length: usize, size: usize) -> usize {
 
 impl<'a> Launcher<'a> {
     /// Points input `index` of the call at a dense copy, whose lines run along k or across it.
+    /// The lines of a gated input, which must run along k, are interleaved there.
     ///
     /// # Safety
     ///
@@ -24,43 +25,56 @@ impl<'a> Launcher<'a> {
         &self,
         call: &mut Call,
         index: usize,
-        along_k: bool,
+        k_major: bool,
     ) -> Result<Scratch<'a>> {
-        let (input, size) = (call.inputs[index], call.math.size());
-        let (side, k) = ((call.sides[index], input.side_stride), (call.k, input.k_stride));
-        let ((lines, line_stride), (length, step)) = if along_k { (side, k) } else { (k, side) };
-        let pitch = pitch_of(length, size);
-        let items = if input.batch_stride == 0 { 1 } else { call.batch };
+        let (input, size, gated) = (call.inputs[index], call.math.size(), call.gated[index]);
+        let (side, k) = ((call.epilogue.sides[index], input.side_stride), (call.k, input.k_stride));
+        let ((lines, line_stride), (length, step)) = if k_major { (side, k) } else { (k, side) };
+        let (pitch, batch) = (pitch_of(length, size), call.batch_of(index));
+        let item_stride = pitch.saturating_mul(if gated { call.sides()[index] } else { lines });
 
-        let turned = along_k != input.is_along_k();
-        let tile = if turned { [64, 64] } else { [32, 512 / size] };
+        let transposed = k_major != input.is_k_major();
+        let tile = if transposed { [64, 64] } else { [32, 512 / size] };
         let [down, along] = [lines.div_ceil(tile[0]), length.div_ceil(tile[1])];
-        let product = |factors: [usize; 3]| factors.into_iter().fold(1, usize::saturating_mul);
-        let blocks = i32::try_from(product([items, down, along]));
-        let blocks = blocks.map_err(|_| too_large("a repacked input"))? as u32;
-        let copy = self.scratch(product([items, lines, pitch * size]))?;
+        let of_batch =
+            |factors: [usize; 2]| factors.into_iter().chain(batch).fold(1, usize::saturating_mul);
+        let blocks = i32::try_from(of_batch([down, along])).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, "a repacked input would not fit in device memory")
+        })?;
+        let copy = self.scratch(of_batch([item_stride, size]))?;
 
-        let params = Repack {
-            from: input.data,
-            to: copy.address,
-            batch_stride: input.batch_stride,
-            line_stride,
-            step,
-            lines,
-            length,
-            pitch,
-            tiles_down: down as u32,
-            tiles_along: along as u32,
-        };
-        // SAFETY: the source is valid, the copy holds every padded line, and the grid is the tiles'.
-        unsafe {
-            self.run(Variant::Repack { size, turned }, Geometry::plain(blocks, 256), &params)?
-        };
-
-        let [side_stride, k_stride] = if along_k { [pitch as i64, 1] } else { [1, pitch as i64] };
-        let batch_stride = if items == 1 { 0 } else { (lines * pitch) as i64 };
-        call.inputs[index] =
-            Input { data: copy.address, batch_stride, side_stride, k_stride, vectors: 1 };
+        let strides = if k_major { [pitch as i64, 1] } else { [1, pitch as i64] };
+        let batch_strides = [(batch[0], batch[1] * item_stride), (batch[1], item_stride)];
+        let batch_strides =
+            batch_strides.map(|(items, stride)| if items == 1 { 0 } else { stride as i64 });
+        let dense = Input { vectors: 1, ..Input::new(copy.address, batch_strides, strides) };
+        // The gate, then up.
+        for half in 0..=isize::from(gated) {
+            let start = |input: Input| {
+                input.data.wrapping_add_signed(
+                    (input.stride_8 as isize).wrapping_mul(half * size as isize),
+                )
+            };
+            let params = Repack {
+                from: start(input),
+                to: start(dense),
+                batch_strides: input.batch_strides,
+                line_stride,
+                step,
+                lines,
+                length,
+                item_stride,
+                pitch,
+                inner_items: batch[1] as u32,
+                tiles_down: down as u32,
+                tiles_along: along as u32,
+                gated: gated.into(),
+            };
+            let grid = Geometry::plain(blocks as u32, 256);
+            // SAFETY: the source is valid, the copy holds every padded line, and the grid is the tiles'.
+            unsafe { self.run(Variant::Repack { size, transposed }, grid, &params)? };
+        }
+        (call.inputs[index], call.gated[index]) = (dense, false);
         Ok(copy)
     }
 }

@@ -15,26 +15,27 @@ use super::Launcher;
 use crate::chip::Chip;
 use crate::driver::{Geometry, Stream, check, sys};
 use crate::kernel::Variant;
+use crate::params::{MOST_CLUSTERS, Sighting, Survey};
 
-/// The most clusters that a seating lists, as in `wgmma_schedule.cuh`.
-pub(super) const SEATS: usize = 144;
-/// The seat of a cluster with nothing to do.
+/// The place of a cluster with nothing to do.
 const IDLE: u8 = u8::MAX;
 
 /// For clusters of 1 and of 2 blocks: the clusters of a full grid, in the order of their SMs.
 #[derive(Debug, Default)]
 pub(crate) struct Topology([Vec<u8>; 2]);
 
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-struct Sighting {
-    sm: u32,
-    cycles: u32,
+impl Launcher<'_> {
+    /// Surveyed on first use. If that fails, tiles are simply dealt out in order.
+    pub(super) fn topology(&self) -> &Topology {
+        self.live
+            .topology
+            .get_or_init(|| Topology::survey(self, self.live.chip()).unwrap_or_default())
+    }
 }
 
 impl Topology {
-    pub fn survey(launcher: &Launcher, chip: &Chip) -> Result<Self> {
-        if chip.sms as usize > SEATS {
+    fn survey(launcher: &Launcher, chip: &Chip) -> Result<Self> {
+        if chip.sms as usize > MOST_CLUSTERS {
             return Ok(Self::default());
         }
         let stream = Stream::new(launcher.current)?;
@@ -79,23 +80,15 @@ impl Topology {
         }))
     }
 
-    /// For a full grid of `slots` clusters of `size` blocks, the first unit of each. With fewer
-    /// units than that, the idle clusters are spread evenly. The first `helpers` get the last seats.
-    pub(super) fn seating(
-        &self,
-        size: u32,
-        slots: u32,
-        units: u32,
-        helpers: u32,
-    ) -> Option<[u8; SEATS]> {
+    /// For a full grid of `slots` clusters of `size` blocks, the place of each in a wave. If fewer than
+    /// that are `busy`, the idle ones are spread evenly.
+    pub(super) fn affinity(&self, size: u32, slots: u32, busy: u32) -> Option<[u8; MOST_CLUSTERS]> {
         let order = self.0.get(size as usize - 1).filter(|order| order.len() == slots as usize)?;
-        let mut order = order.clone();
-        order.sort_by_key(|&cluster| u32::from(cluster) < helpers);
-        let (mut seats, busy) = ([IDLE; SEATS], units.min(slots) as usize);
-        for unit in 0..busy {
-            seats[usize::from(order[unit * order.len() / busy])] = unit as u8;
+        let mut places = [IDLE; MOST_CLUSTERS];
+        for place in 0..busy as usize {
+            places[usize::from(order[place * order.len() / busy as usize])] = place as u8;
         }
-        Some(seats)
+        Some(places)
     }
 }
 
@@ -110,7 +103,11 @@ fn watch(launcher: &Launcher, chip: &Chip, cluster: u32, blocks: u32) -> Result<
     // says, and the copy into the vector has ended when `finish` returns.
     unsafe {
         check(sys::cuMemsetD8Async(first, 0, bytes + 4, stream), doing)?;
-        launcher.run(Variant::Survey, size, &[memory.address, memory.address + bytes])?;
+        launcher.run(
+            Variant::Survey,
+            size,
+            &Survey { sightings: memory.address, line: memory.address + bytes },
+        )?;
         check(
             sys::cuMemcpyDtoHAsync_v2(sightings.as_mut_ptr().cast(), first, bytes, stream),
             doing,
@@ -132,28 +129,23 @@ mod tests {
     }
 
     #[test]
-    fn neighbouring_units_share_a_group_and_a_half() {
-        assert_eq!(chip().seating(2, 8, 100, 0).unwrap()[..8], [0, 6, 4, 2, 1, 7, 5, 3]);
+    fn neighbouring_places_share_a_group_and_a_half() {
+        assert_eq!(chip().affinity(2, 8, 8).unwrap()[..8], [0, 6, 4, 2, 1, 7, 5, 3]);
     }
 
     #[test]
-    fn the_helpers_of_a_relay_are_the_first_clusters_of_the_grid() {
-        assert_eq!(chip().seating(2, 8, 21, 3).unwrap()[..8], [5, 7, 6, 1, 0, 4, 3, 2]);
-    }
-
-    #[test]
-    fn every_unit_has_one_seat_however_few_there_are() {
-        for units in 1..=16 {
-            let mut seats = chip().seating(1, 16, units, 0).unwrap().to_vec();
-            seats.retain(|&seat| seat != IDLE);
-            seats.sort();
-            assert_eq!(seats, (0..units as u8).collect::<Vec<_>>());
+    fn every_place_has_one_cluster_however_few_are_busy() {
+        for busy in 1..=16 {
+            let mut places = chip().affinity(1, 16, busy).unwrap().to_vec();
+            places.retain(|&place| place != IDLE);
+            places.sort();
+            assert_eq!(places, (0..busy as u8).collect::<Vec<_>>());
         }
     }
 
     #[test]
-    fn a_grid_that_was_not_surveyed_has_no_seating() {
-        assert!(chip().seating(1, 32, 32, 0).is_none() && chip().seating(4, 4, 4, 0).is_none());
-        assert!(Topology::default().seating(1, 16, 16, 0).is_none());
+    fn a_grid_that_was_not_surveyed_has_no_affinity() {
+        assert!(chip().affinity(1, 32, 32).is_none() && chip().affinity(4, 4, 4).is_none());
+        assert!(Topology::default().affinity(1, 16, 16).is_none());
     }
 }

@@ -4,7 +4,11 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::call::Call;
-use crate::kernel::Family;
+use crate::kernel::{Family, Math, StorePath, Variant};
+use crate::shape::{Loads, Store};
+
+const ARCHES: [&str; 9] =
+    ["sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120"];
 
 fn shape_of(dtype: DType, a: Layout, b: Layout) -> Shape {
     let c = Operand::new(dtype.output(), a.product(b).unwrap());
@@ -22,34 +26,78 @@ fn tiling(arch: &str, shape: &Shape) -> Tiling {
 }
 
 #[test]
-fn only_hopper_gets_wgmma() {
+fn each_architecture_gets_its_fastest_instruction() {
     let large = layer(5000, 5120, 5120);
     assert!(tiling("sm_90", &large).tile.name.starts_with("wgmma"));
-    for arch in ["sm_75", "sm_80", "sm_89", "sm_100", "sm_120"] {
-        assert!(tiling(arch, &large).tile.name.starts_with("wmma"), "{arch}");
+    assert!(tiling("sm_75", &large).tile.name.starts_with("wmma"));
+    for arch in ARCHES.into_iter().filter(|arch| !["sm_75", "sm_90"].contains(arch)) {
+        assert!(tiling(arch, &large).tile.name.starts_with("mma"), "{arch}");
     }
+}
+
+#[test]
+fn large_products_of_every_type_get_a_tiled_kernel_on_every_architecture() {
+    let square = Layout::row_major(4096, 4096);
+    for (arch, math) in ARCHES.into_iter().flat_map(|arch| Math::ALL.map(|math| (arch, math))) {
+        let shape = Shape { math, ..shape_of(math.dtype(), square, square) };
+        let plan = choose(&Chip::typical(arch).unwrap(), &shape, None).unwrap();
+        assert!(plan.tiling.is_some_and(|tiling| tiling.sides[0] >= 16), "{math:?} on {arch}");
+    }
+}
+
+#[test]
+fn f32_leaves_the_f64_tensor_cores_alone_where_they_are_slow() {
+    let square = Layout::row_major(4096, 4096);
+    let h20 = Chip { has_fast_f64: false, ..Chip::typical("sm_90").unwrap() };
+    assert!(
+        choose(&h20, &shape_of(DType::F32, square, square), None).unwrap().name.starts_with("simt")
+    );
+}
+
+#[test]
+fn clusters_that_do_not_fit_the_chip_are_not_planned() {
+    let mut chip = Chip::typical("sm_90").unwrap();
+    chip.clusters[1..].fill(0);
+    for shape in [layer(64, 4096, 14_336), layer(900, 1100, 1208), layer(8192, 8192, 8192)] {
+        assert_eq!(choose(&chip, &shape, None).unwrap().tiling.unwrap().cluster_size(), 1);
+    }
+}
+
+#[test]
+fn the_released_names_and_choices_are_accepted() {
+    let (chip, shape) = (Chip::typical("sm_90").unwrap(), layer(3000, 3000, 3000));
+    let widths: [(&str, &str, &[u32]); 7] = [
+        ("128", "-pingpong", &[128, 144, 160, 176, 192]),
+        ("192", "-pingpong", &[128]),
+        ("64", "-pingpong", &[256]),
+        ("128", "", &[32, 64, 80, 96, 112, 128, 144, 160, 192, 256]),
+        ("256", "", &[128]),
+        ("192", "", &[64, 128, 192]),
+        ("64", "", &[16, 32, 48, 64, 96, 128, 144, 160, 192, 224]),
+    ];
+    for (height, ending, widths) in widths {
+        for name in widths.iter().map(|width| format!("wgmma-{height}x{width}{ending}")) {
+            assert_eq!(choose(&chip, &shape, Some(&name)).unwrap().name, name);
+        }
+    }
+    let name = "wgmma-128x192-pingpong/cluster=2x1/seat=1/relay=1";
+    let tiling = choose(&chip, &shape, Some(name)).unwrap().tiling.unwrap();
+    assert!(tiling.affinity && tiling.head > 0 && tiling.cluster == [2, 1, 1]);
 }
 
 #[test]
 fn few_tiles_and_deep_k_are_split_unless_scratch_is_short() {
     let deep = layer(128, 128, 100_000);
-    assert!(tiling("sm_90", &deep).splits >= 16);
+    let plan = tiling("sm_90", &deep);
+    assert!(plan.splits > 1 && plan.splits * plan.cluster[2] >= 16);
     assert!(!tiling("sm_90", &Shape { scratch: false, ..deep }).needs_scratch());
 }
 
 #[test]
-fn a_thin_last_wave_is_relayed_unless_scratch_is_short() {
+fn a_thin_last_wave_is_shared_by_stream_k_unless_scratch_is_short() {
     let uneven = layer(2560, 2560, 16_384);
     assert!(tiling("sm_90", &uneven).head > 0);
     assert!(!tiling("sm_90", &Shape { scratch: false, ..uneven }).needs_scratch());
-}
-
-#[test]
-fn a_thin_last_wave_of_f32_is_evened_out_by_a_split() {
-    let square = |side| Layout::row_major(side, side);
-    let splits = |side| tiling("sm_90", &shape_of(DType::F32, square(side), square(side))).splits;
-    assert!(splits(3072) > 1, "2.2 waves");
-    assert_eq!(splits(4096), 1, "3.9 waves");
 }
 
 #[test]
@@ -63,7 +111,7 @@ fn odd_strides_are_repacked_for_wgmma_unless_scratch_is_short() {
     let odd = layer(3000, 3000, 3001);
     let plan = tiling("sm_90", &odd);
     assert!(plan.tile.name.starts_with("wgmma") && plan.repacked == [true; 2]);
-    assert!(tiling("sm_90", &Shape { scratch: false, ..odd }).tile.name.starts_with("wmma"));
+    assert!(tiling("sm_90", &Shape { scratch: false, ..odd }).tile.name.starts_with("mma"));
 }
 
 #[test]
@@ -112,32 +160,39 @@ proptest! {
     fn a_plan_covers_the_product_with_a_kernel_that_is_compiled_ahead_and_fits(
         arch in prop::sample::select(vec!["sm_75", "sm_80", "sm_86", "sm_90", "sm_90", "sm_120"]),
         dtype in prop::sample::select(vec![DType::F16, DType::BF16, DType::F32, DType::F64, DType::I8]),
-        m in side(), n in side(), k in side(), batch in 1..4usize, by_column: [bool; 2], slow_activation: bool,
+        path in prop::sample::select(vec![StorePath::Plain, StorePath::Linear, StorePath::Activated, StorePath::Fused, StorePath::General]),
+        m in side(), n in side(), k in side(), batch in 1..4usize, by_column: [bool; 2], batch_invariant: bool,
     ) {
         let dense = |i: usize| if by_column[i] { Layout::col_major } else { Layout::row_major };
         let shape = shape_of(dtype, dense(0)(m, k).stacked(batch), dense(1)(k, n).stacked(batch));
-        let (shape, chip) = (Shape { slow_activation, ..shape }, Chip::typical(arch).unwrap());
+        let stores = shape.stores.map(|store| Store { path, addend: path != StorePath::Plain, ..store });
+        let (shape, chip) = (Shape { stores, batch_invariant, ..shape }, Chip::typical(arch).unwrap());
         let plan = choose(&chip, &shape, None).unwrap();
         prop_assert!(plan.seconds > 0.0 && plan.seconds.is_finite());
-        let Some(tiling @ Tiling { tile, along_k, .. }) = plan.tiling else { return Ok(()) };
+        if batch_invariant {
+            let one_row = Shape { sides: [1, n], batch: 1, ..shape };
+            let [own, other] = [plan, choose(&chip, &one_row, None).unwrap()].map(|plan| plan.tiling.unwrap());
+            prop_assert_eq!(own.tile.instruction(), other.tile.instruction());
+            prop_assert_eq!((own.splits, own.cluster[2], own.head), (1, 1, 0));
+        }
+        let Some(tiling @ Tiling { tile, k_major, .. }) = plan.tiling else { return Ok(()) };
         let shape = if tiling.swapped { shape.swapped() } else { shape };
-        let variant = tiling.variant(&shape);
-        prop_assert!(Variant::all(&chip).contains(&variant));
-        for (i, along_k) in along_k.into_iter().enumerate() {
-            prop_assert!((tiling.tiles[i] * tiling.cluster[i] * tile.sides[i]) as usize >= shape.sides[i]);
-            prop_assert!(tiling.repacked[i] || along_k == shape.inputs[i].along_k);
+        prop_assert!(Variant::all(&chip).contains(&tiling.variant(&shape)));
+        for (i, k_major) in k_major.into_iter().enumerate() {
+            prop_assert!((tiling.tiles[i] * tiling.cluster[i] * tiling.sides[i]) as usize >= shape.sides[i]);
+            prop_assert!(tiling.repacked[i] || k_major == shape.inputs[i].k_major);
         }
-        let (depth, splits) = (tiling.turns * tile.depth(shape.math) as usize, tiling.splits as usize);
-        prop_assert!(depth * splits >= k && depth * (splits - 1) < k);
-        if let Some([units, helpers]) = tiling.relay() {
-            prop_assert!(tiling.units > tiling.slots && splits == 1);
-            prop_assert!((units.div_ceil(helpers) + 1) * tiling.head <= tiling.turns as u32);
+        let (depth, parts) = (tiling.k_tiles * tile.depth(shape.math) as usize, (tiling.splits * tiling.cluster[2]) as usize);
+        prop_assert!(depth * parts >= k && depth * (parts - 1) < k);
+        if let Some([shared, helpers]) = tiling.stream_k() {
+            prop_assert_eq!(parts, 1);
+            prop_assert!((shared.div_ceil(helpers) + 1) * tiling.head <= tiling.k_tiles as u32);
         }
-        if let Family::Hopper(form) = tile.family {
-            prop_assert!(form.ping_pong || tiling.head == 0);
-            prop_assert!(!form.ping_pong || splits == 1);
-            prop_assert!((0..2).all(|i| tiling.repacked[i] || shape.inputs[i].vectors));
-            prop_assert!(form.shared_bytes(tiling.stages, tiling.staged[0] + tiling.staged[1]) <= chip.shared_bytes);
+        if let Family::Wgmma(form) = tile.family {
+            prop_assert!(!form.ping_pong || parts == 1);
+            prop_assert!((0..2).all(|i| tiling.repacked[i] || shape.inputs[i].loads == Loads::Tma));
+            let lines = tiling.staged[0] + tiling.staged[1];
+            prop_assert!(form.shared_bytes(tiling.stages, lines, tiling.buffers) <= chip.shared_bytes);
         }
     }
 }

@@ -8,6 +8,7 @@
  *                       2 on a blocking one. "captures ended" counts the calls that would end that.
  *   "busy"              no event completes until it is waited for
  *   "cluster SMs"       the SMs that clusters can use; with 0, a launch of clusters is refused
+ *   "refused clusters"  how many were
  *   "last blocks", "last cluster", "loaded release"   describe the latest launch and module
  *
  * With -DSTUB it is the toolkit's stub, which answers every call with an error. */
@@ -211,5 +212,5 @@ CALL(cuOccupancyMaxActiveClusters, (int *count, void *function, const Config *co
      *count = get("cluster SMs") / cluster_of(config))
 CALL(cuLaunchKernelEx, (const Config *config), ON(config->stream),
      unsigned cluster = cluster_of(config);
-     if (cluster > 1 && cluster > get("cluster SMs")) return INVALID_CLUSTER_SIZE;
+     if (cluster > 1 && cluster > get("cluster SMs")) return fake_add("refused clusters", 1), INVALID_CLUSTER_SIZE;
      set("last blocks", config->grid[0]), set("last cluster", cluster))

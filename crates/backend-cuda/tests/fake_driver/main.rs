@@ -149,19 +149,13 @@ fn without_memory_pools_a_warm_call_neither_waits_nor_allocates() {
 }
 
 #[test]
-fn packed_weights_are_uploaded_once_and_never_repacked() {
-    on_node(|node| {
+fn weights_can_be_transposed_as_in_the_first_release() {
+    on_node(|_| {
         let gpu = gpu().unwrap();
-        // Neither the odd pitch nor int8 across k suits the Tensor Cores.
-        let (k, n) = (1024, 1001);
-        let weights = gpu.pack(&Matrix::<i8>::zeros(k, n).unwrap()).unwrap();
-        assert_eq!(node.get("total bytes") - node.get("free bytes"), (k * n) as i64);
-        let (x, mut y) = (gpu.zeros::<i8>(4096, k).unwrap(), gpu.zeros::<i32>(4096, n).unwrap());
-        let copies = node.get("cuMemcpyHtoDAsync_v2");
-        gpu.execute(Product::new(&x, &weights, &mut y).kernel("wmma-128x128/split=1")).unwrap();
-        assert_eq!([node.get("cuLaunchKernelEx"), node.get("cuMemcpyHtoDAsync_v2")], [1, copies]);
-        drop((weights, x, y));
-        assert_eq!(node.get("free bytes"), node.get("total bytes"));
+        let weights = gpu.pack(&Matrix::<f16>::zeros(64, 128).unwrap()).unwrap();
+        let (x, mut y) = (gpu.zeros::<f16>(8, 128).unwrap(), gpu.zeros::<f16>(8, 64).unwrap());
+        let tied = crossgemm_api::MatRef::from(&weights).t();
+        assert_ne!(gpu.execute(Product::new(&x, tied, &mut y)).unwrap().kernel(), "");
     });
 }
 
@@ -302,5 +296,33 @@ fn the_driver_says_which_gpu_owns_an_address() {
         node.set("pointer's device", 3);
         assert_eq!(crossgemm_cuda::device_of(0x1000).unwrap(), 3);
         assert_says(crossgemm_cuda::device_of(0), "find the GPU that owns");
+    });
+}
+
+/// A product that is large enough to be planned with clusters, and the cluster of its last launch.
+fn cluster_of_a_large_product(node: &Node) -> i64 {
+    let gpu = gpu().unwrap();
+    // Rows that straddle lines of the cache gain most from sharing their loads.
+    let (a, mut c) = (gpu.zeros::<f16>(2000, 1208).unwrap(), gpu.zeros::<f16>(2000, 2000).unwrap());
+    gpu.execute(Product::new(&a, a.t(), &mut c)).unwrap();
+    node.get("last cluster")
+}
+
+#[test]
+fn clusters_are_planned_only_where_the_driver_counts_room_for_them() {
+    on_node(|node| {
+        node.set("cluster SMs", 0);
+        assert_eq!(cluster_of_a_large_product(node), 1);
+        assert_eq!(node.get("refused clusters"), 0);
+    });
+}
+
+#[test]
+fn a_refused_launch_of_clusters_has_a_second_plan() {
+    on_node(|node| {
+        assert!(cluster_of_a_large_product(node) > 1);
+        node.set("cluster SMs", 0);
+        assert_eq!(cluster_of_a_large_product(node), 1);
+        assert!(node.get("refused clusters") > 0);
     });
 }

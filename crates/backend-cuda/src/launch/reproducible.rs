@@ -1,16 +1,16 @@
 //! Queues a reproducible product: the stages of `crossgemm_reproducible`, as kernels.
 
-mod params;
-
 use crossgemm_api::backend::{Memory, Spec};
 use crossgemm_api::{Activation, ErrorKind, Facts, Result};
-use crossgemm_reproducible::{Lines, Partners, Plan, Slices, Stages, Sums};
-use params::{Combine, Dots, MOST_MODULI, Measure, Modulus, Residue, Slice};
+use crossgemm_reproducible::{Array, Lines, Partners, Plan, Slices, Stages, Sums};
 
 use super::Launcher;
-use super::params::Output;
 use crate::driver::Geometry;
 use crate::kernel::Variant;
+use crate::params::reproducible::{
+    self as params, Combine, Dots, MOST_MODULI, Measure, Modulus, Residue, Slice,
+};
+use crate::params::{Epilogue, Matrix};
 
 /// The most scratch memory of a call. With the int8 product's own, it is what the pool keeps.
 const BUDGET: usize = 1920 << 20;
@@ -75,9 +75,12 @@ impl Kernels<'_> {
     /// The lines, from element `inner` of k on.
     fn lines(&self, lines: &Lines, inner: usize) -> params::Lines {
         let input = self.plan.input(lines.side);
+        let [item_stride, line_stride, k_stride] = input.strides().map(|stride| stride as i64);
         params::Lines {
             data: input.at([lines.items.start, lines.lines.start, inner]).addr(),
-            strides: input.strides().map(|stride| stride as i64),
+            item_stride,
+            line_stride,
+            k_stride,
             shifts: self.scratch + lines.shifts,
             items: lines.items.len() as u32,
             lines: lines.lines.len() as u32,
@@ -85,15 +88,15 @@ impl Kernels<'_> {
     }
 
     /// Whether a warp should read the input along k.
-    fn reads_along_k(&self, lines: &Lines) -> bool {
+    fn reads_k_major(&self, lines: &Lines) -> bool {
         self.plan.input(lines.side).is_by_rows() || lines.lines.len() == 1
     }
 
     /// A launch of either form of the measuring kernel that covers the lines.
     fn measuring(&self, lines: &Lines) -> (Geometry, Measure) {
-        let (k, along_k) = (self.plan.k(), self.reads_along_k(lines));
+        let (k, k_major) = (self.plan.k(), self.reads_k_major(lines));
         // Across k, a warp wants 32 lines side by side.
-        let beside = if along_k { 1 } else { lines.count().min(32).next_power_of_two() };
+        let beside = if k_major { 1 } else { lines.count().min(32).next_power_of_two() };
         let depth = k.div_ceil(EACH).min(1024 / beside).next_power_of_two();
         let threads = (beside * depth).max(256);
         let params = Measure {
@@ -101,7 +104,7 @@ impl Kernels<'_> {
             k,
             lines_log2: (threads / depth).ilog2(),
             depth_log2: depth.ilog2(),
-            along_k: along_k.into(),
+            k_major: k_major.into(),
             width: self.plan.scheme().width(),
             partners: params::Partners::default(),
             dots: Dots::default(),
@@ -113,22 +116,18 @@ impl Kernels<'_> {
     unsafe fn run_combine(&self, lines: &[Lines; 2], sums: &Sums, reduces: bool) -> Result<()> {
         let (scheme, epilogue) = (self.plan.scheme(), self.plan.epilogue());
         let corner = [lines[0].items.start, lines[0].lines.start, lines[1].lines.start];
-        let [batch_stride, row_stride, col_stride] = epilogue.c.strides().map(|s| s as i64);
-        let [_, bias_row_stride, bias_col_stride] =
-            epilogue.bias.map_or([0; 3], |bias| bias.strides().map(|s| s as i64));
-        let output = Output {
-            data: epilogue.c.at(corner).addr(),
-            batch_stride,
-            row_stride,
-            col_stride,
-            bias: epilogue.bias.map_or(0, |bias| bias.at(corner).addr()),
-            bias_row_stride,
-            bias_col_stride,
+        let matrix = |array: Array| {
+            let [item_stride, row_stride, col_stride] = array.strides().map(|stride| stride as i64);
+            let (data, dtype) = (array.at(corner).addr(), array.dtype() as u32);
+            Matrix { data, batch_strides: [0, item_stride], row_stride, col_stride, dtype }
+        };
+        let epilogue = Epilogue {
+            c: matrix(epilogue.c),
+            biases: [epilogue.bias.map(matrix).unwrap_or_default(), Matrix::default()],
             alpha: epilogue.alpha,
             beta: epilogue.beta,
-            dtype: epilogue.c.dtype() as u32,
-            bias_dtype: epilogue.bias.map_or(0, |bias| bias.dtype() as u32),
             activation: if epilogue.relu { Activation::Relu } else { Activation::None } as u32,
+            ..Epilogue::default()
         };
         let halves = |wide: u128| [wide as u64, (wide >> 64) as u64];
         let mut moduli = [Modulus::default(); MOST_MODULI];
@@ -138,7 +137,7 @@ impl Kernels<'_> {
         }
         let params = Combine {
             inputs: lines.each_ref().map(|lines| self.lines(lines, 0)),
-            output,
+            epilogue,
             sums: self.scratch + sums.offset,
             k: self.plan.k(),
             range: halves(scheme.range()),
@@ -181,8 +180,10 @@ impl Stages for Kernels<'_> {
         let moduli = self.plan.scheme().moduli();
         second.dots = Dots {
             sums: self.scratch + sums.offset,
-            strides: [sums.plane, lines[0].lines.len() * sums.pitch, line, partner]
-                .map(|s| s as u32),
+            plane: sums.plane as u32,
+            item_stride: (lines[0].lines.len() * sums.pitch) as u32,
+            line_stride: line as u32,
+            partner_stride: partner as u32,
             count: moduli.len() as u32,
             moduli: std::array::from_fn(|index| {
                 moduli.get(index).map_or(0, |modulus| modulus.value)
@@ -206,10 +207,13 @@ impl Stages for Kernels<'_> {
         let params = Slice {
             input: self.lines(lines, slices.depth.start),
             slices: self.scratch + slices.offset,
-            strides: [0, 1, 2].map(|axis| slices.strides[axis] as u32),
+            plane: slices.strides[0] as u32,
+            item_stride: slices.strides[1] as u32,
+            pitch: slices.strides[2] as u32,
             depth: slices.depth.len() as u32,
-            tiles: tiles.map(|count| count as u32),
-            along_k: self.reads_along_k(lines).into(),
+            tiles_down: tiles[0] as u32,
+            tiles_along: tiles[1] as u32,
+            k_major: self.reads_k_major(lines).into(),
             count: moduli.len() as u32,
             residues,
         };

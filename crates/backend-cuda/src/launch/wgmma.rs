@@ -1,0 +1,228 @@
+//! The tensor maps, parameters and launch size of the `wgmma` kernel.
+
+use std::hash::{BuildHasher, RandomState};
+use std::mem::MaybeUninit;
+
+use crossgemm_api::Result;
+
+use super::Launcher;
+use crate::call::Call;
+use crate::driver::{Geometry, Scratch, check, sys};
+use crate::kernel::{Math, StorePath, Wgmma};
+use crate::params::{
+    self, Divisor, GATE_LINES, MOST_CLUSTERS, Matrix, Params, StreamK, TensorMap, TmaLoad,
+    WgmmaParams,
+};
+use crate::plan::Tiling;
+use crate::shape::Store;
+
+/// The launch, and the scratch memory that it uses.
+pub(super) fn prepare<'a>(
+    launcher: &Launcher<'a>,
+    call: &Call,
+    params: &Params,
+    store: Store,
+    tiling: &Tiling,
+    form: &Wgmma,
+) -> Result<(Geometry, WgmmaParams, Option<Scratch<'a>>)> {
+    let (map_a, load_a) = load(call, store, tiling, 0)?;
+    let (map_b, load_b) = load(call, store, tiling, 1)?;
+    let (map_addend, store) = staged_store(call, params, store, tiling)?;
+    let (cluster, width) = (tiling.cluster_size(), tiling.sides[1]);
+    let shared = tiling.stream_k().map_or(0, |[shared, _]| shared);
+    let partial_bytes = (shared * cluster) as usize * form.stream_k_bytes(width);
+    let partials = (shared > 0).then(|| launcher.scratch(partial_bytes)).transpose()?;
+    let stream_k = StreamK {
+        partials: partials.as_ref().map_or(0, |partials| partials.address),
+        token: partials.as_ref().map_or(0, |_| RandomState::new().hash_one(())),
+        tiles: shared,
+        head: tiling.head,
+    };
+    // A cluster that cuts k takes a single work tile; the others are persistent.
+    let busy = match (tiling.cluster[2], shared) {
+        (1, 0) => tiling.work_tiles.min(tiling.slots),
+        (1, _) => tiling.slots,
+        _ => tiling.work_tiles,
+    };
+    let affinity = || launcher.topology().affinity(cluster, tiling.slots, busy);
+    let affinity = tiling.affinity.then(affinity).flatten();
+    let lines = tiling.staged[0] + tiling.staged[1];
+    let size = Geometry {
+        blocks: cluster * if affinity.is_some() { tiling.slots } else { busy },
+        threads: form.threads(),
+        shared_bytes: form.shared_bytes(tiling.stages, lines, tiling.buffers),
+        cluster,
+    };
+    let params = WgmmaParams {
+        maps: [map_a, map_b, map_addend],
+        epilogue: params.epilogue,
+        raster: params.raster,
+        loads: [load_a, load_b],
+        stream_k,
+        store,
+        stages: Divisor::new(tiling.stages),
+        stage_bytes: lines * Wgmma::LINE,
+        width,
+        width_index: form.widths(call.math).take_while(|&other| other < width).count() as u32,
+        cluster_log2: [0, 1].map(|axis| tiling.cluster[axis].ilog2()),
+        cluster_splits: tiling.cluster[2],
+        block_depth: tiling.k_tiles as u32 * tiling.tile.depth(call.math),
+        // Blocks that start early take whichever SM is free first, which undoes their affinity. The
+        // kernel that adds splits has none.
+        allows_next: (affinity.is_none() || tiling.splits > 1).into(),
+        has_affinity: affinity.is_some().into(),
+        affinity: affinity.unwrap_or([0; MOST_CLUSTERS]),
+    };
+    Ok((size, params, partials))
+}
+
+/// The parameters of a staged store, and the map of its addend.
+fn staged_store(
+    call: &Call,
+    params: &Params,
+    store: Store,
+    tiling: &Tiling,
+) -> Result<(TensorMap, params::Store)> {
+    let epilogue = &params.epilogue;
+    let is_narrow = epilogue.c.dtype == call.math.dtype() as u32 && call.math.size() == 2;
+    let size = if is_narrow { 2 } else { 4 };
+    let in_lines = |matrix: Matrix| if store.transposed { matrix.transposed() } else { matrix };
+    let addend =
+        call.addend().filter(|_| store.addend && store.path != StorePath::General).map(in_lines);
+    let map = addend.map(|Matrix { data, batch_strides, row_stride, .. }| {
+        let [lines, length] = [store.transposed, !store.transposed]
+            .map(|axis| epilogue.sides[usize::from(axis)] as u64);
+        let [outer, inner] =
+            [0, 1].map(|axis| batch_axis(call.batch[axis], batch_strides[axis], row_stride));
+        tensor_map(size, false, true, data, length, [(lines, row_stride, 16), inner, outer])
+    });
+    let store = params::Store {
+        pitch: in_lines(epilogue.c).row_stride.wrapping_mul(size as i64),
+        transposed: store.transposed.into(),
+        swapped: call.swapped.into(),
+        is_scaled: epilogue.is_scaled().into(),
+        has_addend: addend.is_some().into(),
+        has_beta: (epilogue.beta != 0.0).into(),
+        addend_masks: batch_masks(addend.unwrap_or_default().batch_strides),
+        word_bytes: store.word_bytes.into(),
+        buffers: tiling.buffers,
+        evict_first: tiling.evicts_output.into(),
+    };
+    Ok((map.transpose()?.unwrap_or_default(), store))
+}
+
+/// The length, stride and box of an axis of a tensor map.
+type Axis = (u64, i64, u32);
+
+/// A broadcast axis has one item, and any stride that TMA takes.
+fn batch_axis(items: usize, stride: i64, pitch: i64) -> Axis {
+    if stride == 0 { (1, pitch, 1) } else { (items as u64, stride, 1) }
+}
+
+fn batch_masks(strides: [i64; 2]) -> [u32; 2] {
+    strides.map(|stride| if stride == 0 { 0 } else { u32::MAX })
+}
+
+/// Describes input `index` to TMA, with the boxes that `produce` in `wgmma.cu` asks for.
+fn load(call: &Call, store: Store, tiling: &Tiling, index: usize) -> Result<(TensorMap, TmaLoad)> {
+    let (input, side, k) = (&call.inputs[index], call.sides()[index] as u32, call.k as u64);
+    let (k_major, gated, depth) =
+        (tiling.k_major[index], call.gated[index], tiling.tile.depth(call.math));
+    let (used, sharers) = (tiling.sides[index].min(side), tiling.cluster[1 - index]);
+    let group = 2 * GATE_LINES as u32;
+    let share_lines = match k_major {
+        true => used.div_ceil(sharers).next_multiple_of(if gated { group } else { 1 }),
+        false => depth / sharers,
+    };
+    let boxes = if k_major { 1 } else { used.div_ceil(Wgmma::BOX_WIDTH) };
+
+    let pitch = if k_major { input.side_stride } else { input.k_stride };
+    let [outer, inner] =
+        [0, 1].map(|axis| batch_axis(call.batch[axis], input.batch_strides[axis], pitch));
+    let (length, axes) = match (k_major, gated) {
+        (true, true) => {
+            let groups = (u64::from(side / group), input.stride_16, share_lines / group);
+            (k, [(GATE_LINES as u64, pitch, GATE_LINES as u32), (2, input.stride_8, 2), groups])
+        }
+        (true, false) => (k, [(side.into(), pitch, share_lines), inner, outer]),
+        (false, _) => (side.into(), [(k, pitch, share_lines), inner, outer]),
+    };
+    // A deep pipeline asks for the rest of a piece soon enough by itself.
+    let promotes = !k_major || tiling.stages < 8;
+    let map =
+        tensor_map(call.math.size(), call.math == Math::Tf32, promotes, input.data, length, axes)?;
+
+    // A tile may start at any line, unless boxes, vectors of C or the gate's groups run along its side.
+    let is_gated_side = call.epilogue.gated != 0 && call.swapped == (index == 0);
+    let grain = match k_major && store.transposed == (index == 1) {
+        _ if is_gated_side => group,
+        true => 1,
+        false => 8,
+    };
+    // Blocks are numbered down the cluster first.
+    let spacing = if index == 0 { tiling.cluster[0] } else { 1 };
+    let load = TmaLoad {
+        offset: if index == 0 { 0 } else { tiling.staged[0] * Wgmma::LINE },
+        share_lines,
+        boxes,
+        bytes: boxes * share_lines * sharers * Wgmma::LINE,
+        last: side.saturating_sub(tiling.sides[index]).next_multiple_of(grain),
+        multicast: if sharers == 1 { 0 } else { (0..sharers).map(|i| 1 << (i * spacing)).sum() },
+        batch_masks: batch_masks(input.batch_strides),
+        gated: gated.into(),
+        read_once: tiling.read_once[index].into(),
+        prefetched: tiling.prefetched[index],
+    };
+    Ok((map, load))
+}
+
+/// A map of lines of `length` elements of `size` bytes at `address`, along three further axes. A box is
+/// 128 bytes wide. With `to_tf32` the copy rounds, where the Tensor Core would truncate. If it
+/// `promotes`, L2 fetches pieces of 256 bytes.
+fn tensor_map(
+    size: usize,
+    to_tf32: bool,
+    promotes: bool,
+    address: usize,
+    length: u64,
+    axes: [Axis; 3],
+) -> Result<TensorMap> {
+    use sys::CUtensorMapDataType::*;
+    use sys::CUtensorMapL2promotion::*;
+    let dtype = match size {
+        _ if to_tf32 => CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+        1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        _ => CU_TENSOR_MAP_DATA_TYPE_UINT64,
+    };
+    let lengths = [length, axes[0].0, axes[1].0, axes[2].0];
+    let strides = axes.map(|axis| axis.1 as u64 * size as u64);
+    let sides = [Wgmma::LINE / size as u32, axes[0].2, axes[1].2, axes[2].2];
+    // Memory is faster in pieces of 256 bytes, unless lines straddle them.
+    let promotion = match promotes && strides[0].is_multiple_of(128) {
+        true => CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        false => CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+    };
+    let mut map = MaybeUninit::<sys::CUtensorMap>::zeroed();
+    // SAFETY: the arrays have the rank's lengths, and the call only fills in the map, which is
+    // 16 plain words.
+    unsafe {
+        let status = sys::cuTensorMapEncodeTiled(
+            map.as_mut_ptr(),
+            dtype,
+            4,
+            address as _,
+            lengths.as_ptr(),
+            strides.as_ptr(),
+            sides.as_ptr(),
+            [1; 4].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            promotion,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        );
+        check(status, "describe an input to the copy engine")?;
+        Ok(TensorMap { opaque: map.assume_init().opaque })
+    }
+}
