@@ -134,6 +134,11 @@ struct Slot {
 }
 
 impl<'a> Panels<'a> {
+    /// The whole call.
+    pub fn spec(&self) -> &Spec<'a> {
+        &self.spec
+    }
+
     /// A batch-invariant call keeps its columns together: the order of its sums may follow n.
     fn longer_side(&self) -> usize {
         if self.size[COLS] > self.size[ROWS] && !self.spec.batch_invariant() { COLS } else { ROWS }

@@ -173,18 +173,23 @@ struct Lines {
         constexpr int RUN = 8;
         // From this lane's first vector back to the filling's first byte in the warp's first line.
         int down = s.form.place(block).x - s.lane / 8, along = s.form.place(block).y - s.lane % 8 * 16;
-        i64 pitch = p.store.pitch;
+        // A bit for each of the warp's lines that is stored.
+        auto lines_before = [](int line) { return (1u << min(max(line, 0), BLOCK_ROWS)) - 1; };
+        u32 stored = lines_before(lines.y - down) & ~lines_before(lines.x - down);
+        i64 pitch = opaque(p.store.pitch);
 #pragma unroll 1
         for (int byte = max(bytes.x - along, 0) + s.lane * sizeof(Word); byte < min(bytes.y - along, s.form.line_bytes()); byte += 32 * sizeof(Word)) {
-            u8* to = first + down * pitch + along + byte;
+            u64 to = u64(first + down * pitch + along + byte);
+            u32 from = shared_address(buffer) + s.warp * WARP_BUFFER + byte;
 #pragma unroll 1
-            for (int line = 0; line < BLOCK_ROWS; line += RUN) {
+            for (u32 left = stored; left; left >>= RUN, from += RUN * LINE) {
                 Word words[RUN];
+                // Buffers start on whole lines, so the swizzle may be applied to the address.
 #pragma unroll
-                for (int i = 0; i < RUN; ++i) words[i] = *reinterpret_cast<const Word*>(buffer + (BLOCK_ROWS * s.warp + line) * LINE + staged_offset(i, byte));
+                for (int i = 0; i < RUN; ++i) words[i] = *static_cast<const Word*>(__cvta_shared_to_generic((from ^ 16 * i) + i * LINE));
 #pragma unroll
-                for (int i = 0; i < RUN; ++i, to += pitch)
-                    if (i >= lines.x - down - line && i < lines.y - down - line) *reinterpret_cast<Word*>(to) = words[i];
+                for (int i = 0; i < RUN; ++i, to = opaque(to + pitch))
+                    if (left >> i & 1) *static_cast<Word*>(__cvta_global_to_generic(to)) = words[i];
             }
         }
     }

@@ -8,6 +8,7 @@ use crossgemm_accelerator::{Output, Panels, Streaming};
 use crossgemm_api::backend::{Memory, Spec};
 use crossgemm_api::{Error, ErrorKind, Result};
 
+use crate::call::Call;
 use crate::launch::{Launcher, pitch_of};
 
 const STREAMING: Streaming = Streaming { pitch: pitch_of, overlaps: true };
@@ -48,6 +49,17 @@ fn await_earlier_work(launcher: &Launcher, spec: &Spec) -> Result<()> {
     launcher.finish()
 }
 
+/// Declines a forced kernel that cannot run the first panel, before anything is copied for it.
+fn check_forced_kernel(launcher: &Launcher, panels: &Panels) -> Result<()> {
+    // A plan depends on an address only through its alignment.
+    const SCRATCH: usize = 256;
+    let forced = panels.spec().kernel().filter(|_| !crossgemm_reproducible::applies(panels.spec()));
+    if let Some(first) = forced.and_then(|_| panels.at(SCRATCH).next()) {
+        launcher.live.plan(launcher.current, &Call::new(&first.spec)?.shape(), forced)?;
+    }
+    Ok(())
+}
+
 /// The panels are those of a call whose memory is valid.
 unsafe fn stream(
     launcher: &Launcher,
@@ -56,6 +68,7 @@ unsafe fn stream(
     threads: usize,
     output: &Output,
 ) -> Result<&'static str> {
+    check_forced_kernel(launcher, panels)?;
     let memory = launcher.scratch(panels.device_bytes())?;
     // Copies use streams of their own, so the memory must be ready first.
     launcher.finish()?;
