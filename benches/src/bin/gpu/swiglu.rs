@@ -57,6 +57,7 @@ impl Swiglu {
         let (grid, block) =
             (((n / 8).div_ceil(THREADS) as u32, m as u32, 1), (THREADS as u32, 1, 1));
         // SAFETY: the caller's promise.
-        Ok(unsafe { result::launch_kernel(self.0, grid, block, 0, stream as _, &mut params)? })
+        unsafe { result::launch_kernel(self.0, grid, block, 0, stream as _, &mut params) }?;
+        Ok(())
     }
 }

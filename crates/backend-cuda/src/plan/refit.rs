@@ -112,7 +112,8 @@ pub fn refit(card: &str, sweep: &[(Spec, Vec<(String, f64)>)]) -> Result<(String
     if products.is_empty() {
         return Err(Error::invalid("the sweep has no plan that this planner knows"));
     }
-    let mean = |model: &Model, of: &dyn Fn(&[(f64, f64)]) -> f64| {
+    type Measure = dyn Fn(&[(f64, f64)]) -> f64;
+    let mean = |model: &Model, of: &Measure| {
         products.iter().map(|product| of(&product.logarithms(&chip, model))).sum::<f64>()
             / products.len() as f64
     };

@@ -95,9 +95,11 @@ fn few_tiles_and_deep_k_are_split_unless_scratch_is_short() {
 
 #[test]
 fn a_thin_last_wave_is_shared_by_stream_k_unless_scratch_is_short() {
-    let uneven = layer(2560, 2560, 16_384);
-    assert!(tiling("sm_90", &uneven).head > 0);
-    assert!(!tiling("sm_90", &Shape { scratch: false, ..uneven }).needs_scratch());
+    // 400 tiles on 132 SMs. Left to itself, the planner would find a width that fills the waves.
+    let (chip, uneven) = (Chip::typical("sm_90").unwrap(), layer(2560, 2560, 16_384));
+    let tiling = |shape| choose(&chip, &shape, Some("wgmma-128x128-pingpong")).unwrap().tiling;
+    assert!(tiling(uneven).unwrap().head > 0);
+    assert!(!tiling(Shape { scratch: false, ..uneven }).unwrap().needs_scratch());
 }
 
 #[test]

@@ -70,7 +70,7 @@ crate::options::named_enum! {
         Host = 0, "host";
         /// Memory of the device that gets the call.
         Device = 1, "device";
-        /// What [`Engine::pack`](super::Engine::pack) made; see [`Problem::packed_b`].
+        /// What [`Engine::pack`](super::Engine::pack) made; see [`Problem`](super::Problem).
         Packed = 2, "packed";
     }
 }
