@@ -58,7 +58,8 @@ enum {
 enum {
     CROSSGEMM_PRECISION_NATIVE = 0,
     CROSSGEMM_PRECISION_TF32 = 1, /* a permission: computing natively is right too */
-    CROSSGEMM_PRECISION_REPRODUCIBLE = 2
+    CROSSGEMM_PRECISION_REPRODUCIBLE = 2,
+    CROSSGEMM_PRECISION_INT8 = 3 /* CROSSGEMM_FEATURE_QUANTISED; a permission too */
 };
 
 enum {
@@ -90,6 +91,66 @@ typedef struct crossgemm_operand {
     int64_t row_stride;
     int64_t col_stride;
 } crossgemm_operand;
+
+/* What a code stands for: itself; itself less 2^(bits-1); an entry of `table`; an FP8 number. */
+enum {
+    CROSSGEMM_CODEBOOK_UNSIGNED = 0,
+    CROSSGEMM_CODEBOOK_SIGNED = 1,
+    CROSSGEMM_CODEBOOK_TABLE = 2,
+    CROSSGEMM_CODEBOOK_E4M3 = 3,
+    CROSSGEMM_CODEBOOK_E5M2 = 4
+};
+
+/* A type that holds every scale or offset of one kind exactly. */
+enum {
+    CROSSGEMM_SCALE_F32 = 0,
+    CROSSGEMM_SCALE_F16 = 1,
+    CROSSGEMM_SCALE_BF16 = 2,
+    CROSSGEMM_SCALE_E8M0 = 3,
+    CROSSGEMM_SCALE_E4M3 = 4,
+    CROSSGEMM_SCALE_I8 = 5,
+    CROSSGEMM_SCALE_U8 = 6
+};
+
+enum { CROSSGEMM_SHIFT_NONE = 0, CROSSGEMM_SHIFT_ZERO_POINT = 1, CROSSGEMM_SHIFT_OFFSET = 2 };
+
+/* How n by k weights are quantised. Each row is cut into groups, and perhaps into super-groups of
+ * whole groups; the last of either may be short. In f32, and without the terms that it lacks,
+ * weight = fma(codebook[code] - zero_point, scale * super_scale, offset * super_offset).
+ * Decline a codebook, type or shift that you do not know. */
+typedef struct crossgemm_scheme {
+    uint64_t size;
+    uint32_t bits; /* 1 to 8; 4 with a table, and 8 for FP8 */
+    uint32_t codebook;
+    float table[16];
+    uint64_t group;
+    uint32_t scale_type;  /* of the groups' scales and offsets */
+    uint32_t shift;       /* only unsigned codes have one */
+    uint64_t super_group; /* 0 if there are none */
+    uint32_t super_scale_type;
+    uint32_t super_divides; /* if not 0, read scale / super_scale above */
+} crossgemm_scheme;
+
+/* Room for `count` rows, one after another: a byte for each code, and a number for each group or
+ * super-group. The shifts are zero points or offsets. What the scheme lacks is not written. */
+typedef struct crossgemm_rows {
+    uint64_t count;
+    uint8_t *codes;
+    float *scales, *shifts, *super_scales, *super_offsets;
+} crossgemm_rows;
+
+/* Quantised weights on their way to a back end. n and k are at least 1. */
+typedef struct crossgemm_source {
+    uint64_t size;
+    uint64_t n, k;
+    const crossgemm_scheme *scheme;
+    /* The column of the weights that each of a row's k places holds; NULL if they are in order. */
+    const uint32_t *column_order;
+    void *context;
+    /* Fills `rows` from row `first` on, with finite numbers. Several threads may call it at once. */
+    crossgemm_status (*read)(void *context, uint64_t first, const crossgemm_rows *rows,
+                             char *message);
+} crossgemm_source;
 
 /* C = activation(alpha*A*B + beta*C + bias), already validated:
  * - batch, m and n are at least 1; alpha is 0 exactly when k is, and then A and B may not be read;
@@ -126,6 +187,9 @@ typedef struct crossgemm_problem {
     /* CROSSGEMM_FEATURE_BATCH_INVARIANT: if not 0, the bits of a row of C may not depend on m, the
      * batch, the row's place or the threads. */
     uint64_t batch_invariant;
+    /* CROSSGEMM_FEATURE_QUANTISED: if not NULL, B is packed by quantised_create and serves every
+     * item. Its values may be rounded to its dtype. The precision is then not REPRODUCIBLE. */
+    const crossgemm_scheme *b_scheme;
 } crossgemm_problem;
 
 typedef struct crossgemm_estimate {
@@ -166,7 +230,8 @@ enum {
     CROSSGEMM_FEATURE_RESIDUAL = 1 << 9,    /* else it finishes a plain product on the host */
     CROSSGEMM_FEATURE_GATED = 1 << 10,      /* likewise */
     CROSSGEMM_FEATURE_GELU_TANH = 1 << 11,  /* likewise */
-    CROSSGEMM_FEATURE_BATCH_INVARIANT = 1 << 12 /* else it declines */
+    CROSSGEMM_FEATURE_BATCH_INVARIANT = 1 << 12, /* else it declines */
+    CROSSGEMM_FEATURE_QUANTISED = 1 << 13        /* else it decodes the weights on the host */
 };
 
 typedef struct crossgemm_backend {
@@ -233,6 +298,14 @@ typedef struct crossgemm_backend {
     void (*packed_destroy)(void *packed);
 
     uint64_t features; /* CROSSGEMM_FEATURE_*, or-ed together */
+
+    /* Writes `count` values, which are whole columns of a packed B from column `first` on. */
+    crossgemm_status (*packed_read)(void *device, void *packed, uint64_t first, float *values,
+                                    uint64_t count, char *message);
+    /* CROSSGEMM_FEATURE_QUANTISED: copies the weights into a form of `bytes` bytes, which
+     * packed_read and packed_destroy take. It may decline a scheme. */
+    crossgemm_status (*quantised_create)(void *device, const crossgemm_source *source,
+                                         void **packed, uint64_t *bytes, char *message);
 } crossgemm_backend;
 
 /* The entry point. The table is static and never changes. */

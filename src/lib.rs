@@ -28,8 +28,10 @@ pub use choice::Verdict;
 pub use crossgemm_api::{
     Activation, DType, Device, DeviceMatrix, Dynamic, Element, Error, ErrorKind, Facts, Layout,
     Library, MatMut, MatRef, Matrix, Precision, Product, Report, Result, Stream, Value, Weights,
-    backend, bf16, f16,
+    backend, bf16, f16, quant,
 };
+#[cfg(feature = "formats")]
+pub use crossgemm_formats as formats;
 pub use gemm::Gemm;
 pub use registry::{Registry, Rejection};
 

@@ -1,6 +1,7 @@
-//! What the benchmarks share beyond the harness of `crossgemm bench`: random shapes, and the JSON
-//! report that `chart.py` draws.
+//! What the benchmarks share beyond the harness of `crossgemm bench`: random shapes, a clock, and
+//! the JSON report that `chart.py` draws.
 
+pub mod clock;
 pub mod random;
 mod report;
 

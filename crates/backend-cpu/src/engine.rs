@@ -3,6 +3,7 @@
 use std::any::Any;
 
 use crossgemm_api::backend::{Backend, Engine, Estimate, Features, Memory, Problem, Role, Spec};
+use crossgemm_api::quant::Reader;
 use crossgemm_api::{DType, Error, Facts, Precision, Result, float_mode};
 
 use crate::caches::Caches;
@@ -11,7 +12,7 @@ use crate::job::Job;
 use crate::kernel_set::KernelSet;
 use crate::plan::Plan;
 use crate::weights::{self, Weights};
-use crate::{loops, pool, reproducible};
+use crate::{loops, pool, quantised, reproducible};
 
 /// The back end `cpu`. Its one device is all the cores that the process may use.
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +50,8 @@ impl Backend for Cpu {
         .union(Features::RESIDUAL)
         .union(Features::GATED)
         .union(Features::GELU_TANH)
-        .union(Features::BATCH_INVARIANT);
+        .union(Features::BATCH_INVARIANT)
+        .union(Features::QUANTISED);
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -73,10 +75,12 @@ impl Backend for Cpu {
         }
         let engine = Self::open(0)?;
         let compiled: Vec<_> = isa::compiled().collect();
-        let (isa, set) = match spec.kernel().or(arch) {
-            None => choose(&engine.supported, None, inputs(spec))?,
-            name => choose(&compiled, name, inputs(spec))?,
-        };
+        let name = spec.kernel().or(arch);
+        let isas = if name.is_some() { &compiled } else { &engine.supported };
+        if let Some(plan) = engine.plan_quantised(isas, name, spec) {
+            return Ok(plan?.describe(spec));
+        }
+        let (isa, set) = choose(isas, name, inputs(spec))?;
         let facts = Facts::new().with("kernel", isa.name);
         Ok(match engine.plan(set, spec)? {
             Some(plan) => plan.describe(set, facts),
@@ -126,7 +130,7 @@ fn no_kernel(among: &[&Isa], name: Option<&str>, inputs: [DType; 2]) -> Error {
 #[inline]
 fn check_precision(spec: &Spec) -> Result<()> {
     match spec.precision() {
-        Precision::Native | Precision::Tf32 | Precision::Reproducible => Ok(()),
+        Precision::Native | Precision::Tf32 | Precision::Int8 | Precision::Reproducible => Ok(()),
         _ => Err(Error::unsupported("the CPU back end does not implement this precision")),
     }
 }
@@ -160,6 +164,18 @@ impl CpuEngine {
         Ok(Some(Plan::new(set, self.caches, &mut job, &|| self.thread_limit(spec.threads()))))
     }
 
+    /// The plan among `isas`, if B is quantised.
+    #[inline]
+    fn plan_quantised(
+        &self,
+        isas: &[&'static Isa],
+        name: Option<&str>,
+        spec: &Spec,
+    ) -> Option<Result<quantised::Plan>> {
+        let threads = || self.thread_limit(spec.threads());
+        spec.b_scheme().map(|scheme| quantised::Plan::new(isas, name, spec, scheme, &threads))
+    }
+
     #[inline(always)]
     fn find(&self, spec: &Spec) -> Option<(&'static Isa, &'static KernelSet)> {
         let inputs = inputs(spec);
@@ -181,6 +197,10 @@ impl CpuEngine {
             if problem.operand(role).is_some_and(|operand| operand.memory() == Memory::Device) {
                 return Err(Error::unsupported("the CPU cannot reach device memory"));
             }
+        }
+        if let Some(plan) = self.plan_quantised(&self.supported, problem.kernel(), problem) {
+            // SAFETY: the plan is this problem's, on a supported instruction set.
+            return plan.and_then(|plan| unsafe { plan.run(problem) }.map(|()| plan.name));
         }
         if crossgemm_reproducible::applies(problem) {
             let (isa, _) = choose(&self.supported, problem.kernel(), [DType::I8; 2])?;
@@ -244,6 +264,9 @@ impl Engine for CpuEngine {
     }
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
+        if let Some(plan) = self.plan_quantised(&self.supported, spec.kernel(), spec) {
+            return Ok(Estimate::new(plan?.seconds));
+        }
         if crossgemm_reproducible::applies(spec) {
             return reproducible::estimate(self, spec);
         }
@@ -259,6 +282,28 @@ impl Engine for CpuEngine {
         let (isa, set) = self.kernel_for(problem)?;
         // SAFETY: the set is of a supported instruction set, and the problem proves B readable.
         Ok(Box::new(unsafe { Weights::new(isa, set, problem.b())? }))
+    }
+
+    fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
+        let packed =
+            float_mode::with_default(|| quantised::Weights::new(weights, self.thread_limit(0)))?;
+        let bytes = packed.bytes();
+        Ok((Box::new(packed), bytes))
+    }
+
+    fn unpack(
+        &self,
+        packed: &(dyn Any + Send + Sync),
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let (isa, _) = choose(&self.supported, None, [DType::F32; 2])?;
+        match (packed.downcast_ref::<quantised::Weights>(), packed.downcast_ref::<Weights>()) {
+            // SAFETY: the instruction set is supported.
+            (Some(weights), _) => unsafe { weights.unpack(&isa.quantised, first, values) },
+            (_, Some(weights)) => weights.unpack(first, values),
+            _ => Err(Error::invalid("the weights are not the CPU's pack")),
+        }
     }
 }
 

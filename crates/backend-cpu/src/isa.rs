@@ -3,6 +3,7 @@
 use crossgemm_api::DType;
 
 use crate::kernel_set::{KernelSet, entry, floats, integers};
+use crate::quantised::kernels::{Kernels, kernels};
 use crate::simd::{Plain, Singles};
 
 /// An instruction set. One that is an extension has kernel sets only for the types that it helps.
@@ -10,6 +11,7 @@ pub struct Isa {
     pub name: &'static str,
     detect: fn() -> bool,
     sets: &'static [KernelSet],
+    pub quantised: Kernels,
 }
 
 impl Isa {
@@ -43,6 +45,7 @@ static PORTABLE: Isa = Isa {
         floats::<Portable, [f32; 4], [f64; 2]>(),
         integers::<Portable, Plain<[i32; 4]>, Singles<[i32; 4]>>(),
     ),
+    quantised: kernels!(#[inline(never)] [i32; 4]; exact: nr = 8, tiles = [1 x 2]),
 };
 
 #[cfg(target_arch = "x86_64")]
@@ -50,7 +53,7 @@ mod target {
     use std::arch::is_x86_feature_detected as has;
     use std::arch::x86_64::{__m256, __m256d, __m256i, __m512, __m512d, __m512i};
 
-    use super::{Isa, entry, every_type, floats, integers};
+    use super::{Isa, entry, every_type, floats, integers, kernels};
     use crate::kernel_set::with_half_vectors;
     use crate::simd::{Pairs, Quads};
 
@@ -77,6 +80,10 @@ mod target {
             name: "avx512-vnni",
             detect: || avx512() && has!("avx512vnni"),
             sets: &[integers::<Avx512Vnni, Quads<__m512i>, Quads<__m512i>>()],
+            quantised: kernels!(
+                #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")] __m512i;
+                int8: Quads<__m512i>, tiles = [1 x 4, 2 x 4, 4 x 4, 8 x 2]
+            ),
         },
         Isa {
             name: "avx512",
@@ -85,11 +92,19 @@ mod target {
                 with_half_vectors::<Avx512, __m256, __m256d>(floats::<Avx512, __m512, __m512d>()),
                 integers::<Avx512, Pairs<__m512i>, Pairs<__m512i>>(),
             ),
+            quantised: kernels!(
+                #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")] __m512i;
+                exact: nr = 64, tiles = [1 x 4, 2 x 4, 4 x 2, 8 x 2]
+            ),
         },
         Isa {
             name: "avx2-vnni",
             detect: || avx2() && has!("avxvnni"),
             sets: &[integers::<Avx2Vnni, Quads<__m256i>, Quads<__m256i>>()],
+            quantised: kernels!(
+                #[target_feature(enable = "avx2,fma,f16c,avxvnni")] __m256i;
+                int8: Quads<__m256i>, tiles = [1 x 4, 2 x 4, 4 x 2]
+            ),
         },
         Isa {
             name: "avx2",
@@ -97,6 +112,11 @@ mod target {
             sets: &every_type(
                 floats::<Avx2, __m256, __m256d>(),
                 integers::<Avx2, Pairs<__m256i>, Pairs<__m256i>>(),
+            ),
+            quantised: kernels!(
+                #[target_feature(enable = "avx2,fma,f16c")] __m256i;
+                exact: nr = 16, tiles = [1 x 4, 2 x 2, 4 x 2];
+                int8: Pairs<__m256i>, tiles = [1 x 2, 2 x 2, 4 x 2]
             ),
         },
     ];
@@ -107,7 +127,7 @@ mod target {
     use std::arch::aarch64::{float32x4_t, float64x2_t, int32x4_t};
     use std::arch::is_aarch64_feature_detected as has;
 
-    use super::{Isa, entry, every_type, floats, integers};
+    use super::{Isa, entry, every_type, floats, integers, kernels};
     use crate::simd::{Plain, Quads, Singles};
 
     entry!(Neon, registers: 32, #[target_feature(enable = "neon")]);
@@ -118,6 +138,10 @@ mod target {
             name: "neon-dot",
             detect: || has!("dotprod"),
             sets: &[integers::<NeonDot, Quads<int32x4_t>, Quads<int32x4_t>>()],
+            quantised: kernels!(
+                #[target_feature(enable = "neon,dotprod")] int32x4_t;
+                int8: Quads<int32x4_t>, tiles = [1 x 4, 2 x 4, 4 x 4]
+            ),
         },
         Isa {
             name: "neon",
@@ -125,6 +149,10 @@ mod target {
             sets: &every_type(
                 floats::<Neon, float32x4_t, float64x2_t>(),
                 integers::<Neon, Plain<int32x4_t>, Singles<int32x4_t>>(),
+            ),
+            quantised: kernels!(
+                #[target_feature(enable = "neon")] int32x4_t;
+                exact: nr = 16, tiles = [1 x 4, 2 x 4, 4 x 2]
             ),
         },
     ];

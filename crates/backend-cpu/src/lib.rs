@@ -21,6 +21,7 @@ mod kernels;
 mod loops;
 mod plan;
 mod pool;
+mod quantised;
 mod reproducible;
 mod scratch;
 mod simd;

@@ -69,6 +69,8 @@ thread_local! {
     pub static BLOCKS: Cell<Option<Buffer>> = const { Cell::new(None) };
     /// For the slices and accumulators of a reproducible product.
     pub static SLICES: Cell<Option<Buffer>> = const { Cell::new(None) };
+    /// For the converted A of a product with quantised weights.
+    pub static ACTIVATIONS: Cell<Option<Buffer>> = const { Cell::new(None) };
     /// For the partial products of a call that is split along k.
     pub static PARTIALS: Cell<Option<Buffer>> = const { Cell::new(None) };
 }

@@ -116,6 +116,39 @@ impl Weights {
         Array::packed(self.memory.start(), dtype, k, row / word, item_stride as isize)
     }
 
+    /// Writes whole columns of the first matrix, from column `first` on.
+    pub fn unpack(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        let ((dtype, k, n), Shape { word, row, panel, .. }) = (self.source, self.shape);
+        let set = self
+            .isa
+            .kernel_set([dtype; 2])
+            .filter(|_| first <= n && values.len() / k.max(1) <= n - first);
+        let set =
+            set.ok_or_else(|| Error::invalid(format!("the weights have only {n} columns")))?;
+        for (column, values) in
+            (first..).zip(values.chunks_exact_mut(k.max(1))).take_while(|_| k > 0)
+        {
+            let top = column / set.nr() * panel + column % set.nr() * word;
+            for (index, value) in values.iter_mut().enumerate() {
+                let place =
+                    top + index / set.k_group * row + index % set.k_group * word / set.k_group;
+                // SAFETY: an element of B was packed there. Of a widened i8 this reads the low byte.
+                *value = unsafe {
+                    let at = self.memory.start().add(place);
+                    match dtype {
+                        DType::F16 => at.cast::<half::f16>().read().to_f32(),
+                        DType::BF16 => at.cast::<half::bf16>().read().to_f32(),
+                        DType::F32 => at.cast::<f32>().read(),
+                        DType::F64 => at.cast::<f64>().read() as f32,
+                        DType::I8 => ((at.read() ^ u8::from(set.offset_b) << 7) as i8).into(),
+                        _ => return Err(Error::unsupported(format!("cannot read {dtype} back"))),
+                    }
+                };
+            }
+        }
+        Ok(())
+    }
+
     /// Makes these weights the B of `job`, which is to run on `isa`.
     pub fn attach(&self, isa: &Isa, job: &mut Job) -> Result<()> {
         if isa.name != self.isa.name {

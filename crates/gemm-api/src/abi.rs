@@ -21,6 +21,12 @@ pub const VALUE_INTEGER: u32 = 1;
 pub const VALUE_REAL: u32 = 2;
 pub const VALUE_FLAG: u32 = 3;
 
+pub const CODEBOOK_UNSIGNED: u32 = 0;
+pub const CODEBOOK_SIGNED: u32 = 1;
+pub const CODEBOOK_TABLE: u32 = 2;
+pub const CODEBOOK_E4M3: u32 = 3;
+pub const CODEBOOK_E5M2: u32 = 4;
+
 pub type Status = i32;
 pub const OK: Status = 0;
 
@@ -112,6 +118,43 @@ pub struct Problem {
     pub up_outer_stride: i64,
     pub up_bias: Operand,
     pub batch_invariant: u64,
+    pub b_scheme: *const Scheme,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Scheme {
+    pub size: u64,
+    pub bits: u32,
+    pub codebook: u32,
+    pub table: [f32; 16],
+    pub group: u64,
+    pub scale_type: u32,
+    pub shift: u32,
+    pub super_group: u64,
+    pub super_scale_type: u32,
+    pub super_divides: u32,
+}
+
+#[repr(C)]
+pub struct Rows {
+    pub count: u64,
+    pub codes: *mut u8,
+    pub scales: *mut f32,
+    pub shifts: *mut f32,
+    pub super_scales: *mut f32,
+    pub super_offsets: *mut f32,
+}
+
+#[repr(C)]
+pub struct Source {
+    pub size: u64,
+    pub n: u64,
+    pub k: u64,
+    pub scheme: *const Scheme,
+    pub column_order: *const u32,
+    pub context: *mut c_void,
+    pub read: unsafe extern "C" fn(*mut c_void, u64, *const Rows, Message) -> Status,
 }
 
 #[repr(C)]
@@ -160,6 +203,8 @@ pub struct Table {
     pub packed_create: Option<unsafe extern "C" fn(Handle, *const Problem, *mut Handle, Message) -> Status>,
     pub packed_destroy: Option<unsafe extern "C" fn(Handle)>,
     pub features: u64,
+    pub packed_read: Option<unsafe extern "C" fn(Handle, Handle, u64, *mut f32, u64, Message) -> Status>,
+    pub quantised_create: Option<unsafe extern "C" fn(Handle, *const Source, *mut Handle, *mut u64, Message) -> Status>,
 }
 
 // SAFETY: a table is immutable, and its pointers lead to static text and thread-safe functions.

@@ -18,6 +18,7 @@ mod matrix;
 mod ndarray;
 mod options;
 mod product;
+pub mod quant;
 #[doc(hidden)]
 pub mod strided;
 mod validate;

@@ -25,6 +25,7 @@ macro_rules! named_enum {
             }
 
             #[inline]
+            #[allow(dead_code, reason = "only a call's own fields are checked without decoding")]
             pub(crate) const fn has_code(code: u32) -> bool {
                 false $(|| code == $code)+
             }
@@ -71,6 +72,9 @@ named_enum! {
         Tf32 = 1, "tf32";
         /// Give the same bits on every device, thread count and batch position.
         Reproducible = 2, "reproducible";
+        /// Allow A to be rounded to 8-bit integers, with a scale for every 32 along k, if B is
+        /// quantised. Other products, and devices without that, compute as [`Precision::Native`].
+        Int8 = 3, "int8";
     }
 }
 

@@ -35,8 +35,16 @@ fn options<'a>(product: &Product<'a>, extent: [usize; 4]) -> Spec<'a> {
         .with_threads(product.threads.unwrap_or(0))
 }
 
-fn set_operands(spec: &mut Spec, product: &Product) -> Result<()> {
+fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
     let Product { a, b, c, .. } = product;
+    let b = match b.place {
+        Place::Quantised(_, weights) => {
+            quantised(a.dtype)?;
+            spec.0.b_scheme = &weights.scheme;
+            &View { dtype: a.dtype, ..*b }
+        }
+        _ => b,
+    };
     spec.set(Role::A, operand(a)?);
     spec.set(Role::B, operand(b)?);
     spec.set(Role::C, operand(c)?);
@@ -185,7 +193,10 @@ fn operand(view: &View) -> Result<Operand> {
         Place::Host | Place::HostResident(_) => Memory::Host,
         Place::Device(..) => Memory::Device,
         Place::Packed(_, whole) if *whole == view.layout => Memory::Packed,
-        Place::Packed(..) => return Err(Error::invalid("weights cannot be sliced or transposed")),
+        Place::Quantised(_, whole) if whole.layout == view.layout => Memory::Packed,
+        Place::Packed(..) | Place::Quantised(..) => {
+            return Err(Error::invalid("weights cannot be sliced or transposed"));
+        }
         Place::Oversized => return Err(oversized(view.layout)),
     };
     Ok(Operand::new(view.dtype, view.layout).at(view.first, memory))
@@ -202,6 +213,14 @@ pub(crate) fn types(spec: &Spec) -> Result<()> {
         return Err(Error::invalid("weights can only be the right operand, B"));
     }
     Ok(())
+}
+
+/// Checks the type of an A that meets quantised weights.
+pub(crate) fn quantised(a: DType) -> Result<()> {
+    if a.accumulator() == DType::F32 {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("quantised weights multiply f16, bf16 or f32, but A holds {a}")))
 }
 
 #[inline(always)]
@@ -344,7 +363,7 @@ fn addresses(view: &View) -> Range<usize> {
 /// LAPACK passes them, are told apart by where they fall within the array's pitch.
 #[cold]
 fn may_overlap(input: &View, output: &View) -> bool {
-    let packed = matches!(input.place, Place::Packed(..));
+    let packed = matches!(input.place, Place::Packed(..) | Place::Quantised(..));
     if packed || input.layout.is_empty() || output.layout.is_empty() {
         return false;
     }

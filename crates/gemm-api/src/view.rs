@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::front::Usage;
+use crate::front::{Quantised, Usage};
 use crate::{DType, Device, Dynamic, Element, Error, ErrorKind, Layout, Result};
 
 /// Where a view's elements are. The `repr` puts every variant's device in one place, so that
@@ -18,6 +18,8 @@ pub(crate) enum Place<'a> {
     Device(Device, Option<&'a Usage>),
     /// Weights in the back end's own format, with the layout that they were packed from.
     Packed(Device, &'a Layout),
+    /// Quantised weights, which take the type of the A that they meet.
+    Quantised(Device, &'a Quantised),
     /// A broadcast of more than memory could hold, from a conversion that cannot fail. Its first
     /// use is refused.
     #[cfg_attr(not(feature = "ndarray"), expect(dead_code))]
@@ -105,9 +107,10 @@ impl<'a> View<'a> {
     pub fn device(&self) -> Option<Device> {
         match self.place {
             Place::Host | Place::Oversized => None,
-            Place::HostResident(device) | Place::Device(device, _) | Place::Packed(device, _) => {
-                Some(device)
-            }
+            Place::HostResident(device)
+            | Place::Device(device, _)
+            | Place::Packed(device, _)
+            | Place::Quantised(device, _) => Some(device),
         }
     }
 

@@ -84,8 +84,12 @@ impl Destination {
             Err(_) if !has_extension(&self.0, "safetensors") => return Ok(()),
             file => file.map_err(|error| lost(format!("{}, so any tensors", unreadable(error))))?,
         };
-        let Ok((Format::Safetensors, len)) = Format::of(&file) else { return Ok(()) };
-        let table = safetensors::table(&file, len);
+        let len = match Format::of(&file) {
+            Ok((Format::Safetensors, len)) => len,
+            Ok((Format::Gguf, _)) => return Err(lost("is a GGUF file, whose tensors".into())),
+            _ => return Ok(()),
+        };
+        let table = safetensors::read(&file, len);
         let names =
             table.map_err(|error| lost(format!("{error}, so any tensors")))?.0.offset_keys();
         // An input that is alone in its file can be replaced by the result, as a `.npy` can.

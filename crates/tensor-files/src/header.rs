@@ -1,4 +1,4 @@
-//! What the two formats have in common.
+//! What the formats have in common.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,7 +7,7 @@ use std::path::Path;
 use crossgemm_api::{Error, Result};
 use crossgemm_broadcast::Strided;
 
-use crate::{Bytes, Stored, npy, safetensors};
+use crate::{Bytes, Stored, gguf, npy, safetensors};
 
 /// The most axes of an array, as in NumPy.
 const MAX_AXES: usize = 64;
@@ -15,6 +15,7 @@ const MAX_AXES: usize = 64;
 pub(crate) enum Format {
     Npy,
     Safetensors,
+    Gguf,
 }
 
 impl Format {
@@ -23,6 +24,7 @@ impl Format {
         let len = file.metadata().map_err(unreadable)?.len();
         match read_bytes(file, 0, len.min(64), len)? {
             first if first.starts_with(npy::MAGIC) => Ok((Self::Npy, len)),
+            first if first.starts_with(gguf::MAGIC) => Ok((Self::Gguf, len)),
             first if safetensors::recognises(&first) => Ok((Self::Safetensors, len)),
             first => Err(Error::invalid(foreign(&first))),
         }
@@ -39,22 +41,13 @@ pub(crate) struct Header {
     pub start: u64,
 }
 
-impl Header {
-    /// Finds the array `name`, or the only one. Errors are worded to follow the file's name.
-    pub fn read(file: &File, path: &Path, name: Option<&str>) -> Result<Self> {
-        let (format, len) = Format::of(file)?;
-        let header = match (format, name) {
-            (Format::Safetensors, _) => safetensors::read(file, path, len, name)?,
-            (Format::Npy, None) => npy::read(file, len)?,
-            (Format::Npy, Some(name)) => {
-                return Err(Error::invalid(format!(
-                    "is a .npy file, whose one array has no name; leave out `:{name}`"
-                )));
-            }
-        };
-        let bytes = header.axes.count().and_then(|count| count.checked_mul(header.stored.size()));
-        check_length(header.start.saturating_add(bytes.ok_or_else(absurd)? as u64), len)?;
-        Ok(header)
+/// Opens a regular file. Errors here are worded to follow its name.
+pub(crate) fn open_file(path: &Path) -> Result<File> {
+    // Opening a pipe would wait for its writer.
+    match path.metadata().map_err(unreadable)? {
+        kind if kind.is_dir() => Err(Error::invalid("is a folder")),
+        kind if kind.is_file() => File::open(path).map_err(unreadable),
+        _ => Err(Error::invalid("is not a regular file; save it to one first")),
     }
 }
 
@@ -71,7 +64,7 @@ fn foreign(first: &[u8]) -> String {
         }
         _ => "",
     };
-    format!("is neither a .npy nor a safetensors file{hint}")
+    format!("is neither a .npy nor a safetensors file, nor GGUF{hint}")
 }
 
 pub(crate) fn unreadable(error: std::io::Error) -> Error {

@@ -1,6 +1,6 @@
-//! Reading and writing `.npy` and safetensors files, whole or in parts.
+//! Reading and writing `.npy` and safetensors files, whole or in parts, and reading GGUF.
 //!
-//! A [`Tensor`] is an array in a file, which can be mapped, or read in blocks with a change of
+//! A [`Model`] lists named tensors. A [`Tensor`] is an array in a file, which can be mapped, or read in blocks with a change of
 //! type. A [`Draft`] is an output that gets its name only when it is complete; other processes add
 //! their parts to it through a [`Writer`]. Offsets and strides count elements.
 //!
@@ -25,18 +25,24 @@ mod convert;
 mod destination;
 mod draft;
 mod gather;
+mod gguf;
 mod header;
+mod model;
 mod npy;
 mod quantised;
 mod safetensors;
 mod stored;
+mod table;
 mod tensor;
 mod unfinished;
 
 pub use buffer::{Buffer, Bytes, available_memory};
 pub use convert::round_into;
 pub use draft::{Address, Draft, Writer};
+pub use model::{Model, read_json};
+pub use quantised::refuse as refuse_codes;
 pub use stored::{Stored, input_type};
+pub use table::{Entry, listing, stored_bytes};
 pub use tensor::Tensor;
 pub use unfinished::remove_partial;
 

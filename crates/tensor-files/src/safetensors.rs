@@ -2,33 +2,23 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::Path;
 
 use crossgemm_api::{DType, Error, Result};
-use crossgemm_broadcast::{Strided, Tuple};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde_json::value::RawValue;
 
-use crate::header::{Header, check_axes, check_length, check_limit, read_bytes};
-use crate::{Stored, quantised};
+use crate::Stored;
+use crate::header::{check_axes, check_length, check_limit, read_bytes};
+use crate::table::{Entry, MAX_NAME, MAX_TENSORS, Table};
 
 /// The format's own limit.
 const MAX_HEADER: usize = 100_000_000;
-
-/// The largest models have some 300,000, and spread them over many files.
-const MAX_TENSORS: usize = 500_000;
-
-/// Real names have up to some 200.
-const MAX_NAME: usize = 4096;
 
 /// The format needs three levels: the table, a tensor and its shape.
 const MAX_NESTING: usize = 8;
 
 /// The entry that is no tensor.
 const METADATA: &str = "__metadata__";
-
-/// The most tensors that an error lists.
-const MAX_LISTED: usize = 400;
 
 const TYPES: [(Dtype, Stored); 13] = [
     (Dtype::F16, Stored::Native(DType::F16)),
@@ -53,8 +43,8 @@ pub(crate) fn recognises(first: &[u8]) -> bool {
         && text.trim_ascii_start().starts_with(b"{")
 }
 
-/// The table of tensors, and the position of the first one.
-pub(crate) fn table(file: &File, len: u64) -> Result<(Metadata, u64)> {
+/// The header, and the position of the first tensor.
+pub(crate) fn read(file: &File, len: u64) -> Result<(Metadata, u64)> {
     let size: u64 = bytemuck::pod_read_unaligned(&read_bytes(file, 0, 8, len)?);
     check_length(size.saturating_add(8), len)?;
     check_limit(size as usize, MAX_HEADER, "bytes")?;
@@ -119,52 +109,25 @@ fn parse(text: &[u8]) -> std::result::Result<Metadata, Box<dyn std::error::Error
     Ok(Metadata::new(None, tensors)?)
 }
 
-pub(crate) fn read(file: &File, path: &Path, len: u64, name: Option<&str>) -> Result<Header> {
-    let (table, data) = table(file, len)?;
-    check_length(data.saturating_add(table.data_len() as u64), len)?;
-    let names = table.offset_keys();
-    let name = match (name, &names[..]) {
-        (_, []) => return Err(Error::invalid("holds no tensors")),
-        (Some(name), _) => name,
-        (None, [only]) => only,
-        (None, _) => {
-            return Err(Error::invalid(format!(
-                "holds {} tensors; add `:NAME` to choose one of{}",
-                names.len(),
-                listing(&table, "")
-            )));
-        }
+pub(crate) fn table(file: &File, len: u64) -> Result<Table> {
+    let (header, data) = read(file, len)?;
+    check_length(data.saturating_add(header.data_len() as u64), len)?;
+    let entry = |name: String| {
+        let TensorInfo { dtype, shape, data_offsets: (start, end) } = header.info(&name)?.clone();
+        let bytes = data + start as u64..data + end as u64;
+        Some((name, Entry { dtype: dtype.to_string(), shape, bytes }))
     };
-    let info = table.info(name).ok_or_else(|| {
-        Error::invalid(format!("has no tensor `{name}`; it holds{}", listing(&table, name)))
-    })?;
-    quantised::refuse(path, &table, name, info.dtype)?;
-    let (_, stored) = *TYPES.iter().find(|(dtype, _)| *dtype == info.dtype).ok_or_else(|| {
-        Error::invalid(format!(
-            "holds `{name}` as {}; save it as f16, bf16, f32, f64 or integers",
-            info.dtype
-        ))
-    })?;
-    let start = data + info.data_offsets.0 as u64;
-    Ok(Header { stored, big_endian: false, axes: Strided::row_major(&info.shape), start })
+    Ok(header.offset_keys().into_iter().filter_map(entry).collect())
 }
 
-/// One tensor on a line, first those whose names are most like `wanted`.
-fn listing(table: &Metadata, wanted: &str) -> String {
-    let unlike = |name: &str| {
-        let missing = wanted.split('.').filter(|part| !name.split('.').any(|own| own == *part));
-        missing.count()
-    };
-    let mut tensors: Vec<_> = table.tensors().into_iter().collect();
-    tensors.sort_by_cached_key(|(name, _)| (unlike(name), name.clone()));
-    let line = |(name, info): &(String, &TensorInfo)| {
-        format!("\n  {}  {} {}", name.escape_debug(), info.dtype, Tuple(&info.shape))
-    };
-    let mut lines: String = tensors.iter().take(MAX_LISTED).map(line).collect();
-    if tensors.len() > MAX_LISTED {
-        lines += &format!("\n  and {} more", tensors.len() - MAX_LISTED);
-    }
-    lines
+/// The bits of an element of the type with this name.
+pub(crate) fn bits(dtype: &str) -> Option<usize> {
+    serde_json::from_value::<Dtype>(dtype.into()).ok().map(|dtype| dtype.bitsize())
+}
+
+/// The type with this name, if it can be read. GGUF has the same names for its plain types.
+pub(crate) fn stored(dtype: &str) -> Option<Stored> {
+    TYPES.iter().find(|row| row.0.to_string() == dtype).map(|row| row.1)
 }
 
 /// The bytes before the elements of a file that holds one tensor of `bytes` bytes.

@@ -14,11 +14,11 @@ use crossgemm_broadcast::Strided;
 use memmap2::{Mmap, MmapOptions};
 
 use crate::convert::holds;
-use crate::header::{Header, unreadable};
+use crate::header::{Format, Header, absurd, check_length, open_file, unreadable};
 use crate::unfinished::identity;
-use crate::{Buffer, Stored, gather};
+use crate::{Buffer, Entry, Model, Stored, gather, npy, quantised, safetensors};
 
-/// An array in an open `.npy` or safetensors file. It prints as the operand that named it.
+/// An array in an open `.npy`, safetensors or GGUF file. It prints as the operand that named it.
 #[derive(Debug)]
 pub struct Tensor {
     operand: PathBuf,
@@ -44,23 +44,56 @@ pub(crate) fn about(path: &Path) -> impl Fn(Error) -> Error {
 }
 
 impl Tensor {
-    /// Opens `x.npy`, `x.safetensors:name`, or `x.safetensors` if it holds one tensor. Only the
-    /// header is read.
+    /// Opens `x.npy`, or `MODEL:name` for anything that [`Model::open`] takes. The name may be left
+    /// out if there is one tensor. Only headers are read.
     pub fn open(operand: impl AsRef<Path>) -> Result<Self> {
         let operand = operand.as_ref();
-        let (path, name) = split(operand, Path::exists);
-        let open = || {
-            // Opening a pipe would wait for its writer.
-            match path.metadata().map_err(unreadable)? {
-                kind if kind.is_dir() => return Err(Error::invalid("is a folder")),
-                kind if kind.is_file() => {}
-                _ => return Err(Error::invalid("is not a regular file; save it to one first")),
-            }
-            let file = File::open(path).map_err(unreadable)?;
-            let header = Header::read(&file, path, name)?;
-            Ok(Self { operand: operand.to_owned(), file, header })
+        let (path, name) = Self::split(operand);
+        let array = open_file(path).and_then(|file| Format::of(&file).map(|format| (file, format)));
+        let Ok((file, (Format::Npy, len))) = array else {
+            return Self::in_model(operand, &Model::open(path)?, name);
         };
-        open().map_err(about(path))
+        let read = || {
+            if let Some(name) = name {
+                let message =
+                    format!("is a .npy file, whose one array has no name; leave out `:{name}`");
+                return Err(Error::invalid(message));
+            }
+            let header = npy::read(&file, len)?;
+            let bytes =
+                header.axes.count().and_then(|count| count.checked_mul(header.stored.size()));
+            check_length(header.start.saturating_add(bytes.ok_or_else(absurd)? as u64), len)?;
+            Ok(header)
+        };
+        Ok(Self { operand: operand.to_owned(), header: read().map_err(about(path))?, file })
+    }
+
+    fn in_model(operand: &Path, model: &Model, name: Option<&str>) -> Result<Self> {
+        let refuse = |why: String| about(model.path())(Error::invalid(why));
+        let name = match (name, model.names().next(), model.names().count()) {
+            (_, None, _) => return Err(refuse("holds no tensors".into())),
+            (Some(name), ..) | (None, Some(name), 1) => name,
+            (None, _, count) => {
+                let all = model.listing("");
+                return Err(refuse(format!(
+                    "holds {count} tensors; add `:NAME` to choose one of{all}"
+                )));
+            }
+        };
+        let (shard, Entry { dtype, shape, bytes }) = model.find(name)?;
+        quantised::refuse(name, dtype, &|other| model.has(other)).map_err(about(model.path()))?;
+        let stored = safetensors::stored(dtype).ok_or_else(|| {
+            refuse(format!("holds `{name}` as {dtype}; save it as f16, bf16, f32, f64 or integers"))
+        })?;
+        let file = shard.open()?.0.try_clone().map_err(unreadable).map_err(about(&shard.path))?;
+        let (axes, start) = (Strided::row_major(shape), bytes.start);
+        let header = Header { stored, big_endian: false, axes, start };
+        Ok(Self { operand: operand.to_owned(), file, header })
+    }
+
+    /// The path and the name in an operand `PATH:name`.
+    pub fn split(operand: &Path) -> (&Path, Option<&str>) {
+        split(operand, Path::exists)
     }
 
     /// The type of its elements.

@@ -1,6 +1,5 @@
 //! Times the CPU back end beside OpenBLAS, faer, gemm and matrixmultiply, through the public API.
 
-mod clock;
 mod limits;
 mod peers;
 
@@ -10,9 +9,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::{Parser, ValueEnum};
 use crossgemm::{Activation, DType, Gemm, Layout, MatMut, MatRef, Product, bf16, f16};
+use crossgemm_benches::clock::{Clock, timed};
 use crossgemm_benches::{Contender, Number, Report, Row, Shape, check, interleave, normal, random};
 
-use clock::{Clock, timed};
 use peers::Peer;
 
 /// Time the CPU back end beside its peers. Each ratio is the other's time divided by ours.

@@ -107,6 +107,7 @@ const fn kernel_set<
         acc_size: size_of::<<M::Vector as Vector>::Lane>(),
         lanes: M::Vector::LANES,
         k_group: S::K_GROUP,
+        offset_b: M::OFFSET_B,
         direct: false,
         nr_vectors: if E::REGISTERS == 32 { 4 } else { 2 },
         mr: rows::<E, M>(),

@@ -65,6 +65,8 @@ pub struct KernelSet {
     pub lanes: usize,
     /// Elements in a word.
     pub k_group: usize,
+    /// Packed B holds each byte plus 128.
+    pub offset_b: bool,
     /// A and B are words as they lie, so the kernels can read both operands in place.
     pub direct: bool,
     /// Vectors in the widest tile.

@@ -15,6 +15,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossgemm_api::Result;
+pub use macro_kernel::down;
 
 use crate::caches::Caches;
 use crate::job::Job;
@@ -170,7 +171,7 @@ fn up_half(
 }
 
 /// Calls `run_some` on ranges that together cover `0..count`, each with `bytes` of scratch memory.
-fn parallel_for(
+pub fn parallel_for(
     count: usize,
     threads: usize,
     bytes: usize,
@@ -232,7 +233,7 @@ impl Task<'_> {
 
 /// `range` in pieces of `size`.
 #[inline]
-fn pieces(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+pub fn pieces(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let Range { mut start, end } = *range;
     std::iter::from_fn(move || {
         let piece = start..end.min(start + size);
@@ -243,7 +244,7 @@ fn pieces(range: &Range<usize>, size: usize) -> impl Iterator<Item = Range<usize
 
 /// Takes accumulators through the job's epilogue to C, along whichever axis of C is dense.
 #[inline]
-unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, columns: Range<usize>) {
+pub unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, columns: Range<usize>) {
     let c = job.c.starting_at(rows.start, columns.start);
     let epilogue = job.epilogue.starting_at(rows.start, columns.start);
     let (rows, columns) = (rows.len(), columns.len());
@@ -258,7 +259,7 @@ unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, columns: R
 }
 
 /// A job with k = 0: the epilogue alone.
-unsafe fn scale(set: &KernelSet, job: &Job) {
+pub unsafe fn scale(set: &KernelSet, job: &Job) {
     static ZEROS: [u64; 512] = [0; 512];
     let mut job = if job.c_is_column_major() { job.transposed() } else { *job };
     let zeros = Strided::rows(ZEROS.as_ptr().cast_mut().cast(), 0, set.acc_size);

@@ -7,7 +7,7 @@ pub mod tiny;
 
 use crossgemm_api::Facts;
 
-pub use split::threads_for;
+pub use split::{seconds_for, threads_for};
 
 use crate::caches::Caches;
 use crate::job::Job;

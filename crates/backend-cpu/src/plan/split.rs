@@ -24,6 +24,13 @@ pub fn threads_for(cycles: f32, thread_limit: &dyn Fn() -> usize) -> usize {
     if worthwhile > 1 { worthwhile.min(thread_limit()) } else { 1 }
 }
 
+/// The time of work that takes one thread so many cycles, and reads so many bytes.
+#[inline]
+pub fn seconds_for(cycles: f32, bytes: f32, threads: usize) -> f64 {
+    let reading = bytes / BYTES_PER_CYCLE / threads.min(THREADS_TO_FILL_MEMORY) as f32;
+    f64::from((cycles / threads as f32).max(reading) + 200.0) / HERTZ
+}
+
 impl Plan {
     /// Sets the threads and the estimate, and shrinks the tasks to share them evenly. One product
     /// of the batch takes `cycles`.
@@ -35,18 +42,16 @@ impl Plan {
         cycles: f32,
         thread_limit: &dyn Fn() -> usize,
     ) {
-        let (computing, reading) = (job.batch as f32 * cycles, job.bytes(set) / BYTES_PER_CYCLE);
+        let (computing, bytes) = (job.batch as f32 * cycles, job.bytes(set));
         // What is read by a product small enough for this to matter is likely in a cache.
-        self.threads = threads_for(computing.max(reading / 4.0), thread_limit);
+        self.threads = threads_for(computing.max(bytes / BYTES_PER_CYCLE / 4.0), thread_limit);
         if self.threads > 1 {
             self.share(set, job);
             if computing > LONG_SHARE * self.threads as f32 {
                 self.refine(set, job);
             }
         }
-        let readers = self.threads.min(THREADS_TO_FILL_MEMORY);
-        let cycles = (computing / self.threads as f32).max(reading / readers as f32);
-        self.seconds = f64::from(cycles + 200.0) / HERTZ;
+        self.seconds = seconds_for(computing, bytes, self.threads);
     }
 
     fn share(&mut self, set: &KernelSet, job: &Job) {

@@ -1,9 +1,12 @@
 //! AVX2 with FMA and F16C, and the AVX-VNNI extension.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bf16, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source, Vector};
+use super::{
+    Bf16, ByteDot, Codes, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source, Vector,
+};
 
 /// A mask of the 32-bit lanes within the first `bytes` bytes.
 #[inline(always)]
@@ -235,5 +238,71 @@ impl Multiply for Quads<__m256i> {
     methods! {
         fn accumulate(acc: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_dpbusd_avx_epi32(acc, b, a) }
         fn encode_b(b: __m256i) -> __m256i { _mm256_xor_si256(b, _mm256_set1_epi8(-128)) }
+    }
+}
+
+impl Codes for __m256i {
+    type Floats = __m256;
+    methods! {
+        fn widen(from: *const u8) -> Self { _mm256_cvtepu8_epi32(_mm_loadu_si64(from)) }
+        fn and(self, other: Self) -> Self { _mm256_and_si256(self, other) }
+        fn or(self, other: Self) -> Self { _mm256_or_si256(self, other) }
+        fn shift_left(self, bits: u32) -> Self { _mm256_sllv_epi32(self, Self::splat(bits as i32)) }
+        fn shift_right(self, bits: u32) -> Self { _mm256_srlv_epi32(self, Self::splat(bits as i32)) }
+        fn shift_right_signed(self, bits: u32) -> Self { _mm256_srav_epi32(self, Self::splat(bits as i32)) }
+        fn to_floats(self) -> __m256 { _mm256_cvtepi32_ps(self) }
+        fn look_up_floats(self, table: &[f32; 16]) -> __m256 {
+            let (low, high) = (__m256::load(table.as_ptr().cast()), __m256::load(table[8..].as_ptr().cast()));
+            let is_high = self.shift_left(28).as_floats();
+            _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, self), _mm256_permutevar8x32_ps(high, self), is_high)
+        }
+        fn look_up_bytes(self, table: &[u8; 16]) -> Self {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self)
+        }
+    }
+}
+
+/// Keeps the compiler from regrouping a chain of additions into more values than there are registers.
+#[inline]
+#[target_feature(enable = "avx")]
+fn settled(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(pure, nomem, nostack, preserves_flags)) };
+    sum
+}
+
+// `vpmaddubsw` adds two products in 16 bits. Those of 4-bit codes can stay so narrow for a whole sum,
+// and those of 6-bit codes for one step. 8-bit codes would saturate, unless A takes their sign.
+impl ByteDot for Pairs<__m256i> {
+    type Words = __m256i;
+    const SIGNED: bool = true;
+    methods! {
+        fn start(bits: u32, from: __m256i) -> __m256i { if bits == 4 { __m256i::zero() } else { from } }
+        fn accumulate(bits: u32, mut sum: __m256i, codes: [__m256i; 2], a: [__m256i; 2]) -> __m256i {
+            let ones = _mm256_set1_epi16(1);
+            if bits == 8 {
+                for i in 0..2 {
+                    let signed = _mm256_xor_si256(codes[i], _mm256_set1_epi8(-128));
+                    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(a[i], signed));
+                    sum = settled(sum.add(_mm256_madd_epi16(pairs, ones)));
+                }
+                return sum;
+            }
+            let pairs = _mm256_add_epi16(_mm256_maddubs_epi16(codes[0], a[0]), _mm256_maddubs_epi16(codes[1], a[1]));
+            settled(if bits == 4 { _mm256_add_epi16(sum, pairs) } else { sum.add(_mm256_madd_epi16(pairs, ones)) })
+        }
+        fn finish(bits: u32, sum: __m256i, from: __m256i) -> __m256i {
+            if bits == 4 { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)).add(from) } else { sum }
+        }
+    }
+}
+
+impl ByteDot for Quads<__m256i> {
+    type Words = __m256i;
+    const SIGNED: bool = false;
+    methods! {
+        fn accumulate(_: u32, sum: __m256i, codes: [__m256i; 2], a: [__m256i; 2]) -> __m256i {
+            _mm256_dpbusd_avx_epi32(_mm256_dpbusd_avx_epi32(sum, codes[0], a[0]), codes[1], a[1])
+        }
     }
 }

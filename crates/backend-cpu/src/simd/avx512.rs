@@ -3,7 +3,9 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bf16, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source, Vector};
+use super::{
+    Bf16, ByteDot, Codes, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source, Vector,
+};
 
 /// Masked moves do not touch the bytes that the mask leaves out.
 macro_rules! masked_moves {
@@ -234,5 +236,35 @@ impl Multiply for Quads<__m512i> {
     methods! {
         fn accumulate(acc: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpbusd_epi32(acc, b, a) }
         fn encode_b(b: __m512i) -> __m512i { _mm512_xor_si512(b, _mm512_set1_epi8(-128)) }
+    }
+}
+
+impl Codes for __m512i {
+    type Floats = __m512;
+    const LOOKS_UP_FAST: bool = true;
+    methods! {
+        fn widen(from: *const u8) -> Self { _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())) }
+        fn and(self, other: Self) -> Self { _mm512_and_si512(self, other) }
+        fn or(self, other: Self) -> Self { _mm512_or_si512(self, other) }
+        fn shift_left(self, bits: u32) -> Self { _mm512_sllv_epi32(self, Self::splat(bits as i32)) }
+        fn shift_right(self, bits: u32) -> Self { _mm512_srlv_epi32(self, Self::splat(bits as i32)) }
+        fn shift_right_signed(self, bits: u32) -> Self { _mm512_srav_epi32(self, Self::splat(bits as i32)) }
+        fn to_floats(self) -> __m512 { _mm512_cvtepi32_ps(self) }
+        fn look_up_floats(self, table: &[f32; 16]) -> __m512 {
+            _mm512_permutexvar_ps(self, __m512::load(table.as_ptr().cast()))
+        }
+        fn look_up_bytes(self, table: &[u8; 16]) -> Self {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self)
+        }
+    }
+}
+
+impl ByteDot for Quads<__m512i> {
+    type Words = __m512i;
+    const SIGNED: bool = false;
+    methods! {
+        fn accumulate(_: u32, sum: __m512i, codes: [__m512i; 2], a: [__m512i; 2]) -> __m512i {
+            _mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sum, codes[0], a[0]), codes[1], a[1])
+        }
     }
 }

@@ -115,6 +115,52 @@ pub trait Float: Vector {
     unsafe fn shift_into_exponent(self) -> Self;
 }
 
+/// A register of i32 whose lanes hold the codes of quantised weights.
+pub trait Codes: Vector<Lane = i32> {
+    type Floats: Float<Lane = f32>;
+    /// Whether `look_up_floats` is one instruction.
+    const LOOKS_UP_FAST: bool = false;
+
+    /// Reads an unsigned byte into each lane.
+    unsafe fn widen(from: *const u8) -> Self;
+    unsafe fn and(self, other: Self) -> Self;
+    unsafe fn or(self, other: Self) -> Self;
+    unsafe fn shift_left(self, bits: u32) -> Self;
+    unsafe fn shift_right(self, bits: u32) -> Self;
+    unsafe fn shift_right_signed(self, bits: u32) -> Self;
+    unsafe fn to_floats(self) -> Self::Floats;
+    /// The entries that the lowest four bits of each lane name.
+    unsafe fn look_up_floats(self, table: &[f32; 16]) -> Self::Floats;
+    /// The entries that each byte, which is below 16, names.
+    unsafe fn look_up_bytes(self, table: &[u8; 16]) -> Self;
+
+    methods! {
+        fn as_floats(self) -> Self::Floats { Self::Floats::load((&raw const self).cast()) }
+        fn byte(self, index: u32) -> Self { self.shift_right(8 * index).and(Self::splat(0xff)) }
+    }
+}
+
+/// Sums of unsigned codes of so many `bits` times activations from −127 to 127, a byte each.
+pub trait ByteDot {
+    type Words: Codes;
+    /// Whether it takes 128 off codes of 8 bits.
+    const SIGNED: bool;
+
+    /// Adds two quads' products to each lane. A sum takes up to four such steps.
+    unsafe fn accumulate(
+        bits: u32,
+        sum: Self::Words,
+        codes: [Self::Words; 2],
+        a: [Self::Words; 2],
+    ) -> Self::Words;
+
+    // A sum has the value that it starts from added at its `start`, or else at its `finish`.
+    methods! {
+        fn start(_bits: u32, from: Self::Words) -> Self::Words { from }
+        fn finish(_bits: u32, sum: Self::Words, _from: Self::Words) -> Self::Words { sum }
+    }
+}
+
 /// An element type in memory, and how it is read into vectors.
 ///
 /// A lane holds one *word*: `K_GROUP` elements that are consecutive along k, in the form that a

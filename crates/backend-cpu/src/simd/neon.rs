@@ -3,7 +3,9 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Bf16, F16, Float, MAX_LANES, Multiply, Quads, Singles, Sink, Source, Vector};
+use super::{
+    Bf16, ByteDot, Codes, F16, Float, MAX_LANES, Multiply, Quads, Singles, Sink, Source, Vector,
+};
 
 /// NEON has no masks. Whole lanes move as scalars; other lengths go through memory.
 macro_rules! partial_moves {
@@ -191,4 +193,40 @@ fn signed_dot(mut acc: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
 impl Multiply for Quads<int32x4_t> {
     type Vector = int32x4_t;
     methods! { fn accumulate(acc: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t { signed_dot(acc, a, b) } }
+}
+
+impl Codes for int32x4_t {
+    type Floats = float32x4_t;
+    methods! {
+        fn widen(from: *const u8) -> Self {
+            vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vreinterpret_u8_s8(four_bytes(from))))))
+        }
+        fn and(self, other: Self) -> Self { vandq_s32(self, other) }
+        fn or(self, other: Self) -> Self { vorrq_s32(self, other) }
+        fn shift_left(self, bits: u32) -> Self { vshlq_s32(self, Self::splat(bits as i32)) }
+        fn shift_right(self, bits: u32) -> Self {
+            vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(self), Self::splat(-(bits as i32))))
+        }
+        fn shift_right_signed(self, bits: u32) -> Self { vshlq_s32(self, Self::splat(-(bits as i32))) }
+        fn to_floats(self) -> float32x4_t { vcvtq_f32_s32(self) }
+        fn look_up_floats(self, table: &[f32; 16]) -> float32x4_t {
+            // The places of an entry's four bytes.
+            let places = self.and(Self::splat(15)).mul_add(Self::splat(0x0404_0404), Self::splat(0x0302_0100));
+            vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(table.as_ptr().cast()), vreinterpretq_u8_s32(places)))
+        }
+        fn look_up_bytes(self, table: &[u8; 16]) -> Self {
+            vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_s32(self)))
+        }
+    }
+}
+
+impl ByteDot for Quads<int32x4_t> {
+    type Words = int32x4_t;
+    const SIGNED: bool = true;
+    methods! {
+        fn accumulate(bits: u32, sum: int32x4_t, codes: [int32x4_t; 2], a: [int32x4_t; 2]) -> int32x4_t {
+            let top = int32x4_t::splat(if bits == 8 { 0x8080_8080_u32 as i32 } else { 0 });
+            signed_dot(signed_dot(sum, veorq_s32(codes[0], top), a[0]), veorq_s32(codes[1], top), a[1])
+        }
+    }
 }

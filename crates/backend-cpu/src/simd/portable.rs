@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Bf16, F16, Float, MAX_LANES, Singles, Sink, Source, Vector};
+use super::{Bf16, Codes, F16, Float, MAX_LANES, Singles, Sink, Source, Vector};
 
 macro_rules! vector {
     ($lane:ty, $lanes:literal, $add:path, $mul:path) => {
@@ -83,4 +83,21 @@ impl Source for Singles<[i32; 4]> {
     type Vector = [i32; 4];
     type Element = i8;
     methods! { fn load(from: *const u8) -> [i32; 4] { from.cast::<[i8; 4]>().read().map(i32::from) } }
+}
+
+impl Codes for [i32; 4] {
+    type Floats = [f32; 4];
+    methods! {
+        fn widen(from: *const u8) -> Self { from.cast::<[u8; 4]>().read().map(i32::from) }
+        fn and(self, other: Self) -> Self { from_fn(|i| self[i] & other[i]) }
+        fn or(self, other: Self) -> Self { from_fn(|i| self[i] | other[i]) }
+        fn shift_left(self, bits: u32) -> Self { self.map(|lane| lane << bits) }
+        fn shift_right(self, bits: u32) -> Self { self.map(|lane| (lane as u32 >> bits) as i32) }
+        fn shift_right_signed(self, bits: u32) -> Self { self.map(|lane| lane >> bits) }
+        fn to_floats(self) -> [f32; 4] { self.map(|lane| lane as f32) }
+        fn look_up_floats(self, table: &[f32; 16]) -> [f32; 4] { self.map(|lane| table[lane as usize % 16]) }
+        fn look_up_bytes(self, table: &[u8; 16]) -> Self {
+            self.map(|lane| i32::from_le_bytes(lane.to_le_bytes().map(|byte| table[usize::from(byte % 16)])))
+        }
+    }
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 
 use super::{Backend, Buffer, Engine, Problem, Queue, Spec, panics};
 use crate::abi::{self, Handle, Message, Sink, Status, Str, Table};
+use crate::quant::{Reader, bridge};
 use crate::{Error, Facts, Result, Value};
 
 pub(super) type Packed = Box<dyn Any + Send + Sync>;
@@ -43,6 +44,8 @@ pub(crate) fn table<B: Backend>() -> &'static Table {
             packed_create: Some(packed_create::<B::Engine>),
             packed_destroy: Some(destroy::<Packed>),
             features: B::FEATURES.bits(),
+            packed_read: Some(packed_read::<B::Engine>),
+            quantised_create: Some(quantised_create::<B::Engine>),
         }
     }
 }
@@ -53,18 +56,26 @@ pub fn plugin_table<B: Backend>() -> &'static Table {
     table::<B>()
 }
 
-/// Defines table functions that turn their body's error or panic into a status and a message.
-/// The body runs in the default floating-point mode.
+/// Runs `body` in the default floating-point mode, and turns its error or panic into a status.
+///
+/// # Safety
+///
+/// `message` has the header's capacity.
+#[inline(always)]
+pub(crate) unsafe fn guarded(message: Message, body: impl FnOnce() -> Result<()>) -> Status {
+    match panics::catch(|| crate::float_mode::with_default(body)) {
+        Ok(()) => abi::OK,
+        // SAFETY: the caller's promise.
+        Err(error) => unsafe { report(&error, message) },
+    }
+}
+
+/// Defines table functions whose bodies are [`guarded`].
 macro_rules! entries {
     ($(fn $name:ident $(<$type:ident: $bound:ident>)? ($($arg:ident: $ty:ty),*) $body:block)+) => {$(
         unsafe extern "C" fn $name $(<$type: $bound>)? ($($arg: $ty,)* message: Message) -> Status {
             // SAFETY: the body uses its arguments as the header allows, which the caller upholds.
-            let body = || -> Result<()> { unsafe { $body }; Ok(()) };
-            match panics::catch(|| crate::float_mode::with_default(body)) {
-                Ok(()) => abi::OK,
-                // SAFETY: the caller passes a message buffer of the header's capacity.
-                Err(error) => unsafe { report(&error, message) },
-            }
+            unsafe { guarded(message, || { $body; Ok(()) }) }
         }
     )+};
 }
@@ -143,6 +154,17 @@ entries! {
 
     fn packed_create<E: Engine>(engine: Handle, raw: *const abi::Problem, out: *mut Handle) {
         *out = leak::<Packed>(with_spec(raw, |spec| (*engine.cast::<E>()).pack(as_problem(spec)))?);
+    }
+
+    fn packed_read<E: Engine>(engine: Handle, packed: Handle, first: u64, values: *mut f32, count: u64) {
+        let values = std::slice::from_raw_parts_mut(values, count as usize);
+        (*engine.cast::<E>()).unpack(&**packed.cast::<Packed>(), first as usize, values)?;
+    }
+
+    fn quantised_create<E: Engine>(engine: Handle, raw: *const abi::Source, out: *mut Handle, bytes: *mut u64) {
+        let source = bridge::Borrowed::new(&*raw)?;
+        let (packed, size) = (*engine.cast::<E>()).pack_quantised(Reader::new(&source)?)?;
+        (*out, *bytes) = (leak::<Packed>(packed), size as u64);
     }
 }
 

@@ -37,6 +37,9 @@ bitflags::bitflags! {
         const GELU_TANH = 1 << 11;
         /// [`Spec::batch_invariant`]. On other back ends the call is unsupported.
         const BATCH_INVARIANT = 1 << 12;
+        /// [`Engine::pack_quantised`](super::Engine::pack_quantised), [`Spec::b_scheme`] and
+        /// [`Precision::Int8`]. Other back ends are given the weights decoded, a panel at a time.
+        const QUANTISED = 1 << 13;
     }
 }
 
@@ -65,7 +68,11 @@ impl Spec<'_> {
         needs |= match self.precision() {
             Precision::Native | Precision::Tf32 => Features::empty(),
             Precision::Reproducible => Features::REPRODUCIBLE,
+            Precision::Int8 => Features::QUANTISED,
         };
+        if !self.0.b_scheme.is_null() {
+            needs |= Features::QUANTISED;
+        }
         needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
         needs.set(Features::BATCH_INVARIANT, self.batch_invariant());
         needs.set(Features::UNALIGNED, self.has_misaligned());

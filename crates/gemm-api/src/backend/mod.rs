@@ -17,12 +17,13 @@ use std::path::Path;
 
 #[doc(hidden)]
 pub use export::plugin_table;
-pub(crate) use export::table;
+pub(crate) use export::{guarded, table};
 pub use features::Features;
 pub use operand::{Memory, Operand, Role};
 pub use problem::Problem;
 pub use spec::Spec;
 
+use crate::quant::Reader;
 use crate::{Error, Facts, Result};
 
 /// A family of devices.
@@ -129,6 +130,25 @@ pub trait Engine: Send + Sync + 'static {
     fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
         let _ = problem;
         Err(Error::unsupported("this device does not pack weights"))
+    }
+
+    /// Copies quantised weights into a form of its own, which comes back through
+    /// [`Problem::packed_b`], and tells how many bytes that takes. It may decline a scheme, for which
+    /// it is then given decoded weights. It needs [`Features::QUANTISED`] and [`Engine::unpack`].
+    fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
+        let _ = weights;
+        Err(Error::unsupported("this device does not pack quantised weights"))
+    }
+
+    /// Writes whole columns of a B that it has packed, one after another from column `first` on.
+    fn unpack(
+        &self,
+        packed: &(dyn Any + Send + Sync),
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let _ = (packed, first, values);
+        Err(Error::unsupported("this device cannot read packed weights back"))
     }
 }
 

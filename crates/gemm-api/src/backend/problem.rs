@@ -36,7 +36,7 @@ impl<'a> Problem<'a> {
         Self(spec, PhantomData)
     }
 
-    /// What [`Engine::pack`](super::Engine::pack) returned, if B is in [`Memory::Packed`].
+    /// What [`Engine::pack`](super::Engine::pack) or `pack_quantised` returned, if B is in [`Memory::Packed`].
     #[inline]
     pub fn packed_b(&self) -> Option<&(dyn Any + Send + Sync)> {
         let b = self.b();

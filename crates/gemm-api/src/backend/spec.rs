@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::operand::Side;
 use super::{Memory, Operand, Role};
+use crate::quant::Scheme;
 use crate::{Activation, DType, Error, Precision, Result, abi, validate};
 
 /// The shapes, types, addresses and options of a call: what a planner needs.
@@ -16,7 +17,7 @@ use crate::{Activation, DType, Error, Precision, Result, abi, validate};
 #[repr(transparent)]
 pub struct Spec<'a>(pub(crate) abi::Problem, PhantomData<&'a str>);
 
-// SAFETY: the only pointer that a spec reads through is its `&'a str`.
+// SAFETY: the only pointers that a spec reads through are shared borrows: a text and a scheme.
 unsafe impl Send for Spec<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Spec<'_> {}
@@ -94,7 +95,7 @@ impl<'a> Spec<'a> {
     ///
     /// # Safety
     ///
-    /// Its `kernel` text is valid for `'a`.
+    /// Its `kernel` text and its `b_scheme` are valid for `'a`.
     #[inline]
     pub(crate) unsafe fn from_abi(raw: &'a abi::Problem) -> Result<&'a Self> {
         let mut known = true;
@@ -103,11 +104,13 @@ impl<'a> Spec<'a> {
             let absent = operand.dtype == 0 && !matches!(role, Role::A | Role::B | Role::C);
             known &= absent || (DType::has_code(operand.dtype) && Memory::has_code(operand.memory));
         }
+        // SAFETY: the caller's promise.
+        known &= unsafe { raw.b_scheme.as_ref() }.is_none_or(|scheme| scheme.known().is_some());
         if known
             && Precision::has_code(raw.precision)
             && raw.activation.try_into().is_ok_and(Activation::has_code)
         {
-            // SAFETY: `Spec` is a transparent wrapper, and the caller vouches for the text.
+            // SAFETY: `Spec` is a transparent wrapper, and the caller vouches for the pointers.
             Ok(unsafe { &*std::ptr::from_ref(raw).cast() })
         } else {
             Err(Error::unsupported("the call uses a type or option newer than this back end"))
@@ -156,6 +159,27 @@ impl<'a> Spec<'a> {
         self.0.beta = 0.0;
         self.set_extent(sums.layout.shape);
         self.with_activation(Activation::None).with_operand(Role::C, sums)
+    }
+
+    /// Makes B, and up, quantised weights of this scheme.
+    #[doc(hidden)]
+    pub fn with_b_scheme(mut self, scheme: &'a abi::Scheme) -> Result<Self> {
+        validate::quantised(self.a().dtype)?;
+        scheme.known().ok_or_else(|| Error::invalid("the scheme is unknown"))?.check(self.k())?;
+        (self.0.b_scheme, self.0.b.memory) = (scheme, Memory::Packed as u32);
+        if self.has(Role::Up) {
+            self.0.up.memory = Memory::Packed as u32;
+        }
+        Ok(self)
+    }
+
+    /// The call for dense weights, which the caller still has to set.
+    pub(crate) fn without_b_scheme(mut self) -> Self {
+        self.0.b_scheme = std::ptr::null();
+        match self.precision() {
+            Precision::Int8 => self.with_precision(Precision::Native),
+            _ => self,
+        }
     }
 
     /// Asks that the bits of a row depend on nothing but that row and the weights.
@@ -366,6 +390,15 @@ impl<'a> Spec<'a> {
     #[inline(always)]
     pub fn b(&self) -> Operand {
         self.present(Role::B)
+    }
+
+    /// How B is quantised, if it is. It is then what
+    /// [`Engine::pack_quantised`](super::Engine::pack_quantised) made, the same for every item, and
+    /// its type is the one that its values may be rounded to.
+    #[inline]
+    pub fn b_scheme(&self) -> Option<Scheme> {
+        // SAFETY: it is a `&'a abi::Scheme`, or came with the same promise through `from_abi`.
+        unsafe { self.0.b_scheme.as_ref() }?.known()
     }
 
     /// The output, m×n.

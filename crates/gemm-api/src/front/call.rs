@@ -18,7 +18,7 @@ unsafe impl Sync for SendHandle {}
 
 /// Gives `function` a message buffer and turns its status into a result that names `who` failed.
 #[inline]
-pub(super) fn call(who: &str, function: impl FnOnce(Message) -> Status) -> Result<()> {
+pub(crate) fn call(who: &str, function: impl FnOnce(Message) -> Status) -> Result<()> {
     let mut message = [const { MaybeUninit::<u8>::uninit() }; abi::MESSAGE_CAPACITY];
     message[0].write(0);
     match function(message.as_mut_ptr().cast()) {

@@ -4,12 +4,10 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 use std::iter::repeat;
 
-use half::{bf16, f16};
-
+use super::scratch::{Dense, copy};
 use super::{Device, Report, gate};
 use crate::backend::{Memory, Operand, Role, Spec};
-use crate::strided::{self, Strides};
-use crate::{Activation, DType, Error, ErrorKind, Layout, Result};
+use crate::{Activation, Error, Layout, Result};
 
 /// The elements of C in a panel, unless one row has more. Each takes up to 48 bytes of scratch.
 const PANEL_ELEMENTS: usize = 1 << 20;
@@ -74,7 +72,7 @@ impl Panel<'_> {
         // SAFETY: the caller's promise, and the result has C's type and shape.
         unsafe {
             let (report, mut result) = self.compute().map_err(Error::with_output_untouched)?;
-            self.copy(result.operand(), self.spec.c()).map(|()| report)
+            copy(self.device, &self.spec, result.operand(), self.spec.c()).map(|()| report)
         }
     }
 
@@ -89,12 +87,8 @@ impl Panel<'_> {
         }
         let fetch = |role| {
             let operand = spec.operand(role).filter(|_| role != Role::C || spec.beta() != 0.0);
-            let fetch = |operand: Operand| {
-                let mut copy = Dense::new(operand.dtype, operand.layout.shape)?;
-                // SAFETY: the operand can be read, and the copy has its type and shape.
-                unsafe { self.copy(operand, copy.operand()) }.map(|()| copy)
-            };
-            operand.map(fetch).transpose()
+            // SAFETY: the caller's promise.
+            operand.map(|operand| unsafe { Dense::fetch(self.device, spec, operand) }).transpose()
         };
         let (old, residual) = (fetch(Role::C)?, fetch(Role::Residual)?);
         let (bias, up_bias) = (fetch(Role::Bias)?, fetch(Role::UpBias)?);
@@ -112,30 +106,6 @@ impl Panel<'_> {
         }
         Ok((report, result))
     }
-
-    /// Copies between operands of one type and shape, with one batch axis. The table has no way to
-    /// copy at a caller's own device address, but every back end can multiply by one.
-    unsafe fn copy(&self, from: Operand, to: Operand) -> Result<()> {
-        if from.memory == Memory::Host && to.memory == Memory::Host {
-            let (shape, size) = (from.layout.shape, from.dtype.size());
-            let walk = Strides { shape, from: from.layout.strides, to: to.layout.strides };
-            // SAFETY: the caller's promise; one of the two is scratch memory.
-            unsafe { walk.copy(size, walk.all(), from.first, to.first) };
-            return Ok(());
-        }
-        let mut one = Dense::new(from.dtype, [1; 4])?;
-        one.set(0, 1.0);
-        // Each row becomes a matrix of one column.
-        let columns = |mut operand: Operand| {
-            operand.layout.shape.rotate_left(1);
-            operand.layout.strides.rotate_left(1);
-            operand
-        };
-        let product = Spec::from_operands(columns(from), one.operand(), columns(to))?;
-        let product = product.with_stream(self.spec.stream()).with_threads(self.spec.threads());
-        // SAFETY: the caller's promise. With a host operand, the call is done when it returns.
-        gate::folded_first(&product, |product| unsafe { self.device.multiply(product) }).map(drop)
-    }
 }
 
 /// The activation in f64.
@@ -149,54 +119,6 @@ pub fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Silu => times_logistic(x),
         Activation::GeluTanh => {
             times_logistic(SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))
-        }
-    }
-}
-
-/// Dense scratch matrices in host memory.
-struct Dense {
-    dtype: DType,
-    shape: [usize; 4],
-    words: Vec<u64>,
-}
-
-impl Dense {
-    fn new(dtype: DType, shape: [usize; 4]) -> Result<Self> {
-        let bytes = shape.into_iter().fold(dtype.size(), usize::saturating_mul);
-        let words = bytemuck::try_zeroed_vec(bytes.div_ceil(8))
-            .map_err(|()| Error::new(ErrorKind::OutOfMemory, "no host memory for an epilogue"))?;
-        Ok(Self { dtype, shape, words })
-    }
-
-    fn operand(&mut self) -> Operand {
-        let layout = Layout { shape: self.shape, strides: strided::dense(self.shape) };
-        Operand::new(self.dtype, layout).at(self.words.as_mut_ptr().cast(), Memory::Host)
-    }
-
-    #[inline]
-    fn get(&self, index: usize) -> f64 {
-        match self.dtype {
-            DType::F16 => bytemuck::cast_slice::<_, f16>(&self.words)[index].to_f32().into(),
-            DType::BF16 => bytemuck::cast_slice::<_, bf16>(&self.words)[index].to_f32().into(),
-            DType::F32 => bytemuck::cast_slice::<_, f32>(&self.words)[index].into(),
-            DType::F64 => f64::from_bits(self.words[index]),
-            DType::I8 | DType::I32 => unreachable!("an i8 product has no epilogue"),
-        }
-    }
-
-    /// Rounds as an accumulator is rounded. A zero loses its sign, as it may in a copy by a device.
-    #[inline]
-    fn set(&mut self, index: usize, value: f64) {
-        fn put<T: bytemuck::Pod + PartialEq>(words: &mut [u64], index: usize, value: T) {
-            let value = if value == T::zeroed() { T::zeroed() } else { value };
-            bytemuck::cast_slice_mut(words)[index] = value;
-        }
-        match self.dtype {
-            DType::F16 => put(&mut self.words, index, f16::from_f32(value as f32)),
-            DType::BF16 => put(&mut self.words, index, bf16::from_f32(value as f32)),
-            DType::F32 => put(&mut self.words, index, value as f32),
-            DType::F64 => put(&mut self.words, index, value),
-            DType::I8 | DType::I32 => unreachable!("an i8 product has no epilogue"),
         }
     }
 }

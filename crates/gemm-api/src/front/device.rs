@@ -6,9 +6,10 @@ use once_cell::race::OnceBool;
 
 use super::call::{SendHandle, call, call_for_facts, call_with_sink};
 use super::storage::Storage;
-use super::{Library, compose, gate, stream};
+use super::{Library, decode, gate, stream};
 use crate::abi::{self, Handle, Str, Table};
-use crate::backend::{Engine, Estimate, Problem, Spec};
+use crate::backend::{Engine, Estimate, Features, Problem, Spec};
+use crate::view::Place;
 use crate::{Error, Facts, Precision, Product, Result, validate};
 
 /// An open device, such as `cuda:0`. It is a cheap handle that lasts as long as the process.
@@ -116,8 +117,7 @@ impl Device {
             return Ok(Estimate::new(0.0));
         }
         gate::folded_first(spec, |spec| {
-            let elements: f64 = spec.extent().iter().map(|&len| len as f64).product();
-            let gate::StandIn { spec, calls, composed } = self.library().stand_in(spec)?;
+            let gate::StandIn { spec, calls, composing } = self.library().stand_in(spec)?;
             let mut out = abi::Estimate { seconds: f64::INFINITY, startup_seconds: 0.0 };
             if let Some(estimate) = self.table().estimate {
                 // SAFETY: the engine is this table's, and an estimate reads no operand.
@@ -126,8 +126,7 @@ impl Device {
             }
             // A negative time or NaN would win or upset every comparison.
             let sane = |seconds: f64| if seconds >= 0.0 { seconds } else { f64::INFINITY };
-            let epilogue = if composed { elements * compose::SECONDS_PER_ELEMENT } else { 0.0 };
-            let seconds = sane(out.seconds) * calls as f64 + epilogue;
+            let seconds = sane(out.seconds) * calls as f64 + composing.unwrap_or(0.0);
             Ok(Estimate::new(seconds).with_startup(sane(out.startup_seconds)))
         })
     }
@@ -158,7 +157,17 @@ impl Device {
         }
         // SAFETY: the product borrows the operands, exclusively for C; they are validated, and they
         // are on the host or on this device. Folding changes no element's address.
-        gate::folded_first(spec, |spec| unsafe { self.multiply(spec) })
+        gate::folded_first(spec, |spec| unsafe {
+            match product.b.place {
+                Place::Quantised(_, weights)
+                    if !weights.is_packed()
+                        || self.library().gate(spec)?.contains(Features::QUANTISED) =>
+                {
+                    decode::multiply(self, spec, weights)
+                }
+                _ => self.multiply(spec),
+            }
+        })
     }
 
     /// The door for tiny products, which take less time than the general checks and the C table do.
@@ -279,8 +288,8 @@ impl Report {
         Self { composed: true, ..self }
     }
 
-    /// Whether the kernel gave only the plain product, and the epilogue was added on the host. That
-    /// is slower than a fused one, and waits for the device.
+    /// Whether the host added the epilogue or decoded the weights, since the kernel does not. That
+    /// is much slower, and waits for the device.
     pub fn is_composed(&self) -> bool {
         self.composed
     }

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use super::{Device, Library, Report, aligned, compose};
+use super::{Device, Library, Report, aligned, compose, decode};
 use crate::abi;
 use crate::backend::{Features, Spec};
 use crate::{Activation, Error, ErrorKind, Result};
@@ -11,15 +11,16 @@ use crate::{Activation, Error, ErrorKind, Result};
 const COMPOSED: Features = Features::RESIDUAL.union(Features::GATED).union(Features::GELU_TANH);
 
 /// The features that the front end can make up for.
-const SUPPLIED: Features = COMPOSED.union(Features::UNALIGNED).union(Features::OUTER_BATCH);
+const SUPPLIED: Features =
+    COMPOSED.union(Features::QUANTISED).union(Features::UNALIGNED).union(Features::OUTER_BATCH);
 
 /// What a back end would be given for a call.
 pub(super) struct StandIn<'a> {
     pub spec: Spec<'a>,
     /// How many such calls there are.
     pub calls: usize,
-    /// Whether the front end adds the epilogue.
-    pub composed: bool,
+    /// The time that the front end takes to decode the weights or add the epilogue, if it does.
+    pub composing: Option<f64>,
 }
 
 /// Offers `spec` with its batch axes folded. A back end may decline the strides that this gives, and
@@ -50,6 +51,9 @@ impl Library {
             }
             lacking |= needs & COMPOSED;
         }
+        if needs.contains(Features::REPRODUCIBLE) {
+            lacking |= needs & Features::QUANTISED;
+        }
         let known = self.table().problem_size as usize;
         let too_old = (known < offset_of!(abi::Problem, activation) && spec.bias().is_some())
             || (known < offset_of!(abi::Problem, outer_batch) && spec.0.activation != 0);
@@ -71,8 +75,20 @@ impl Library {
     /// What plans and estimates are asked about.
     pub(super) fn stand_in<'a>(self, spec: &Spec<'a>) -> Result<StandIn<'a>> {
         let (lacking, mut spec, mut calls) = (self.gate(spec)?, *spec, 1);
-        let composed = lacking.intersects(COMPOSED);
-        if composed {
+        if lacking.contains(Features::QUANTISED) {
+            if spec.b_scheme().is_none() {
+                return self.stand_in(&spec.without_b_scheme());
+            }
+            let dense = self.stand_in(&decode::dense_call(&spec))?;
+            let weights =
+                spec.n() as f64 * spec.k() as f64 * if spec.up().is_some() { 2.0 } else { 1.0 };
+            let seconds = dense.composing.unwrap_or(0.0) + weights * decode::SECONDS_PER_WEIGHT;
+            return Ok(StandIn { composing: Some(seconds), ..dense });
+        }
+        let elements = || spec.extent().iter().map(|&len| len as f64).product::<f64>();
+        let composing =
+            lacking.intersects(COMPOSED).then(|| elements() * compose::SECONDS_PER_ELEMENT);
+        if composing.is_some() {
             let products = compose::plain_products(&spec, std::ptr::null_mut());
             (spec, calls) = (products[0], products.len());
         }
@@ -80,7 +96,7 @@ impl Library {
             spec = spec.shorter_axis_outside();
             (spec, calls) = (one_batch(&spec, 0), calls.saturating_mul(spec.outer_batch()));
         }
-        Ok(StandIn { spec, calls, composed })
+        Ok(StandIn { spec, calls, composing })
     }
 }
 
@@ -99,7 +115,10 @@ impl Device {
         // SAFETY: the caller's promise covers every part of the call. A call with a host operand
         // returns only when it is done, so the copies outlive it.
         unsafe {
-            if lacking.intersects(COMPOSED) {
+            if lacking.contains(Features::QUANTISED) {
+                // Only the precision is left: `launch` has decoded any weights.
+                self.multiply(&spec.without_b_scheme())
+            } else if lacking.intersects(COMPOSED) {
                 compose::multiply(self, spec)
             } else if lacking.contains(Features::UNALIGNED) {
                 aligned::with_copies(spec, |spec| self.multiply(spec))

@@ -170,11 +170,11 @@ impl Library {
         }
         let arch = Str::new(arch.unwrap_or(""));
         gate::folded_first(spec, |spec| {
-            let gate::StandIn { spec, calls, composed } = self.stand_in(spec)?;
+            let gate::StandIn { spec, calls, composing } = self.stand_in(spec)?;
             // SAFETY: the arguments outlive the call, and a planner reads no operand.
             let plan = |sink, message| unsafe { plan(arch, &spec.0, sink, message) };
             let facts = call_for_facts(self.name(), plan)?;
-            let facts = if composed { facts.with("composed", true) } else { facts };
+            let facts = if composing.is_some() { facts.with("composed", true) } else { facts };
             Ok(if calls > 1 { facts.with("calls", calls) } else { facts })
         })
     }

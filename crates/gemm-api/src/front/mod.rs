@@ -3,20 +3,24 @@
 mod aligned;
 mod call;
 mod compose;
+mod decode;
 mod device;
 mod gate;
 mod library;
 mod loader;
 mod once;
 mod resident;
+mod scratch;
 mod storage;
 mod stream;
 mod weights;
 
+pub(crate) use call::call;
 pub use compose::activate;
 pub use device::{Device, Report};
 pub use library::Library;
 pub use resident::DeviceMatrix;
 pub use stream::Stream;
 pub(crate) use stream::Usage;
+pub(crate) use weights::Quantised;
 pub use weights::Weights;

@@ -3,10 +3,12 @@
 use std::marker::PhantomData;
 
 use super::call::{SendHandle, call, if_supported};
+use super::scratch::Dense;
 use super::{Device, DeviceMatrix, aligned};
 use crate::backend::{Features, Memory, Operand, Spec};
+use crate::quant::{Compact, Reader, Source, bridge};
 use crate::view::{Place, View};
-use crate::{DType, Dynamic, Layout, MatRef, Result};
+use crate::{DType, Dynamic, Error, Layout, MatMut, MatRef, Matrix, Result, abi, float_mode};
 
 /// A k×n right operand on a device, in the form that multiplies fastest there.
 #[derive(Debug)]
@@ -16,6 +18,7 @@ pub struct Weights<T = Dynamic>(Form<T>);
 enum Form<T> {
     Packed(Packed, PhantomData<T>),
     Resident(DeviceMatrix<T>),
+    Quantised(Box<Quantised>),
 }
 
 #[derive(Debug)]
@@ -24,6 +27,27 @@ struct Packed {
     handle: SendHandle,
     dtype: DType,
     layout: Layout,
+}
+
+#[derive(Debug)]
+pub(crate) struct Quantised {
+    device: Device,
+    pub scheme: abi::Scheme,
+    pub layout: Layout,
+    bytes: usize,
+    store: Store,
+}
+
+#[derive(Debug)]
+enum Store {
+    Packed(Packed),
+    /// The back end does not multiply this scheme.
+    Host(Compact),
+}
+
+/// These strides mark a view of packed weights as whole: no transpose or slice of it has them all.
+fn whole(k: usize, n: usize, batch: usize) -> Layout {
+    Layout::strided(k, n, 0, 1).batched(batch, 1)
 }
 
 impl Device {
@@ -59,14 +83,108 @@ impl Device {
                 }
             });
             if if_supported(outcome)?.is_some() {
-                // These strides mark the view as whole: no transpose or slice of it has them all.
-                let layout =
-                    Layout::strided(layout.rows(), layout.cols(), 0, 1).batched(layout.batch(), 1);
+                let layout = whole(layout.rows(), layout.cols(), layout.batch());
                 let packed = Packed { device: self, handle: SendHandle(handle), dtype, layout };
                 return Ok(Weights(Form::Packed(packed, PhantomData)));
             }
         }
         self.upload(b).map(Form::Resident).map(Weights)
+    }
+
+    /// Prepares quantised n×k weights for use as the k×n B of many products. They stay quantised.
+    ///
+    /// A [`Product`](crate::Product) multiplies them by f16, bf16 or f32 whatever `T` is, which only
+    /// lets them stand beside an A of that type in `Gemm::run`.
+    pub fn pack_quantised<T>(self, weights: &dyn Source) -> Result<Weights<T>> {
+        let (reader, table) = (Reader::new(weights)?, self.table());
+        let ([n, k], scheme) = (reader.shape(), reader.scheme().into());
+        let (layout, mut handle, mut bytes) = (whole(k, n, 1), std::ptr::null_mut(), 0);
+        let is_declared = self.library().features().contains(Features::QUANTISED);
+        let created = table.quantised_create.filter(|_| is_declared).map(|create| {
+            if_supported(bridge::lend(&reader, |source| {
+                // SAFETY: the engine is this table's, and the source lasts for the call.
+                call(self.name(), |text| unsafe {
+                    create(self.engine(), source, &mut handle, &mut bytes, text)
+                })
+            }))
+        });
+        let (bytes, store) = if created.transpose()?.flatten().is_some() {
+            let packed =
+                Packed { device: self, handle: SendHandle(handle), dtype: DType::F32, layout };
+            (bytes as usize, Store::Packed(packed))
+        } else {
+            let copy = float_mode::with_default(|| Compact::new(reader))?;
+            (copy.bytes(), Store::Host(copy))
+        };
+        Ok(Weights(Form::Quantised(Box::new(Quantised {
+            device: self,
+            scheme,
+            layout,
+            bytes,
+            store,
+        }))))
+    }
+}
+
+impl<T> Weights<T> {
+    /// The bytes that quantised weights take, or those of the elements of dense ones.
+    pub fn bytes(&self) -> usize {
+        let view = MatRef::from(self);
+        match &self.0 {
+            Form::Quantised(weights) => weights.bytes,
+            _ => view.layout().len().unwrap_or(0) * view.dtype().size(),
+        }
+    }
+
+    /// The values of one matrix as f32, transposed: n×k, as `nn.Linear` has them.
+    pub fn decode(&self) -> Result<Matrix<f32>> {
+        let layout = MatRef::from(self).layout();
+        let (k, n) = (layout.rows(), layout.cols());
+        if layout.shape[..2] != [1, 1] {
+            return Err(Error::invalid(format!("only one matrix can be decoded, not {layout}")));
+        }
+        let mut matrix = Matrix::zeros(n, k)?;
+        let values = matrix.as_mut_slice();
+        float_mode::with_default(|| match &self.0 {
+            Form::Packed(packed, _) => packed.read(0, values),
+            Form::Quantised(weights) => weights.decode(0, values),
+            Form::Resident(resident) => {
+                let mut copy = Dense::new(resident.view().dtype(), [1, 1, n, k])?;
+                let Operand { first, dtype, layout, .. } = copy.operand();
+                let view =
+                    View { first, dtype, layout: layout.t(), place: Place::Host, raw: false };
+                resident.copy_to(MatMut::wrap(view))?;
+                values.iter_mut().enumerate().for_each(|(index, it)| *it = copy.get(index) as f32);
+                Ok(())
+            }
+        })?;
+        Ok(matrix)
+    }
+}
+
+impl Packed {
+    fn read(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        let (device, to, count) = (self.device, values.as_mut_ptr(), values.len() as u64);
+        let missing = || Error::unsupported(format!("{device}: cannot read packed weights back"));
+        let read = device.table().packed_read.ok_or_else(missing)?;
+        // SAFETY: the engine and the handle are this table's, and the values are whole columns.
+        call(device.name(), |text| unsafe {
+            read(device.engine(), self.handle.0, first as u64, to, count, text)
+        })
+    }
+}
+
+impl Quantised {
+    pub(super) fn is_packed(&self) -> bool {
+        matches!(self.store, Store::Packed(_))
+    }
+
+    /// Writes whole rows of the n×k weights, from row `first` on.
+    pub(super) fn decode(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        match &self.store {
+            Store::Packed(packed) => packed.read(first, values),
+            Store::Host(copy) => Reader::new(copy)?.decode(first, values),
+        }
     }
 }
 
@@ -80,6 +198,16 @@ impl<'a, T> From<&'a Weights<T>> for MatRef<'a, T> {
                 dtype: *dtype,
                 layout: *layout,
                 place: Place::Packed(*device, layout),
+                raw: false,
+            }),
+            Form::Quantised(weights) => MatRef::wrap(View {
+                first: match &weights.store {
+                    Store::Packed(packed) => packed.handle.0.cast(),
+                    Store::Host(_) => std::ptr::null_mut(),
+                },
+                dtype: DType::F32,
+                layout: weights.layout,
+                place: Place::Quantised(weights.device, weights),
                 raw: false,
             }),
         }

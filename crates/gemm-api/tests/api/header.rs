@@ -6,6 +6,7 @@ use std::process::Command;
 
 use crossgemm_api::abi::{self, Estimate, Operand, Problem, Sink, Str, Table};
 use crossgemm_api::backend::{self, Backend, Engine, Features, Memory};
+use crossgemm_api::quant::{ScaleType, Shift};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result};
 
 const HEADER: &str = include_str!("../../../../include/crossgemm_backend.h");
@@ -38,14 +39,19 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
         layout!(Problem = crossgemm_problem:
             size batch m n k alpha beta a b c kernel stream threads precision bias activation
             outer_batch a_outer_stride b_outer_stride c_outer_stride residual residual_outer_stride
-            up up_outer_stride up_bias batch_invariant),
+            up up_outer_stride up_bias batch_invariant b_scheme),
+        layout!(abi::Scheme = crossgemm_scheme:
+            size bits codebook table group scale_type shift super_group super_scale_type
+            super_divides),
+        layout!(abi::Rows = crossgemm_rows: count codes scales shifts super_scales super_offsets),
+        layout!(abi::Source = crossgemm_source: size n k scheme column_order context read),
         layout!(Estimate = crossgemm_estimate: seconds startup_seconds),
         layout!(Sink = crossgemm_sink: context emit),
         layout!(Table = crossgemm_backend:
             size abi_version problem_size name version flags probe_seconds device_count open gemm
             describe kernels estimate plan warm synchronize buffer_create buffer_write buffer_read
             buffer_destroy stream_create stream_synchronize stream_destroy packed_create
-            packed_destroy features),
+            packed_destroy features packed_read quantised_create),
     ]
     .concat();
     let mut constant = |name: String, value: u32| {
@@ -55,6 +61,8 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
     Memory::ALL.iter().for_each(|&it| constant(format!("memory_{it}"), it as u32));
     Precision::ALL.iter().for_each(|&it| constant(format!("precision_{it}"), it as u32));
     Activation::ALL.iter().for_each(|&it| constant(format!("activation_{it}"), it as u32));
+    ScaleType::ALL.iter().for_each(|&it| constant(format!("scale_{it}"), it as u32));
+    Shift::ALL.iter().for_each(|&it| constant(format!("shift_{it}"), it as u32));
     for (name, feature) in Features::all().iter_names() {
         constant(format!("feature_{name}"), feature.bits() as u32);
     }
@@ -66,6 +74,11 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
         ("value_integer", abi::VALUE_INTEGER),
         ("value_real", abi::VALUE_REAL),
         ("value_flag", abi::VALUE_FLAG),
+        ("codebook_unsigned", abi::CODEBOOK_UNSIGNED),
+        ("codebook_signed", abi::CODEBOOK_SIGNED),
+        ("codebook_table", abi::CODEBOOK_TABLE),
+        ("codebook_e4m3", abi::CODEBOOK_E4M3),
+        ("codebook_e5m2", abi::CODEBOOK_E5M2),
         ("ok", abi::OK as u32),
     ] {
         constant(name.to_owned(), value);

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use crossgemm_benches::Contender;
+
+use crate::Contender;
 
 /// The least time that one sample takes. On a shared machine, short samples in many rounds pair up
 /// far better than long ones.

@@ -1,0 +1,182 @@
+//! Finding a weight's tensors, and the configuration that tells how to read them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use crossgemm_api::{Error, Result};
+use crossgemm_tensor_files::{Model, listing, read_json};
+use serde_json::Value;
+
+use crate::adapters::{self, Parts};
+use crate::{Tensor, Weight};
+
+/// Files that hold nothing but the quantisation's settings, for a `config.json` that lacks them.
+const OWN_CONFIGS: [&str; 2] = ["quantize_config.json", "quant_config.json"];
+
+/// A model's tensors, in files or in memory.
+#[derive(Debug)]
+pub struct Checkpoint<'a> {
+    tensors: Tensors<'a>,
+    config: OnceLock<Result<Value>>,
+}
+
+#[derive(Debug)]
+enum Tensors<'a> {
+    Files(Model),
+    Held(BTreeMap<&'a str, Tensor<'a>>),
+}
+
+/// One line of [`Checkpoint::list`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// What [`Checkpoint::weight`] takes, if it is a weight.
+    pub name: String,
+    /// In elements.
+    pub shape: Vec<usize>,
+    /// A weight's format, or another tensor's type.
+    pub format: String,
+    /// As stored, with a weight's scales.
+    pub bytes: usize,
+    /// Why it cannot be read, if it is quantised and cannot.
+    pub problem: Option<Error>,
+}
+
+impl Checkpoint<'static> {
+    /// Opens a `.gguf` or `.safetensors` file, an index of shards, or a model's folder. Files are
+    /// mapped as their tensors are wanted. The configuration is the one in the same folder.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may change or shorten the files while the checkpoint lasts. Packed weights are copies,
+    /// and may outlive it.
+    pub unsafe fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { tensors: Tensors::Files(Model::open(path)?), config: OnceLock::new() })
+    }
+}
+
+impl<'a> Checkpoint<'a> {
+    /// Tensors that the caller holds. `config` is the JSON of the model's `quantization_config`, or of
+    /// its whole configuration. GPTQ, AWQ and compressed-tensors' packed integers need one.
+    pub fn from_tensors(
+        tensors: impl IntoIterator<Item = Tensor<'a>>,
+        config: Option<&str>,
+    ) -> Result<Self> {
+        let config: Value = serde_json::from_str(config.unwrap_or("null"))
+            .map_err(|error| Error::invalid(format!("the configuration is not JSON: {error}")))?;
+        let config = quantization_config(&config).cloned().unwrap_or(config);
+        let tensors = Tensors::Held(tensors.into_iter().map(|it| (it.name, it)).collect());
+        Ok(Self { tensors, config: OnceLock::from(Ok(config)) })
+    }
+
+    /// The weight that has this name in the unquantised model, or the GGUF tensor of this name. A name
+    /// that ends in `[i]` picks one of a stack of experts.
+    pub fn weight(&self, name: &str) -> Result<Weight<'_>> {
+        let index = || {
+            let (stack, index) = name.strip_suffix(']')?.rsplit_once('[')?;
+            Some((stack, index.parse().ok()?)).filter(|_| !self.has(name))
+        };
+        let weight = match index() {
+            Some((stack, index)) => {
+                adapters::weight(&Parts::new(self, stack)).and_then(|it| it.expert(index))
+            }
+            None => adapters::weight(&Parts::new(self, name)),
+        };
+        weight.map_err(|error| match &self.tensors {
+            Tensors::Files(model) => error.context(model.path().display()),
+            Tensors::Held(_) => error,
+        })
+    }
+
+    /// Every weight, and every tensor that is no part of one, by name.
+    pub fn list(&self) -> Result<Vec<Listing>> {
+        let (mut listings, mut used) = (BTreeMap::new(), BTreeSet::new());
+        for stored in self.names() {
+            let (tensor, name) = (self.tensor(stored)?, adapters::weight_name(stored));
+            let parts = Parts::new(self, &name);
+            let mut listing = Listing {
+                name: stored.to_owned(),
+                shape: tensor.shape.to_vec(),
+                format: tensor.dtype.to_owned(),
+                bytes: tensor.bytes.len(),
+                problem: None,
+            };
+            match adapters::quantised(&parts) {
+                Ok(Some(weight)) => {
+                    let (shape, format) = (weight.shape().to_vec(), weight.format().to_owned());
+                    listing = Listing {
+                        name: name.clone(),
+                        shape,
+                        format,
+                        bytes: weight.bytes(),
+                        ..listing
+                    };
+                    used.extend(parts.used().into_iter().filter(|part| *part != name));
+                }
+                other => listing.problem = other.err(),
+            }
+            listings.insert(listing.name.clone(), listing);
+        }
+        Ok(listings.into_values().filter(|it| !used.contains(it.name.as_str())).collect())
+    }
+
+    fn names(&self) -> Vec<&str> {
+        match &self.tensors {
+            Tensors::Files(model) => model.names().collect(),
+            Tensors::Held(tensors) => tensors.keys().copied().collect(),
+        }
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        match &self.tensors {
+            Tensors::Files(model) => model.has(name),
+            Tensors::Held(tensors) => tensors.contains_key(name),
+        }
+    }
+
+    /// A tensor that it [has](Checkpoint::has).
+    pub(crate) fn tensor(&self, name: &str) -> Result<Tensor<'_>> {
+        match &self.tensors {
+            Tensors::Held(tensors) => Ok(tensors[name]),
+            Tensors::Files(model) => {
+                let (name, entry) = model.entry(name)?;
+                // SAFETY: the promise of whoever opened the checkpoint.
+                let bytes = unsafe { model.bytes(name) }?;
+                Ok(Tensor { name, dtype: &entry.dtype, shape: &entry.shape, bytes })
+            }
+        }
+    }
+
+    /// The error for a name that is no weight's.
+    pub(crate) fn missing(&self, name: &str) -> Error {
+        let names = Vec::from_iter(self.names().into_iter().map(adapters::weight_name));
+        let names = listing(names.iter().map(String::as_str), name, |_| String::new());
+        Error::invalid(format!("there is no weight `{name}`; the tensors are{names}"))
+    }
+
+    /// The settings of the quantisation; null if there are none.
+    pub(crate) fn config(&self) -> Result<&Value> {
+        let read = || {
+            let Tensors::Files(model) = &self.tensors else { return Ok(Value::Null) };
+            let path = model.path();
+            let beside =
+                |name| if path.is_dir() { path.join(name) } else { path.with_file_name(name) };
+            let read = |name| {
+                Some(beside(name)).filter(|it| it.exists()).map(|it| read_json::<Value>(&it))
+            };
+            match read("config.json").transpose()?.as_ref().and_then(quantization_config) {
+                Some(config) => Ok(config.clone()),
+                None => OWN_CONFIGS.into_iter().find_map(read).unwrap_or(Ok(Value::Null)),
+            }
+        };
+        self.config.get_or_init(read).as_ref().map_err(Error::clone)
+    }
+}
+
+/// The settings within a model's whole configuration.
+fn quantization_config(config: &Value) -> Option<&Value> {
+    let places =
+        ["/quantization_config", "/text_config/quantization_config", "/compression_config"];
+    places.into_iter().filter_map(|place| config.pointer(place)).find(|it| it.is_object())
+}
