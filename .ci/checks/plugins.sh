@@ -8,9 +8,10 @@ work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
 unset CROSSGEMM_BACKEND CROSSGEMM_PLUGIN_PATH
 
-pip_install numpy ml_dtypes safetensors
+pip_install gguf==0.19.0 numpy ml_dtypes safetensors
 python3 crates/conformance/golden/native.py --check
 python3 crates/conformance/golden/reproducible.py --check
+python3 crates/conformance/golden/quantised.py --check
 
 mkdir -p "$work/bin" "$work/lib/crossgemm"
 chmod -R go-w "$work"

@@ -8,7 +8,7 @@ trap 'rm -rf "$work"' EXIT
 unset CROSSGEMM_BACKEND
 export MYPY_CACHE_DIR="$work/mypy"
 pip_install ruff==0.17.8 mypy==2.5.0 numpy matplotlib ml_dtypes mpmath safetensors hypothesis pytest \
-    astropy dask jax pandas pint scipy unyt xarray
+    astropy dask gguf==0.19.0 jax pandas pint scipy unyt xarray
 
 ruff check .
 ruff format --check --exclude '*.md' .

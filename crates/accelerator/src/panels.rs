@@ -139,9 +139,11 @@ impl<'a> Panels<'a> {
         &self.spec
     }
 
-    /// A batch-invariant call keeps its columns together: the order of its sums may follow n.
+    /// Packed weights cannot be cut. Nor is the B of a batch-invariant call, since the order of its
+    /// sums may follow n.
     fn longer_side(&self) -> usize {
-        if self.size[COLS] > self.size[ROWS] && !self.spec.batch_invariant() { COLS } else { ROWS }
+        let is_whole = self.spec.batch_invariant() || self.spec.b().memory() == Memory::Packed;
+        if self.size[COLS] > self.size[ROWS] && !is_whole { COLS } else { ROWS }
     }
 
     /// Batches are cut first, since their panels share the least.

@@ -29,7 +29,7 @@ impl Call {
         let math = match (spec.a().dtype(), spec.precision()) {
             (DType::I8, _) => Math::I8,
             (DType::F32, Precision::Tf32) => Math::Tf32,
-            (dtype, Precision::Native | Precision::Tf32) => Math::of(dtype)?,
+            (dtype, Precision::Native | Precision::Tf32 | Precision::Int8) => Math::of(dtype)?,
             (_, other) => return Err(Error::unsupported(format!("no {other} precision"))),
         };
         let activation = match spec.activation() {

@@ -1,16 +1,19 @@
 //! One GPU as an engine. Opening it is cheap; its context is made by the first call that needs it.
 
+use std::any::Any;
 use std::sync::{Mutex, OnceLock};
 
 use crossgemm_accelerator::{lock, with_large_stack};
 use crossgemm_api::backend::{Buffer, Engine, Estimate, Memory, Problem, Queue, Spec};
+use crossgemm_api::quant::Reader;
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
 use crate::call::Call;
+use crate::chip::Arch;
 use crate::driver::{self, Context, Current, Device, Stream, check_process};
 use crate::host::{self, Copier, Resident};
 use crate::launch::{Launcher, Live, Planner, reproducible};
-use crate::{compiler, plan};
+use crate::{compiler, plan, quantised};
 
 /// The time to open a context, and to load or compile a first kernel.
 const CONTEXT_SECONDS: f64 = 0.6;
@@ -106,7 +109,10 @@ impl Engine for Gpu {
     }
 
     fn kernels(&self) -> Vec<&'static str> {
-        plan::kernel_names(&self.planner.chip)
+        let chip = &self.planner.chip;
+        let mut names = plan::kernel_names(chip);
+        names.extend((chip.arch >= Arch::AMPERE).then_some(quantised::FUSED));
+        names
     }
 
     fn estimate(&self, spec: &Spec) -> Result<Estimate> {
@@ -115,9 +121,13 @@ impl Engine for Gpu {
             if has_host_operands(spec) { host::estimate(spec) } else { (*spec, 0.0) };
         let planned =
             |spec: &Spec| Ok(self.planner.plan(&Call::new(spec)?.shape(), spec.kernel())?.seconds);
-        let kernel = match crossgemm_reproducible::applies(spec) {
-            true => reproducible::seconds(&staged, planned)?,
-            false => planned(&staged)?,
+        let chip = &self.planner.chip;
+        let kernel = match spec.b_scheme() {
+            Some(scheme) => quantised::Plan::new(chip, &staged)?.describe(chip, &staged, scheme)?.1,
+            None if crossgemm_reproducible::applies(spec) => {
+                reproducible::seconds(&staged, planned)?
+            }
+            None => planned(&staged)?,
         };
         let startup = match self.started.get() {
             Some(started) if started.live.has_kernels() => 0.0,
@@ -148,6 +158,28 @@ impl Engine for Gpu {
         }?;
         memory.clear(&current)?;
         Ok(Box::new(Resident { memory, copier }))
+    }
+
+    fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
+        let packed = quantised::Weights::new(weights, |bytes| self.allocate(bytes))?;
+        let bytes = packed.bytes;
+        Ok((Box::new(packed), bytes))
+    }
+
+    fn unpack(
+        &self,
+        packed: &(dyn Any + Send + Sync),
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let weights = packed
+            .downcast_ref()
+            .ok_or_else(|| Error::invalid("the weights are not a GPU's pack"))?;
+        let (Started { live, copier }, current) = self.enter()?;
+        // SAFETY: a lent stream is alive, and of this GPU.
+        copier.with_stream(|raw| {
+            unsafe { Launcher::new(live, &current, raw) }.unpack(copier, weights, first, values)
+        })
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {

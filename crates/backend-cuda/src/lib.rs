@@ -14,6 +14,7 @@ mod kernel;
 mod launch;
 mod params;
 mod plan;
+mod quantised;
 mod shape;
 
 use std::path::Path;
@@ -49,7 +50,8 @@ impl Backend for Cuda {
         .union(Features::RESIDUAL)
         .union(Features::GATED)
         .union(Features::GELU_TANH)
-        .union(Features::BATCH_INVARIANT);
+        .union(Features::BATCH_INVARIANT)
+        .union(Features::QUANTISED);
 
     type Engine = Gpu;
 
@@ -70,6 +72,9 @@ impl Backend for Cuda {
             return launch::reproducible::describe(spec, |int8| Self::plan(arch, int8));
         }
         let chip = Chip::typical(arch.unwrap_or("sm_90"))?;
+        if let Some(scheme) = spec.b_scheme() {
+            return Ok(quantised::Plan::new(&chip, spec)?.describe(&chip, spec, scheme)?.0);
+        }
         let shape = call::Call::new(spec)?.shape();
         Ok(plan::choose(&chip, &shape, spec.kernel())?.describe(&chip, &shape))
     }

@@ -9,8 +9,8 @@ use crossgemm_api::{Activation, DType, Precision};
 /// How a product is computed.
 #[derive(clap::Args)]
 pub struct Method {
-    /// tf32 lets f32 inputs be cut to 10 fraction bits; reproducible gives the same bits on every
-    /// device
+    /// tf32 lets f32 inputs be cut to 10 fraction bits; int8 lets A be rounded to 8 bits beside
+    /// quantised weights; reproducible gives the same bits on every device
     #[arg(long, value_name = "MODE", default_value = "native", ignore_case = true)]
     #[arg(value_parser = one_of::<Precision>(Precision::ALL.iter().map(|mode| mode.name())))]
     pub precision: Precision,

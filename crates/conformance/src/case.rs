@@ -6,6 +6,7 @@ use crossgemm_api::backend::{Features, Memory, Operand, Spec};
 use crossgemm_api::{Activation, DType, Layout, Precision, Result};
 
 use crate::placement::{Route, Spacing};
+use crate::quantised::Golden;
 use crate::seeded::{Draw, Seeded};
 
 /// The numbers of a case. Every input is exactly representable in its operand's type. Each
@@ -124,6 +125,8 @@ pub(crate) struct Case {
     pub batch_invariant: bool,
     pub threads: usize,
     pub data: Data,
+    /// The weight whose rows B's columns are, if B is quantised.
+    pub weights: Option<&'static Golden>,
 }
 
 /// Defines the methods that set one field each.
@@ -159,7 +162,14 @@ impl Case {
             batch_invariant: false,
             threads: 0,
             data: Data::Seeded(Draw::Integers),
+            weights: None,
         }
+    }
+
+    /// The same with n rows of a quantised weight for B.
+    pub fn quantised(golden: &'static Golden, types: Types, [m, n]: [usize; 2]) -> Self {
+        let case = Self::new(&format!("quantised/{}", golden.label), types, [m, n, golden.k]);
+        Self { weights: Some(golden), ..case.route(Route::Packed) }
     }
 
     setters!(tier: Tier, batches: [usize; 2], spacing: [Spacing; 3], route: Route);

@@ -17,6 +17,14 @@ pub(crate) fn bound_factor(case: &Case) -> f64 {
     if case.types.precision == Precision::Tf32 && case.types.input == DType::F32 {
         factor += 1.0 / 512.0;
     }
+    if case.weights.is_some() {
+        // A quantised weight may be rounded to A's type.
+        factor += match case.types.input {
+            DType::F16 => 1.0 / 2048.0,
+            DType::BF16 => 1.0 / 256.0,
+            _ => 0.0,
+        };
+    }
     match case.activation {
         Activation::None | Activation::Relu => factor,
         // None of the others is steeper than 1.13.

@@ -8,6 +8,7 @@ use crossgemm_api::{Activation, DType, Device, Precision, Value};
 use crate::behaviour::{Checked, combine};
 use crate::case::{Case, Residual, Types};
 use crate::placement::{Route, Spacing};
+use crate::quantised::Golden;
 use crate::run::Miss;
 use crate::trial::Trial;
 
@@ -51,7 +52,13 @@ pub(crate) fn check(device: Device, quick: bool) -> Checked {
         }
         other => other,
     };
-    combine(floats.into_iter().chain([tf32]).flat_map(cases).map(checked))
+    let int8 = Types::of(DType::F32).with(Precision::Int8);
+    let quantised =
+        [Types::of(DType::BF16).to(DType::F32), Types::of(DType::F32), int8].map(|types| {
+            let shape = if small { [70, 24] } else { [300, 136] };
+            Case::quantised(Golden::named("Q4_K"), types, shape).batch_invariant(true).reals()
+        });
+    combine(floats.into_iter().chain([tf32]).flat_map(cases).chain(quantised).map(checked))
 }
 
 fn rows_agree(device: Device, case: &Case, small: bool) -> Checked {

@@ -19,6 +19,7 @@ mod invariance;
 mod junit;
 mod outcome;
 mod placement;
+mod quantised;
 mod run;
 mod seeded;
 mod suite;

@@ -4,11 +4,12 @@
 //! likewise each column of B. The reference is then a small table however large the product is,
 //! and still a misplaced row, column or tile shows.
 
-use crossgemm_api::{Activation, DType};
+use crossgemm_api::{Activation, DType, Precision};
 
 use crate::buffer::round;
 use crate::case::{Case, Expected, Residual, Values};
 use crate::check::bound_factor;
+use crate::quantised::Golden;
 
 const DISTINCT_ROWS: usize = 61;
 const DISTINCT_COLS: usize = 67;
@@ -50,6 +51,15 @@ fn number(draw: Draw, dtype: DType, bits: u64) -> f64 {
     }
 }
 
+/// A row of A that int8 holds exactly: each run of 16 that the weight has together reaches 127.
+fn fill_int8(golden: &Golden, seed: usize, row: &mut [f64]) {
+    for place in 0..golden.k {
+        let value = number(Draw::Integers, DType::I8, hash(8, seed + place)).max(-127.0);
+        let column = golden.column_order.as_ref().map_or(place, |order| order[place] as usize);
+        row[column] = if place % 16 == 0 { 127f64.copysign(value) } else { value };
+    }
+}
+
 /// Σab to about twice f64's precision, and Σ|ab|.
 fn dot(a: &[f64], b: &[f64], compensate: bool) -> (f64, f64) {
     let (mut sum, mut lost, mut magnitude) = (0f64, 0f64, 0f64);
@@ -86,25 +96,45 @@ impl Seeded {
     pub fn new(case: &Case, draw: Draw) -> Self {
         let (k, input) = (case.k, case.types.input);
         let counts = [case.items_of(0) * case.m, case.items_of(1) * case.width()];
-        let distinct = [counts[0].min(DISTINCT_ROWS), counts[1].min(DISTINCT_COLS)];
+        let columns = case.weights.map_or(counts[1].min(DISTINCT_COLS), |golden| golden.n);
+        let distinct = [counts[0].min(DISTINCT_ROWS), columns];
         let seed = (case.m * 31 + case.n) * 31 + k;
-        let lines = [0, 1].map(|side| {
+        let mut lines = [0, 1].map(|side| {
             let draw = |index| number(draw, input, hash(side as u64 + 1, seed + index));
             (0..distinct[side] * k).map(draw).collect::<Vec<_>>()
         });
-        let picks = [0, 1].map(|side| {
+        let mut picks: [Vec<_>; 2] = [0, 1].map(|side| {
             let pick = |line| match line < distinct[side] {
                 true => line as u8,
                 false => (hash(side as u64 + 3, line) % distinct[side] as u64) as u8,
             };
             (0..counts[side]).map(pick).collect()
         });
+        let may_round = case.types.precision == Precision::Int8;
+        if let Some(golden) = case.weights {
+            lines[1] = golden.values.iter().map(|&value| value.into()).collect();
+            picks[1] = (0..counts[1]).map(|column| golden.row_at(column) as u8).collect();
+            if may_round && draw == Draw::Integers {
+                lines[0]
+                    .chunks_mut(k)
+                    .enumerate()
+                    .for_each(|(row, a)| fill_int8(golden, seed + row * k, a));
+            }
+        }
         // Products of narrower types are exact in f64, and their sums far better than f32's.
         let compensate = input == DType::F64 && draw == Draw::Reals;
         let mut sums = vec![(0.0, 0.0); DISTINCT_ROWS * DISTINCT_COLS];
         for (row, a) in lines[0].chunks(k.max(1)).enumerate() {
             for (col, b) in lines[1].chunks(k.max(1)).enumerate() {
-                sums[row * DISTINCT_COLS + col] = dot(a, b, compensate);
+                let (sum, mut magnitude) = dot(a, b, compensate);
+                if may_round && draw == Draw::Reals {
+                    // Each of A may move by half a step of int8, and none is above 1. This is that
+                    // error, as a magnitude which the plainest case's bound turns back into it.
+                    let plainest =
+                        bound_factor(&Case { activation: Activation::None, ..case.clone() });
+                    magnitude += b.iter().map(|it| it.abs()).sum::<f64>() / 253.0 / plainest;
+                }
+                sums[row * DISTINCT_COLS + col] = (sum, magnitude);
             }
         }
         Self { case: case.clone(), draw, lines, picks, sums }
@@ -155,6 +185,7 @@ impl Values for Seeded {
         let (gate, magnitude) = biased(col);
         let (mut value, mut magnitude) = (activate(activation, gate + old), magnitude + old.abs());
         let mut is_exact = self.draw == Draw::Integers
+            && self.case.weights.is_none()
             && matches!(activation, Activation::None | Activation::Relu);
         let residual = self.residual(item, row, col);
         if self.case.gated {

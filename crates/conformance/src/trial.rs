@@ -3,12 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crossgemm_api::{Device, DeviceMatrix, MatMut, MatRef, Product, Result, Stream, Weights};
+use crossgemm_api::{
+    Device, DeviceMatrix, Error, MatMut, MatRef, Product, Result, Stream, Weights,
+};
 
 use crate::buffer::Buffer;
 use crate::case::{Case, Expected, Residual, Values};
 use crate::check;
 use crate::placement::Route;
+use crate::quantised::{Golden, Repeated};
 
 /// An input with its guards, and their copy on the device if it is resident.
 struct Input(Buffer, Option<DeviceMatrix>);
@@ -24,6 +27,21 @@ impl Input {
             Self(buffer, Some(copy)) => copy.view_as(buffer.offset, buffer.layout),
             Self(buffer, None) => buffer.view(),
         }
+    }
+}
+
+/// Packs `n` rows of a golden weight, which the device must read back as they are.
+fn pack_golden(golden: &'static Golden, n: usize, device: Device) -> Result<Weights> {
+    let weights = device.pack_quantised(&Repeated(golden, n))?;
+    let (values, k) = (weights.decode()?, golden.k);
+    let differs = |&row: &usize| {
+        values.as_slice()[row * k..][..k] != golden.values[golden.row_at(row) * k..][..k]
+    };
+    match (0..n).find(differs) {
+        Some(row) => {
+            Err(Error::invalid(format!("row {row} of the weights is read back with other values")))
+        }
+        None => Ok(weights),
     }
 }
 
@@ -75,7 +93,10 @@ impl<'a> Trial<'a> {
             case,
             residual: residual.transpose()?,
             device,
-            packed: route.is_packed().then(|| device.pack(b.view()?)).transpose()?,
+            packed: match case.weights {
+                Some(golden) => Some(pack_golden(golden, case.width(), device)?),
+                None => route.is_packed().then(|| device.pack(b.view()?)).transpose()?,
+            },
             stream: (route == Route::Stream).then(|| device.stream()).transpose()?,
             a: Input::new(a, device, route.is_resident())?,
             b: Input::new(b, device, route.has_resident_b())?,

@@ -73,15 +73,24 @@ impl<'a> Checkpoint<'a> {
     /// The weight that has this name in the unquantised model, or the GGUF tensor of this name. A name
     /// that ends in `[i]` picks one of a stack of experts.
     pub fn weight(&self, name: &str) -> Result<Weight<'_>> {
-        let index = || {
+        self.find(name, |parts| adapters::weight(parts).map(Some))?
+            .ok_or_else(|| self.missing(name))
+    }
+
+    /// [`Checkpoint::weight`], or `None` if there is no quantised weight of this name.
+    pub fn quantised(&self, name: &str) -> Result<Option<Weight<'_>>> {
+        self.find(name, adapters::quantised)
+    }
+
+    fn find(&self, name: &str, adapt: adapters::Adapter) -> Result<Option<Weight<'_>>> {
+        let expert = || {
             let (stack, index) = name.strip_suffix(']')?.rsplit_once('[')?;
             Some((stack, index.parse().ok()?)).filter(|_| !self.has(name))
         };
-        let weight = match index() {
-            Some((stack, index)) => {
-                adapters::weight(&Parts::new(self, stack)).and_then(|it| it.expert(index))
-            }
-            None => adapters::weight(&Parts::new(self, name)),
+        let weight = match expert() {
+            Some((stack, index)) => adapt(&Parts::new(self, stack))
+                .and_then(|it| it.map(|it| it.expert(index)).transpose()),
+            None => adapt(&Parts::new(self, name)),
         };
         weight.map_err(|error| match &self.tensors {
             Tensors::Files(model) => error.context(model.path().display()),

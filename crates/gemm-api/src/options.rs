@@ -72,8 +72,8 @@ named_enum! {
         Tf32 = 1, "tf32";
         /// Give the same bits on every device, thread count and batch position.
         Reproducible = 2, "reproducible";
-        /// Allow A to be rounded to 8-bit integers, with a scale for every 32 along k, if B is
-        /// quantised. Other products, and devices without that, compute as [`Precision::Native`].
+        /// Allow A to be rounded to scaled 8-bit integers if B is quantised. Other products, and
+        /// devices without that, compute as [`Precision::Native`].
         Int8 = 3, "int8";
     }
 }

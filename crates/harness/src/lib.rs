@@ -4,7 +4,9 @@
 mod data;
 mod shapes;
 mod timing;
+mod weights;
 
 pub use data::{Number, check, check_with, dot, fill_normal, normal};
 pub use shapes::{BLayout, SUITES, Shape};
 pub use timing::{Contender, Timing, interleave, quartiles};
+pub use weights::RandomWeights;

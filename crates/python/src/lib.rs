@@ -14,6 +14,7 @@ mod matmul;
 mod method;
 mod ndarray;
 mod operands;
+mod pack;
 mod product;
 mod torch;
 mod weights;
@@ -28,7 +29,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(devices::devices, module)?)?;
     module.add_function(wrap_pyfunction!(devices::warm, module)?)?;
     module.add_class::<weights::Weights>()?;
-    module.add_function(wrap_pyfunction!(weights::pack, module)?)?;
+    module.add_function(wrap_pyfunction!(pack::load, module)?)?;
+    module.add_function(wrap_pyfunction!(pack::pack, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::matmul, module)?)
 }

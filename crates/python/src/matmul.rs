@@ -22,7 +22,8 @@ use crate::weights::Weights;
 /// out: the array to write and return. It may overlap the inputs.
 /// backend: a device such as "cpu" or "cuda:1". By default, where the arrays are if that is a GPU,
 ///     and otherwise the device that is expected to be fastest.
-/// precision: "native" (the default), "tf32" or "reproducible".
+/// precision: "native" (the default), "tf32" or "reproducible". "int8" lets `linear` round x to 8
+///     bits if w is quantised.
 /// out_dtype: the result's type, such as float32 from 16-bit inputs. int8 inputs give int32.
 /// alpha, beta: scale the product and the old `out`.
 /// bias: a vector that is added to each row.
@@ -75,7 +76,7 @@ pub(crate) fn matmul<'py>(
 /// activation(x @ w.T + bias) + residual: a layer of a model, rounded once.
 ///
 /// x: has k elements on its last axis.
-/// w: an n×k array as `torch.nn.Linear` stores it, or the `Weights` that `pack` makes of one.
+/// w: an n×k array as `torch.nn.Linear` stores it, or the `Weights` from `load` or `pack`.
 /// gated: the first n/2 rows of w and of the bias are the gate, and the rest are up. The result is
 ///     activation(gate) * up + residual, with n/2 columns: SwiGLU for "silu", GeGLU for "gelu".
 ///

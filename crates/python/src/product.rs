@@ -24,8 +24,9 @@ pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResu
         (Right::Matrix(_), Some(b)) => &b.array,
         (_, Some(w)) => &weight(w.array.clone())?,
         (Right::Packed(w), None) => {
-            packed = Some(&w.packed);
-            &weight(w.describe(a.array.place))?
+            let (pack, array) = w.beside(given.a.py(), &a.array)?;
+            packed = Some(pack);
+            &weight(array)?
         }
         (_, None) => unreachable!("only packed weights are not held"),
     };
@@ -77,12 +78,6 @@ pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResu
 fn transposed(x: &Array, w: Array, gated: bool) -> PyResult<Array> {
     let (x_shape, w_shape) = (Tuple(x.axes.shape()), Tuple(w.axes.shape()));
     let problem = match *w.axes.shape() {
-        _ if x.dtype != w.dtype => {
-            return Err(PyTypeError::new_err(format!(
-                "x holds {}, but w is packed as {}; convert x, or pack w in its type",
-                x.dtype, w.dtype
-            )));
-        }
         [_, k] if x_shape.0.last() != Some(&k) => {
             format!("x is {x_shape} and w is {w_shape}, but their last axes must be equally long")
         }

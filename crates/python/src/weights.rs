@@ -1,81 +1,108 @@
-//! `crossgemm.pack` and its `Weights`.
+//! `crossgemm.Weights`.
 
-use crossgemm::{DType, Device, Element, Layout, MatMut, MatRef, Product, Result, bf16, f16};
+use std::sync::OnceLock;
+
+use crossgemm::formats::Weight;
+use crossgemm::{DType, Device, MatRef, Result};
 use crossgemm_broadcast::{Strided, Tuple};
 use numpy::PyArray1;
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
-use crate::array::{Array, Place};
-use crate::call::target;
+use crate::array::Array;
 use crate::error::exception;
-use crate::library::{Library, Object, held};
+use crate::library::Object;
 
-/// An n×k weight on one device, in the form that multiplies fastest there. `pack` makes it.
+/// The types that a quantised or a loaded weight multiplies.
+const ACTIVATIONS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
+
+/// An n×k weight on one device, in the form that multiplies fastest there. `load` and `pack` make it.
 #[pyclass(frozen, module = "crossgemm")]
 pub(crate) struct Weights {
-    pub packed: crossgemm::Weights,
-    /// (n, k).
+    packed: crossgemm::Weights,
+    shape: Vec<usize>,
+    /// The name of the format or of the elements' type, such as "Q4_K" or "bf16".
     #[pyo3(get)]
-    shape: (usize, usize),
-    dtype: DType,
+    format: String,
     device: Device,
+    kind: Kind,
 }
 
-/// Copies an n×k weight into the form that `linear` multiplies fastest.
-///
-/// weight: an array of any library, as `torch.nn.Linear` stores it.
-/// format: None, or the name of the weight's own type.
-/// device: such as "cpu" or "cuda:1". By default, where the weight is.
-#[pyfunction]
-#[pyo3(signature = (weight, format=None, device=None))]
-pub(crate) fn pack(
-    weight: &Object<'_>,
-    format: Option<&str>,
-    device: Option<&Object<'_>>,
-) -> PyResult<Weights> {
-    let (py, library) = (weight.py(), Library::of(weight)?);
-    let mut slot = None;
-    library.hold(&mut slot, &library.ask(intern!(py, "adopt_weight"), (weight,))?, "weight")?;
-    let array = &held(&slot).array;
-    let (dtype, home) = (array.dtype, array.place.device().map_err(exception)?);
-    let &[n, k] = array.axes.shape() else {
-        let shape = Tuple(array.axes.shape());
-        return Err(PyValueError::new_err(format!("weight must be an n×k matrix, not {shape}")));
-    };
-    if dtype == DType::I32 {
-        return Err(PyTypeError::new_err("weight holds int32, which crossgemm cannot multiply"));
-    }
-    if let Some(format) = format.filter(|&format| format != dtype.name()) {
-        let message = format!("cannot pack {dtype} as `{format}`; a weight keeps its own type");
-        return Err(PyValueError::new_err(message));
-    }
-    // `str` also names a `torch.device`.
-    let device = match device.map(|name| name.str()).transpose()? {
-        Some(name) => target(Some(name.to_str()?), home).and_then(|it| it.device()),
-        None => home.map_or_else(|| crossgemm::Registry::global().device("cpu"), Ok),
-    };
-    let device = device.map_err(exception)?;
-    if home.is_some() {
-        let copy = library.ask(intern!(py, "to_host"), (&held(&slot).object,))?;
-        Library::of(&copy)?.hold(&mut slot, &copy, "weight")?;
+enum Kind {
+    Quantised,
+    /// It multiplies its own type alone.
+    Packed,
+    /// A checkpoint mixes dense weights with quantised ones, so it too takes each of the
+    /// [`ACTIVATIONS`], through a copy in that type.
+    Loaded(Box<[OnceLock<crossgemm::Weights>; 3]>),
+}
+
+impl Weights {
+    /// The caller's own n×k array, which is `packed`.
+    pub fn dense(packed: crossgemm::Weights, shape: &[usize], device: Device) -> Self {
+        let format = MatRef::from(&packed).dtype().to_string();
+        Self { packed, shape: shape.to_vec(), format, device, kind: Kind::Packed }
     }
 
-    let array = &held(&slot).array;
-    let layout = Layout::strided(n, k, array.axes.strides()[0], array.axes.strides()[1]).t();
-    // SAFETY: the array is held and in host memory, and the layout is its own.
-    let packed = py
-        .detach(|| device.pack(unsafe { MatRef::from_raw_unaligned(array.at(0), dtype, layout) }?));
-    Ok(Weights { packed: packed.map_err(exception)?, shape: (n, k), dtype, device })
+    pub fn new(weight: &Weight, device: Device) -> Result<Self> {
+        let packed = weight.pack_as(device, weight.dtype().unwrap_or(DType::F32))?;
+        let kind = weight.dtype().map_or(Kind::Quantised, |_| Kind::Loaded(Box::default()));
+        Ok(Self {
+            packed,
+            shape: weight.shape().to_vec(),
+            format: weight.format().to_owned(),
+            device,
+            kind,
+        })
+    }
+
+    /// The pack that multiplies `x`, and its shape and type as those of an array that is never read.
+    #[inline]
+    pub fn beside(&self, py: Python<'_>, x: &Array) -> PyResult<(&crossgemm::Weights, Array)> {
+        let &[n, k] = &self.shape[..] else {
+            let shape = Tuple(&self.shape);
+            return Err(PyValueError::new_err(format!(
+                "w is a stack of {shape}; load one of its matrices, with a name that ends in [index]"
+            )));
+        };
+        let own = MatRef::from(&self.packed).dtype();
+        let packed = match (&self.kind, ACTIVATIONS.iter().position(|&it| it == x.dtype)) {
+            (Kind::Quantised, Some(_)) => &self.packed,
+            (Kind::Packed | Kind::Loaded(_), _) if own == x.dtype => &self.packed,
+            (Kind::Loaded(copies), Some(index)) => match copies[index].get() {
+                Some(copy) => copy,
+                None => {
+                    let convert = || {
+                        Weight::dense(self.packed.decode()?.as_slice(), &[n, k])?
+                            .pack_as(self.device, x.dtype)
+                    };
+                    let copy = py.detach(convert).map_err(exception)?;
+                    copies[index].get_or_init(|| copy)
+                }
+            },
+            (kind, _) => {
+                let remedy = if let Kind::Packed = kind {
+                    "x, or pack w in its type"
+                } else {
+                    "x to float16, bfloat16 or float32"
+                };
+                let (dtype, format) = (x.dtype, &self.format);
+                return Err(PyTypeError::new_err(format!(
+                    "x holds {dtype}, but w is packed as {format}; convert {remedy}"
+                )));
+            }
+        };
+        Ok((packed, Array { first: 0, axes: Strided::new([(n, 0), (k, 0)]), ..*x }))
+    }
 }
 
 #[pymethods]
 impl Weights {
-    /// The name of the elements' type, such as "bf16".
+    /// (n, k), or (experts, n, k).
     #[getter]
-    fn format(&self) -> &'static str {
-        self.dtype.name()
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.shape)
     }
 
     /// The device's name, such as "cuda:0".
@@ -84,58 +111,20 @@ impl Weights {
         self.device.name()
     }
 
-    /// The size of the elements, without any padding of the device's.
+    /// The bytes that a quantised weight takes on its device, or those of a dense one's elements.
     #[getter]
     fn nbytes(&self) -> usize {
-        self.shape.0 * self.shape.1 * self.dtype.size()
+        self.packed.bytes()
     }
 
-    /// The values as an n×k NumPy array of float32. It takes as long as a product with k rows.
+    /// The values as a NumPy array of float32.
     fn dequantize<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
-        let values = py.detach(|| match self.dtype {
-            DType::F16 => self.read::<_, f32>(f16::ONE, |it| it),
-            DType::BF16 => self.read::<_, f32>(bf16::ONE, |it| it),
-            DType::F32 => self.read::<_, f32>(1f32, |it| it),
-            DType::F64 => self.read::<_, f64>(1f64, |it| it as f32),
-            DType::I8 => self.read::<_, i32>(1i8, |it| it as f32),
-            other => Err(crossgemm::Error::unsupported(format!("cannot read weights of {other}"))),
-        });
-        let values = values.map_err(exception)?;
-        if values.iter().any(|value| value.is_nan()) {
-            return Err(PyValueError::new_err(
-                "weights with an infinity or a NaN cannot be read back",
-            ));
-        }
-        PyArray1::from_vec(py, values).call_method1("reshape", (self.shape,))
+        let values = py.detach(|| self.packed.decode()).map_err(exception)?;
+        PyArray1::from_vec(py, values.into_vec()).call_method1("reshape", (self.shape(py)?,))
     }
 
     fn __repr__(&self) -> String {
-        let Self { shape: (n, k), dtype, device, .. } = self;
-        format!("<crossgemm.Weights {n}×{k} {dtype} on {device}>")
-    }
-}
-
-impl Weights {
-    /// The shape and type, as those of an array in `place` whose elements are never read.
-    pub fn describe(&self, place: Place) -> Array {
-        let axes = Strided::new([(self.shape.0, 0), (self.shape.1, 0)]);
-        Array { first: 0, dtype: self.dtype, axes, place }
-    }
-
-    /// Only the device knows the packed form, so this multiplies it by the identity, in bands of
-    /// rows. A finite value comes out exact; any other spoils its row of the weight.
-    fn read<T: Element, Sum: Element>(&self, one: T, narrow: fn(Sum) -> f32) -> Result<Vec<f32>> {
-        const BAND: usize = 256;
-        let (n, k) = self.shape;
-        let mut sums = crossgemm::Matrix::<Sum>::zeros(n, k)?.into_vec();
-        for first in (0..k).step_by(BAND).filter(|_| n > 0) {
-            let rows = BAND.min(k - first);
-            let mut band = crossgemm::Matrix::<T>::zeros(rows, k)?;
-            band.as_mut_slice()[first..].iter_mut().step_by(k + 1).for_each(|it| *it = one);
-            let columns =
-                MatMut::at_offset(&mut sums, first, Layout::strided(rows, n, 1, k as isize))?;
-            self.device.execute(Product::new(&band, &self.packed, columns))?;
-        }
-        Ok(sums.into_iter().map(narrow).collect())
+        let shape = Vec::from_iter(self.shape.iter().map(usize::to_string)).join("×");
+        format!("<crossgemm.Weights {shape} {} on {}>", self.format, self.device)
     }
 }

@@ -3,7 +3,8 @@
 mod bench;
 mod conform;
 mod devices;
-mod epilogue;
+mod inspect;
+mod layer;
 mod plan;
 mod run;
 mod target;
@@ -35,8 +36,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Multiply two arrays from .npy or safetensors files
+    /// Multiply two arrays from .npy, safetensors or GGUF files
     Run(Box<run::Args>),
+    /// List a model's tensors, with their shapes, formats and sizes
+    Inspect(inspect::Args),
     /// List what was found, where it came from, and why anything was rejected
     Devices(devices::Args),
     /// Check every kernel of every device against known results
@@ -84,6 +87,7 @@ fn dispatch(cli: Cli, junit: Option<&JunitFile>) -> Result<ExitCode> {
     }
     match cli.command {
         Command::Run(args) => run::run(&args, registry)?,
+        Command::Inspect(args) => inspect::run(&args)?,
         Command::Devices(args) => devices::run(&args, registry)?,
         Command::Conform(args) => return conform::run(&args, registry, junit),
         Command::Bench(args) => bench::run(&args, registry)?,

@@ -9,7 +9,7 @@ use crossgemm_command::flags::{self, Method};
 use crossgemm_command::output;
 use serde_json::json;
 
-use crate::epilogue::Epilogue;
+use crate::layer::Layer;
 use crate::target::{Targets, usual_dtype};
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub struct Args {
     kernel: Option<String>,
 
     #[command(flatten)]
-    epilogue: Epilogue,
+    layer: Layer,
 
     #[command(flatten)]
     method: Method,
@@ -70,9 +70,11 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     let Args { batch, m, n, k, .. } = *args;
     let targets = Targets::new(args.backend.as_deref(), registry)?;
     let arch = args.arch.as_deref().or(targets.arch.as_deref());
+    let scheme = args.layer.scheme()?.map(Into::into);
     let (mut plans, mut declined) = (Vec::new(), Vec::new());
     for &library in &targets.libraries {
         let spec = spec(args, args.dtype.unwrap_or(usual_dtype(library)))?;
+        let spec = scheme.as_ref().map_or(Ok(spec), |scheme| spec.with_b_scheme(scheme))?;
         match library.plan(arch, &spec) {
             Ok(facts) => plans.push((library.name(), spec.a().dtype(), spec.c().dtype(), facts)),
             Err(error) if targets.is_named => return Err(error.into()),
@@ -87,7 +89,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
         let count = if batch == 1 { String::new() } else { format!("{batch} of ") };
         for (name, dtype, out, facts) in &plans {
             let facts = output::indented(facts);
-            let words = args.epilogue.words();
+            let words = args.layer.words();
             output::print(format_args!(
                 "{name}: {count}{m}×{n}×{k}, {dtype} to {out}{words}\n{facts}"
             ))?;
@@ -106,6 +108,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
         "m": m,
         "n": n,
         "k": k,
+        "weights": args.layer.format,
         "plans": plans.collect::<Vec<_>>(),
         "declined": declined.collect::<Vec<_>>(),
     }))
@@ -124,18 +127,18 @@ fn spec(args: &Args, dtype: DType) -> Result<Spec<'_>> {
     };
     let a = operand(dtype, args.m, args.k, args.transpose_a)?;
     let both =
-        operand(dtype, args.k, args.n.saturating_mul(args.epilogue.widening()), args.transpose_b)?;
+        operand(dtype, args.k, args.n.saturating_mul(args.layer.widening()), args.transpose_b)?;
     let ([outer, batch, ..], strides) = strided::axes(both.layout());
     let b = Operand::new(dtype, strided::layout([outer, batch, args.k, args.n], strides));
     let c = operand(args.out_dtype.unwrap_or(dtype.output()), args.m, args.n, false)?;
     let mut spec = Spec::from_operands(a, b, c)?
-        .with_activation(args.epilogue.activation)
+        .with_activation(args.layer.activation)
         .with_precision(args.method.precision)
         .with_batch_invariant(args.method.batch_invariant)
         .with_threads(args.method.threads)
         .with_kernel(args.kernel.as_deref().unwrap_or(""));
-    if args.epilogue.residual {
+    if args.layer.residual {
         spec = spec.with_residual(c)?;
     }
-    Ok(if args.epilogue.gated { spec.with_up(b, None)? } else { spec })
+    Ok(if args.layer.gated { spec.with_up(b, None)? } else { spec })
 }

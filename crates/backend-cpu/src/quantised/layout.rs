@@ -2,15 +2,8 @@
 //!
 //! A *panel* is 64 columns of B over the whole of k, and is read in address order. It is made of
 //! *blocks* of 256 along k, each with its scales and then its codes; the last may have fewer codes.
-//! Codes come in *units* of 16 along k. A unit is two to four *lines*, each with a 32-bit word for
-//! every column, so a vector has one column in each lane. The four bytes of a word belong to a *quad*
-//! of consecutive codes:
-//!
-//! | Bits | Lines |
-//! |---|---|
-//! | 4 | quads 0 and 1 in the low and high nibbles; quads 2 and 3 likewise |
-//! | 6 | those, then the top two bits of quads 0 to 3, from the lowest bits up |
-//! | 8 | one for each quad |
+//! Codes come in *units* of 16 along k. A unit is two to four *lines*, each with one of its
+//! [words](crossgemm_api::quant::words) for every column, so a vector has one column in each lane.
 
 use crossgemm_api::quant::{Codebook, ScaleType, Scheme, Shift};
 use crossgemm_api::{Error, Result};

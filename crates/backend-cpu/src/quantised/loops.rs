@@ -215,7 +215,7 @@ impl Task<'_> {
                 work.a.wrapping_add(self.a.row_bytes << tallest),
                 work.acc.wrapping_add(ACC_ROW << tallest),
             );
-            (left, work.ahead) = (left - (1 << tallest), 0);
+            left -= 1 << tallest;
         }
     }
 

@@ -50,7 +50,9 @@ impl Plan {
             Precision::Native | Precision::Tf32 => false,
             Precision::Int8 => layout.integers.is_some(),
             other => {
-                return Err(Error::unsupported(format!("quantised weights have no {other} kernel")));
+                return Err(Error::unsupported(format!(
+                    "quantised weights have no {other} kernel"
+                )));
             }
         };
         let named = || isas.iter().copied().filter(|isa| name.is_none_or(|name| name == isa.name));

@@ -3,11 +3,11 @@
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use crossgemm_api::quant::{Codebook, Reader, Rows};
+use crossgemm_api::quant::{Reader, Rows, words};
 use crossgemm_api::{Error, Result};
 
 use super::kernels::{Factors, Kernels, Panel};
-use super::layout::{BLOCK, FP8, LINE_BYTES, Layout, PANEL, UNIT, lines};
+use super::layout::{BLOCK, LINE_BYTES, Layout, PANEL, lines};
 use crate::pool;
 use crate::scratch::Buffer;
 
@@ -110,12 +110,7 @@ impl Weights {
 /// Fills a panel of zeros.
 fn pack_panel(layout: &Layout, rows: &Rows, panel: &mut [u8]) -> Result<()> {
     let (k, scheme) = (layout.k, layout.scheme);
-    let special = if scheme.codebook == Codebook::E4M3 { 0x7f } else { 0x7c };
-    if layout.kind == FP8
-        && rows.codes.iter().fold(0, |most, code| most.max(code & 0x7f)) >= special
-    {
-        return Err(Error::unsupported("no kernel decodes an FP8 infinity or NaN"));
-    }
+    rows.require_finite(scheme)?;
     let super_group = scheme.super_groups.map_or(k, |it| it.length);
     for (start, block) in (0..k).step_by(BLOCK).zip(panel.chunks_mut(layout.block_bytes)) {
         let lengths = [scheme.group, scheme.group, super_group, super_group];
@@ -146,23 +141,9 @@ fn pack_panel(layout: &Layout, rows: &Rows, panel: &mut [u8]) -> Result<()> {
 /// Puts one column's codes of a block in its word of each line.
 #[inline(always)]
 fn pack_column<const LINES: usize>(codes: &[u8], lines: &mut [[u8; LINE_BYTES]], column: usize) {
-    let put = |unit: &[u8; UNIT], lines: &mut [[u8; LINE_BYTES]; LINES]| {
-        let quads: [u32; 4] =
-            std::array::from_fn(|quad| u32::from_le_bytes(unit.as_chunks().0[quad]));
-        let low = |quad: usize| quads[quad] & 0x0f0f_0f0f;
-        for (index, line) in lines.iter_mut().enumerate() {
-            let word = match (LINES, index) {
-                (4, _) => quads[index],
-                (_, 2) => (0..4)
-                    .fold(0, |word, quad| word | (quads[quad] >> 4 & 0x0303_0303) << (2 * quad)),
-                _ => low(2 * index) | low(2 * index + 1) << 4,
-            };
+    for (words, lines) in words::<LINES>(codes).zip(lines.as_chunks_mut::<LINES>().0) {
+        for (word, line) in words.into_iter().zip(lines) {
             line.as_chunks_mut().0[column % PANEL] = word.to_le_bytes();
         }
-    };
-    let ((units, rest), (places, _)) = (codes.as_chunks(), lines.as_chunks_mut());
-    units.iter().zip(&mut *places).for_each(|(unit, lines)| put(unit, lines));
-    if !rest.is_empty() {
-        put(&std::array::from_fn(|index| *rest.get(index).unwrap_or(&0)), &mut places[units.len()]);
     }
 }

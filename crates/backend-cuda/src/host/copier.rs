@@ -75,7 +75,7 @@ impl Copier {
     /// # Safety
     ///
     /// Each operand can be written, and its place on the device read.
-    pub(super) unsafe fn download(&self, transfers: &[Transfer], limit: usize) -> Result<()> {
+    pub unsafe fn download(&self, transfers: &[Transfer], limit: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.transfer::<false>(transfers, limit) }
     }
@@ -144,7 +144,7 @@ impl Copier {
     }
 
     /// Lends `body` a stream that nothing else uses meanwhile.
-    pub(super) fn with_stream<T>(&self, body: impl FnOnce(usize) -> Result<T>) -> Result<T> {
+    pub fn with_stream<T>(&self, body: impl FnOnce(usize) -> Result<T>) -> Result<T> {
         self.with_lane(|lane| body(lane.stream.raw()))
     }
 

@@ -38,7 +38,7 @@ pub(crate) unsafe fn multiply(
 /// Waits for the problem's stream. That is the call's only use of stream 0, which another thread's
 /// graph capture can put out of bounds.
 fn await_earlier_work(launcher: &Launcher, spec: &Spec) -> Result<()> {
-    let resident = spec.operands().any(|(_, operand)| operand.memory() != Memory::Host);
+    let resident = spec.operands().any(|(_, operand)| operand.memory() == Memory::Device);
     let independent = spec.stream() == 0 && !resident;
     if independent && launcher.current.is_default_stream_barred() {
         return Ok(());
@@ -53,7 +53,9 @@ fn await_earlier_work(launcher: &Launcher, spec: &Spec) -> Result<()> {
 fn check_forced_kernel(launcher: &Launcher, panels: &Panels) -> Result<()> {
     // A plan depends on an address only through its alignment.
     const SCRATCH: usize = 256;
-    let forced = panels.spec().kernel().filter(|_| !crossgemm_reproducible::applies(panels.spec()));
+    let spec = panels.spec();
+    let is_plain = !crossgemm_reproducible::applies(spec) && spec.b_scheme().is_none();
+    let forced = spec.kernel().filter(|_| is_plain);
     if let Some(first) = forced.and_then(|_| panels.at(SCRATCH).next()) {
         launcher.live.plan(launcher.current, &Call::new(&first.spec)?.shape(), forced)?;
     }

@@ -69,6 +69,32 @@ impl StorePath {
     const ALL: [Self; 5] = [Self::Plain, Self::Linear, Self::Activated, Self::Fused, Self::General];
 }
 
+/// The kinds of code of quantised weights; see `quantised.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Codes {
+    Int4,
+    Int6,
+    Int8,
+    Table,
+    Fp8,
+}
+
+impl Codes {
+    const ALL: [Self; 5] = [Self::Int4, Self::Int6, Self::Int8, Self::Table, Self::Fp8];
+
+    /// The words that hold 16 of them.
+    pub fn words(self) -> usize {
+        match self {
+            Self::Int4 | Self::Table => 2,
+            Self::Int6 => 3,
+            Self::Int8 | Self::Fp8 => 4,
+        }
+    }
+}
+
+/// The tiles of 8 rows that `quantised_mma.cu` is compiled for.
+pub(crate) const MMA_TILES: [u32; 3] = [1, 2, 4];
+
 /// One compiled kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Variant {
@@ -93,6 +119,15 @@ pub(crate) enum Variant {
     Slice(DType),
     Combine {
         moduli: usize,
+    },
+    QuantisedMma {
+        math: Math,
+        codes: Codes,
+        tiles: u32,
+    },
+    QuantisedDecode {
+        math: Math,
+        codes: Codes,
     },
 }
 
@@ -125,12 +160,29 @@ impl Variant {
         all.extend([DType::F16, DType::F32, DType::F64].map(|dtype| Self::Combine {
             moduli: crossgemm_reproducible::Scheme::of(dtype, dtype).moduli().len(),
         }));
+        for codes in Codes::ALL {
+            all.extend(
+                [Math::F16, Math::BF16, Math::F32]
+                    .map(|math| Self::QuantisedDecode { math, codes }),
+            );
+            for math in [Math::F16, Math::BF16].into_iter().filter(|_| chip.arch >= Arch::AMPERE) {
+                all.extend(MMA_TILES.map(|tiles| Self::QuantisedMma { math, codes, tiles }));
+            }
+        }
         all
     }
 
     /// The kernels that the same weights are likely to need for other numbers of rows, likeliest
     /// first: the same instruction in other tiles and either orientation, and what those launch.
     pub fn siblings(self, chip: &Chip) -> Vec<Self> {
+        if let Self::QuantisedMma { math, codes, .. } = self {
+            let others = MMA_TILES.map(|tiles| Self::QuantisedMma { math, codes, tiles });
+            return others
+                .into_iter()
+                .filter(|&other| other != self)
+                .chain([Self::QuantisedDecode { math, codes }])
+                .collect();
+        }
         let Self::Tiled { tile: own, math, k_major: [a, b], store } = self else {
             return Vec::new();
         };

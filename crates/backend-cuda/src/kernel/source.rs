@@ -32,7 +32,8 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "wgmma_epilogue",
     "wgmma_rolled",
     "reproducible_params",
-    "reproducible"
+    "reproducible",
+    "quantised"
 );
 
 #[derive(Debug)]
@@ -117,6 +118,20 @@ impl Variant {
                     .element(if moduli > 8 { DType::F64 } else { DType::F32 })
                     .define("MODULI", moduli)
             }
+            Self::QuantisedMma { math, codes, tiles } => {
+                let label = format!("quantised-mma-{}-{codes:?}-{}", 8 * tiles, math.name());
+                source!("quantised_mma", label.to_lowercase())
+                    .element(math.dtype())
+                    .define("CODES", format!("{codes:?}").to_uppercase())
+                    .define("TILES", tiles)
+                    .define("MMA", ptx::mma(math))
+            }
+            Self::QuantisedDecode { math, codes } => source!(
+                "quantised_decode",
+                format!("decode-{codes:?}-{}", math.name()).to_lowercase()
+            )
+            .element(math.dtype())
+            .define("CODES", format!("{codes:?}").to_uppercase()),
         }
     }
 }

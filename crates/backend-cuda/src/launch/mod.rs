@@ -75,6 +75,10 @@ impl<'a> Launcher<'a> {
             // SAFETY: the caller's promise.
             return unsafe { self.multiply_reproducibly(spec) };
         }
+        if spec.b_scheme().is_some() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.multiply_quantised(spec) };
+        }
         let call = Call::new(spec)?;
         let shape = call.shape();
         let mut allowed = shape;

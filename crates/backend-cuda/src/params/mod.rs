@@ -152,6 +152,28 @@ twins! {
         has_affinity: u32,
         affinity: [u8; MOST_CLUSTERS],
     }
+
+    struct Numbers { offset: u32, size: u32, kind: u32 }
+
+    struct Weights {
+        data: usize,
+        order: usize,
+        strip_bytes: usize,
+        k: u32,
+        steps: u32,
+        strips: u32,
+        numbers: [Numbers; 4],
+        groups: [Divisor; 2],
+        divides: u32,
+        has_zero_points: u32,
+        exponent_gap: u32,
+        zero: f32,
+        table: [f32; 16],
+    }
+
+    struct DecodeParams { weights: Weights, to: usize, first: u32, rows: u32 }
+
+    struct MmaParams { weights: Weights, a: Input, epilogue: Epilogue, passes: Divisor }
 }
 
 impl Divisor {

@@ -1,6 +1,7 @@
 use std::fmt::Write;
 use std::process::Command;
 
+use crossgemm_api::quant::ScaleType;
 use crossgemm_api::{Activation, DType};
 use proptest::prelude::*;
 
@@ -40,6 +41,9 @@ fn each_structure_and_code_matches_its_twin_in_the_kernels() {
     let activations = Activation::ALL.iter().map(|&own| (own.name(), own as usize));
     for (name, code) in types.chain(activations) {
         assert_equal(name.to_uppercase().replace('-', "_"), code);
+    }
+    for &kind in ScaleType::ALL {
+        assert_equal(format!("SCALE_{}", kind.name().to_uppercase()), kind as usize);
     }
 
     let file = tempfile::Builder::new().suffix(".cpp").tempfile().unwrap();

@@ -7,7 +7,8 @@ use crossgemm_api::{Activation, DType};
 use crate::flags;
 
 pub const HELP: &str = "\
-An operand is x.npy or x.safetensors:NAME; the name may be left out if the file holds one tensor.
+An operand is x.npy or MODEL:NAME, where MODEL is a .safetensors or .gguf file, an index or a folder;
+the name may be left out if there is one tensor. With --transpose-b, B may be a quantised weight.
 Shapes follow numpy.matmul. The result is activation(alpha·A·B + beta·C + bias) + residual.";
 
 // What is computed, from which files.

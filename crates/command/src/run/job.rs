@@ -6,7 +6,7 @@ use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
 use super::blocks::Addend;
-use super::{Formula, Panels};
+use super::{Formula, Panels, Right};
 use crate::flags::Method;
 
 /// How to get what an integer product cannot do.
@@ -18,7 +18,7 @@ pub struct Job<'a> {
     /// The forced kernel, or nothing.
     pub kernel: &'a str,
     pub a: Tensor,
-    pub b: Tensor,
+    pub b: Right,
     /// The operand that beta scales, unless by 0.
     pub c: Option<Addend>,
     pub bias: Option<Tensor>,
@@ -37,7 +37,7 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(args: &'a Formula, method: &'a Method, kernel: Option<&'a str>) -> Result<Self> {
         let (precision, kernel) = (method.precision, kernel.unwrap_or(""));
-        let (a, b) = (Tensor::open(&args.a)?, Tensor::open(&args.b)?);
+        let (a, b) = (Tensor::open(&args.a)?, Right::open(&args.b)?);
         let c = args.c.as_ref().map(Tensor::open).transpose()?;
         let bias = args.bias.as_ref().map(Tensor::open).transpose()?;
         let residual = args.residual.as_ref().map(Tensor::open).transpose()?;
@@ -109,11 +109,11 @@ impl<'a> Job<'a> {
             || !bias.map_or(Ok(true), |bias| bias.fits(DType::F32))?)
     }
 
-    /// Every operand that it may have, with its name on the command line.
+    /// Every array that it may have, with its name on the command line.
     pub fn operands(&self) -> [(&'static str, Option<&Tensor>); 5] {
         [
             ("A", Some(&self.a)),
-            ("B", Some(&self.b)),
+            ("B", self.b.array()),
             ("--c", self.c.as_ref().map(|it| &it.tensor)),
             ("--bias", self.bias.as_ref()),
             ("--residual", self.residual.as_ref().map(|it| &it.tensor)),
@@ -163,12 +163,20 @@ impl<'a> Job<'a> {
     }
 }
 
-fn shapes(a: &Tensor, b: &Tensor, args: &Formula) -> Result<(Strided, Matmul)> {
-    let axes = |tensor: &Tensor, transpose: bool| {
-        let axes = tensor.axes().clone();
-        if transpose { axes.t() } else { axes }
-    };
-    let shape = |ta, tb| output_shape(axes(a, ta).shape(), axes(b, tb).shape());
+fn shapes(a: &Tensor, b: &Right, args: &Formula) -> Result<(Strided, Matmul)> {
+    if b.quantised().is_some() {
+        let shape = b.axes().shape();
+        ensure!(
+            shape.len() == 2,
+            "{b} is a stack of {}; add [INDEX] to pick a matrix",
+            Tuple(shape)
+        );
+        ensure!(args.transpose_b, "{b} is a quantised n×k weight, which needs --transpose-b");
+    }
+    let axes =
+        |axes: &Strided, transpose: bool| if transpose { axes.clone().t() } else { axes.clone() };
+    let (left, right) = (|ta| axes(a.axes(), ta), |tb| axes(b.axes(), tb));
+    let shape = |ta, tb| output_shape(left(ta).shape(), right(tb).shape());
     let (ta, tb) = (args.transpose_a, args.transpose_b);
     let shape = shape(ta, tb).map_err(|error| {
         let flips = [(ta, !tb, tb, "--transpose-b"), (!ta, tb, ta, "--transpose-a")];
@@ -178,7 +186,7 @@ fn shapes(a: &Tensor, b: &Tensor, args: &Formula) -> Result<(Strided, Matmul)> {
             None => error.into(),
         }
     })?;
-    let (mut shape, mut right) = (shape, Vec::from_iter(axes(b, tb).axes()));
+    let (mut shape, mut right) = (shape, Vec::from_iter(right(tb).axes()));
     if args.gated {
         let ([_, .., (n, _)], Some(last)) = (&mut right[..], shape.last_mut()) else {
             bail!("--gated needs a matrix, but {b} is a vector")
@@ -190,13 +198,25 @@ fn shapes(a: &Tensor, b: &Tensor, args: &Formula) -> Result<(Strided, Matmul)> {
         (*n, *last) = (*n / 2, *n / 2);
     }
     let output = Strided::row_major(&shape);
-    let matmul = Matmul::new(&axes(a, ta), &Strided::new(right), &output)?;
+    let matmul = Matmul::new(&left(ta), &Strided::new(right), &output)?;
     Ok((output, matmul))
 }
 
 /// The types of the inputs and of the output.
-fn types(a: &Tensor, b: &Tensor, c: Option<&Tensor>, args: &Formula) -> Result<(DType, DType)> {
-    let dtype = input_type(a, b, args.dtype)?;
+fn types(a: &Tensor, b: &Right, c: Option<&Tensor>, args: &Formula) -> Result<(DType, DType)> {
+    let dtype = match b {
+        Right::Array(b) => input_type(a, b, args.dtype)?,
+        Right::Quantised(_) => {
+            a.check_typed(args.dtype)?;
+            let own = a.stored().dtype().filter(|it| it.accumulator() == DType::F32);
+            let dtype = args.dtype.or(own).or(a.stored().promote(Stored::Native(DType::F32)));
+            dtype.filter(|it| it.accumulator() == DType::F32).with_context(|| {
+                format!(
+                    "the quantised {b} multiplies f16, bf16 or f32; pass --dtype f32 to convert {a}"
+                )
+            })?
+        }
+    };
     let gives = |out: DType| out.accumulator() == dtype.accumulator() && out != DType::I8;
     match (args.out_dtype, c) {
         (Some(out), _) if gives(out) => Ok((dtype, out)),
@@ -209,6 +229,10 @@ fn types(a: &Tensor, b: &Tensor, c: Option<&Tensor>, args: &Formula) -> Result<(
         // As in NumPy's `a @ b + c`, a wider C widens the result.
         (None, Some(c)) if args.dtype.is_none() => {
             let out = Stored::Native(dtype.output()).promote(c.stored()).unwrap_or(dtype.output());
+            ensure!(
+                gives(out) || b.array().is_some(),
+                "the quantised {b} cannot give {out}, as {c} asks; pass --out-dtype f32"
+            );
             Ok((if gives(out) { dtype } else { out }, out))
         }
         (None, _) => Ok((dtype, dtype.output())),

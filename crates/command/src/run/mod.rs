@@ -5,8 +5,10 @@ mod formula;
 mod job;
 mod multiply;
 mod panels;
+mod right;
 
 pub use blocks::{Block, Elements};
 pub use formula::{Formula, HELP};
 pub use job::Job;
 pub use panels::{Panel, Panels, Sides};
+pub use right::{Quantised, Right};

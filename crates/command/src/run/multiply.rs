@@ -83,6 +83,9 @@ impl Job<'_> {
             .with_batch_invariant(self.method.batch_invariant)
             .with_threads(self.method.threads)
             .with_kernel(self.kernel);
+        if let Some(weight) = self.b.quantised() {
+            spec = spec.with_b_scheme(&weight.scheme)?;
+        }
         if self.has_host_epilogue {
             return Ok(spec);
         }
@@ -94,7 +97,7 @@ impl Job<'_> {
             spec = spec.with_residual(host(dtype, c, n))?;
         }
         let spec = spec.with_activation(self.formula.activation);
-        if self.formula.gated { spec.with_up(b, bias) } else { Ok(spec) }
+        if self.formula.gated { spec.with_up(spec.b(), bias) } else { Ok(spec) }
     }
 
     fn read_bias(&self, panel: &Panel, dtype: DType) -> Result<Option<(Elements, Layout)>> {

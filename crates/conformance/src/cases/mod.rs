@@ -3,6 +3,7 @@
 mod field;
 mod golden;
 mod layers;
+mod quantised;
 mod reproducible;
 mod sweeps;
 
@@ -40,6 +41,7 @@ pub(crate) fn all() -> Vec<Case> {
     reproducible::add(&mut cases);
     sweeps::add(&mut cases);
     layers::add(&mut cases);
+    quantised::add(&mut cases);
     cases
 }
 

@@ -1,8 +1,10 @@
 //! A plain back end with memory of its own. Each kernel but `right` makes one mistake.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crossgemm_api::backend::{Backend, Buffer, Engine, Features, Operand, Problem};
+use crossgemm_api::quant::{Reader, Shift};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result, bf16, f16};
 
 pub const KERNELS: &[&str] = &[
@@ -27,6 +29,8 @@ pub const KERNELS: &[&str] = &[
     "tanh-gelu",
     "residual-before-activation",
     "swaps-gate-and-up",
+    "swaps-nibbles",
+    "zero-point-off-by-one",
     "varies-by-run",
     "writes-then-declines",
     "declines-all",
@@ -58,7 +62,8 @@ impl Backend for Faulty {
     const FEATURES: Features = Features::BF16
         .union(Features::RESIDUAL)
         .union(Features::GATED)
-        .union(Features::BATCH_INVARIANT);
+        .union(Features::BATCH_INVARIANT)
+        .union(Features::QUANTISED);
     type Engine = Self;
 
     fn device_count() -> Result<u32> {
@@ -170,6 +175,24 @@ fn activate(fault: &str, activation: Activation, x: f64) -> f64 {
     }
 }
 
+/// Quantised weights: their values, and what a zero point that is too high by one takes off each.
+struct Decoded {
+    k: usize,
+    values: Vec<f32>,
+    steps: Vec<f32>,
+}
+
+impl Decoded {
+    fn get(&self, fault: &str, column: usize, inner: usize) -> f64 {
+        let at = column * self.k + inner;
+        f64::from(match fault {
+            "swaps-nibbles" => self.values[column * self.k + (inner ^ 1).min(self.k - 1)],
+            "zero-point-off-by-one" => self.values[at] - self.steps[at],
+            _ => self.values[at],
+        })
+    }
+}
+
 impl Faulty {
     /// # Safety
     ///
@@ -184,9 +207,15 @@ impl Faulty {
         let is_odd_run = (fault == "varies-by-run" && self.runs.fetch_add(1, Relaxed) % 2 == 1)
             || (self.ordinal == VARIES_WITH_M && m == 17);
 
+        let decoded = problem.packed_b().map(|it| it.downcast_ref::<Decoded>().unwrap());
+        // A pack has up's columns after the first n.
+        let weight = |of: Operand, skip: usize, at: [usize; 3]| {
+            decoded.map_or_else(|| get(of, at, 0), |it| it.get(fault, skip + at[2], at[1]))
+        };
+
         for item in 0..problem.batch() {
             let b_item = if fault == "ignores-batch-stride" { 0 } else { item };
-            let b = (0..n * k).map(|at| get(problem.b(), [b_item, at % k, at / k], 0));
+            let b = (0..n * k).map(|at| weight(problem.b(), 0, [b_item, at % k, at / k]));
             let b: Vec<_> = b.collect();
             for row in 0..m {
                 let a_row = if fault == "repeats-rows-past-128" { row % 128 } else { row };
@@ -206,7 +235,8 @@ impl Faulty {
                     let bias_col = if fault == "bias-by-row" { row % n } else { col };
                     x += problem.bias().map_or(0.0, |bias| get(bias, [0, 0, bias_col], 0));
                     let mut up = problem.up().map_or(1.0, |up| {
-                        let terms = (0..k).map(|inner| a[inner] * get(up, [item, inner, col], 0));
+                        let terms =
+                            (0..k).map(|inner| a[inner] * weight(up, n, [item, inner, col]));
                         let bias = problem.up_bias().map_or(0.0, |it| get(it, [0, 0, col], 0));
                         problem.alpha() * terms.sum::<f64>() + bias
                     });
@@ -257,6 +287,29 @@ impl Engine for Faulty {
             return Err(Error::unsupported("changed its mind"));
         }
         Ok(fault)
+    }
+
+    fn pack_quantised(&self, mut reader: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
+        let ([n, k], scheme) = (reader.shape(), reader.scheme());
+        let (mut values, groups) = (vec![0.0; n * k], k.div_ceil(scheme.group));
+        reader.decode(0, &mut values)?;
+        let scales = &reader.read(0, n)?.numbers[0];
+        let step = |at: usize| match scheme.shift {
+            Shift::ZeroPoint => scales[at / k * groups + at % k / scheme.group],
+            _ => 0.0,
+        };
+        Ok((Box::new(Decoded { k, values, steps: (0..n * k).map(step).collect() }), 0))
+    }
+
+    fn unpack(
+        &self,
+        packed: &(dyn Any + Send + Sync),
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let Decoded { k, values: all, .. } = packed.downcast_ref().unwrap();
+        values.copy_from_slice(&all[first * k..][..values.len()]);
+        Ok(())
     }
 
     fn kernels(&self) -> Vec<&'static str> {

@@ -61,6 +61,10 @@ faults! {
     the_other_gelu: "tanh-gelu" on "golden/epilogue/f32/" says "elements are wrong";
     a_residual_too_early: "residual-before-activation" on "residual/f32/" says "elements are wrong";
     gate_and_up_swapped: "swaps-gate-and-up" on "gated/bf16/" says "elements are wrong";
+    swapped_nibbles: "swaps-nibbles" on "quantised/Q4_0/" says "elements are wrong";
+    swapped_nibbles_in_int8: "swaps-nibbles" on "quantised/awq/f32-int8/" says "elements are wrong";
+    a_zero_point_off_by_one: "zero-point-off-by-one" on "quantised/gptq4-v1/" says "elements are wrong";
+    an_8_bit_zero_point_off_by_one: "zero-point-off-by-one" on "quantised/gptq8-v2" says "elements are wrong";
     bits_that_vary_by_run: "varies-by-run" on "golden/normal/f64" says "different bits in C[0, 0]";
     a_decline_after_writing: "writes-then-declines" on "ragged/f32/67" says "changed C, then declined";
     a_panic: "panics" on "ragged/f32/" says "k is 75";

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use crate::{Checkpoint, Tensor, Weight};
 
 /// Each gives `None` if the weight's tensors do not have its names or types.
-type Adapter = for<'a> fn(&Parts<'a, '_>) -> Result<Option<Weight<'a>>>;
+pub type Adapter = for<'a> fn(&Parts<'a, '_>) -> Result<Option<Weight<'a>>>;
 
 const ADAPTERS: [Adapter; 7] = [
     gguf::weight,

@@ -174,7 +174,8 @@ impl<'a> Spec<'a> {
     }
 
     /// The call for dense weights, which the caller still has to set.
-    pub(crate) fn without_b_scheme(mut self) -> Self {
+    #[must_use]
+    pub fn without_b_scheme(mut self) -> Self {
         self.0.b_scheme = std::ptr::null();
         match self.precision() {
             Precision::Int8 => self.with_precision(Precision::Native),

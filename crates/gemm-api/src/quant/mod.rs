@@ -15,7 +15,10 @@ pub(crate) mod bridge;
 mod compact;
 mod scheme;
 mod source;
+mod words;
 
 pub(crate) use compact::Compact;
 pub use scheme::{Codebook, ScaleType, Scheme, Shift, SuperGroups};
 pub use source::{Reader, Rows, Source};
+#[doc(hidden)]
+pub use words::words;

@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use super::{Scheme, Shift};
+use super::{Codebook, Scheme, Shift};
 use crate::{Error, ErrorKind, Result};
 
 /// A quantised matrix, wherever and however it is stored.
@@ -33,6 +33,21 @@ pub struct Rows<'a> {
     pub codes: &'a mut [u8],
     /// The scales, shifts, super-scales and super-offsets, as [`Scheme::numbers`] counts them.
     pub numbers: [&'a mut [f32]; 4],
+}
+
+impl Rows<'_> {
+    /// Declines FP8 codes that stand for an infinity or a NaN, for kernels that would misread them.
+    pub fn require_finite(&self, scheme: Scheme) -> Result<()> {
+        let is_fp8 = matches!(scheme.codebook, Codebook::E4M3 | Codebook::E5M2);
+        if is_fp8
+            && !scheme
+                .value(self.codes.iter().fold(0, |most, code| most.max(code & 0x7f)))
+                .is_finite()
+        {
+            return Err(Error::unsupported("no kernel decodes an FP8 infinity or NaN"));
+        }
+        Ok(())
+    }
 }
 
 /// Reads a [`Source`] and checks what it gives. A clone serves another thread.

@@ -1,3 +1,5 @@
+from collections.abc import Mapping
+from os import PathLike
 from typing import (
     Any,
     Literal,
@@ -13,7 +15,7 @@ from typing import (
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Weights", "__version__", "devices", "linear", "matmul", "pack", "warm"]
+__all__ = ["Weights", "__version__", "devices", "linear", "load", "matmul", "pack", "warm"]
 __version__: str
 
 @type_check_only
@@ -33,7 +35,7 @@ class _Device(TypedDict):
 
 _Out = TypeVar("_Out", bound=NDArray[Any] | _Tensor)
 _Kind = TypeVar("_Kind", bound=_Tensor)
-_Precision: TypeAlias = Literal["native", "tf32", "reproducible"]
+_Precision: TypeAlias = Literal["native", "tf32", "int8", "reproducible"]
 _Activation: TypeAlias = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
 
 @overload
@@ -94,7 +96,7 @@ def matmul(
 @final
 class Weights:
     @property
-    def shape(self) -> tuple[int, int]: ...
+    def shape(self) -> tuple[int, ...]: ...
     @property
     def format(self) -> str: ...
     @property
@@ -103,6 +105,13 @@ class Weights:
     def nbytes(self) -> int: ...
     def dequantize(self) -> NDArray[np.float32]: ...
 
+def load(
+    path: str | PathLike[str] | Mapping[str, Any],
+    name: str,
+    device: object = "cpu",
+    *,
+    config: object = None,
+) -> Weights: ...
 def pack(
     weight: ArrayLike | _Tensor, format: str | None = None, device: object = None
 ) -> Weights: ...

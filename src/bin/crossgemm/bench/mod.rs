@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 use crossgemm::{DType, ErrorKind, Registry};
 use crossgemm_command::flags::{self, Method};
 use crossgemm_command::output::{self, Progress, Seconds};
-use crossgemm_harness::Shape;
+use crossgemm_harness::{BLayout, Shape};
 use serde_json::json;
 
-use crate::epilogue::Epilogue;
+use crate::layer::Layer;
 use crate::target;
 use timing::Timing;
 
@@ -47,7 +47,7 @@ pub struct Args {
     dtype: Option<DType>,
 
     #[command(flatten)]
-    epilogue: Epilogue,
+    layer: Layer,
 
     #[command(flatten)]
     method: Method,
@@ -70,8 +70,18 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     ensure!(args.dtype != Some(DType::I32), "i32 is an output type; use --dtype i8");
     let device = target::gemm(&args.method, args.backend.as_deref(), registry)?.device()?;
     let dtype = args.dtype.unwrap_or(target::usual_dtype(device.library()));
-    let shapes =
+    let is_quantised = args.layer.scheme()?.is_some();
+    ensure!(
+        !is_quantised || dtype.accumulator() == DType::F32,
+        "--format needs f16, bf16 or f32, not {dtype}"
+    );
+    let mut shapes =
         if args.shape.is_empty() { shapes::listed(args, device)? } else { args.shape.clone() };
+    // One quantised weight serves a whole batch, which is then as many more rows.
+    for shape in shapes.iter_mut().filter(|_| is_quantised) {
+        (shape.m, shape.batch, shape.b_layout) =
+            (shape.m.saturating_mul(shape.batch), 1, BLayout::Nk);
+    }
     let kernels = if args.kernel.is_empty() { &[String::new()][..] } else { &args.kernel };
 
     let facts = device.describe()?;
@@ -79,7 +89,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
         let model = facts.get("model").map_or(String::new(), |model| format!(" ({model})"));
         let place = if args.transfers { "host" } else { "resident" };
         let invariant = if args.method.batch_invariant { ", batch-invariant" } else { "" };
-        let method = format!("{}{invariant}{}", args.method.precision, args.epilogue.words());
+        let method = format!("{}{invariant}{}", args.method.precision, args.layer.words());
         output::print(format_args!("{device}{model}, {dtype}, {method}, {place} operands"))?;
         let rate = if dtype == DType::I8 { "GOP/s" } else { "GFLOP/s" };
         output::print(line(["class", "m×n×k", "median", "spread", rate, "kernel"]))?;
@@ -91,7 +101,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
         let outcome = timing::measure(device, dtype, shape, kernel, args);
         timed += usize::from(outcome.is_ok());
         failed += usize::from(status(&outcome) == "failed");
-        let gflop = shape.flops() * args.epilogue.widening() as f64 / 1e9;
+        let gflop = shape.flops() * args.layer.widening() as f64 / 1e9;
         if args.json {
             results.push(result_json(shape, gflop, kernel, &outcome));
         } else {
@@ -108,9 +118,10 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
             "dtype": dtype.name(),
             "precision": args.method.precision.name(),
             "batch_invariant": args.method.batch_invariant,
-            "activation": args.epilogue.activation.name(),
-            "gated": args.epilogue.gated,
-            "residual": args.epilogue.residual,
+            "weights": args.layer.format,
+            "activation": args.layer.activation.name(),
+            "gated": args.layer.gated,
+            "residual": args.layer.residual,
             "transfers": args.transfers,
             "results": results,
         }))?;

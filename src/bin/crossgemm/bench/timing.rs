@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
+use crossgemm::quant::Reader;
 use crossgemm::{Activation, DType, Device, MatRef, Matrix, Precision, Product, Report, bf16, f16};
 use crossgemm_api::activate;
-use crossgemm_harness::{Number, Shape, check_with, dot, fill_normal, quartiles};
+use crossgemm_harness::{Number, RandomWeights, Shape, check_with, dot, fill_normal, quartiles};
 use crossgemm_tensor_files::{Buffer, Bytes, available_memory};
 
 use super::Args;
-use crate::epilogue::Epilogue;
+use crate::layer::Layer;
 
 /// A sample repeats the call for this long, so that waiting for the device does not count.
 const SAMPLE_SECONDS: f64 = 2e-3;
@@ -49,8 +50,8 @@ fn measure_as<T: Number<Output: Number>>(
     kernel: &str,
     args: &Args,
 ) -> Result<Timing> {
-    let Epilogue { activation, gated, residual } = args.epilogue;
-    let both = &Shape { n: shape.n.saturating_mul(args.epilogue.widening()), ..shape.clone() };
+    let Layer { activation, gated, residual, .. } = args.layer;
+    let both = &Shape { n: shape.n.saturating_mul(args.layer.widening()), ..shape.clone() };
     let ([a, b, _], [.., c]) = (both.lengths(), shape.lengths());
     let (layouts, counts) = (both.layouts(), [a, b, if residual { c } else { 0 }, c]);
     // A device without memory of its own keeps a second copy of each operand on the host.
@@ -60,7 +61,21 @@ fn measure_as<T: Number<Output: Number>>(
     if bytes > available_memory().unwrap_or(isize::MAX as u64) {
         bail!("too large for memory: it needs {}", Bytes(bytes));
     }
-    let buffers = [normal::<T>(a, 1)?, normal::<T>(b, 2)?, normal::<T::Output>(counts[2], 3)?];
+    let mut buffers = [normal::<T>(a, 1)?, normal::<T>(b, 2)?, normal::<T::Output>(counts[2], 3)?];
+    let mut packed = None;
+    if let Some(scheme) = args.layer.scheme()? {
+        let weights = RandomWeights { shape: [both.n, both.k], scheme };
+        let (mut reader, mut row) = (Reader::new(&weights)?, vec![0.0; both.k]);
+        // The dense B is then what the result is checked against.
+        for (index, dense) in
+            bytemuck::cast_slice_mut::<_, T>(&mut buffers[1]).chunks_mut(both.k).enumerate()
+        {
+            reader.decode(index, &mut row)?;
+            dense.iter_mut().zip(&row).for_each(|(it, &value)| *it = T::from_normal(value.into()));
+        }
+        packed = Some(device.pack_quantised::<T>(&weights)?);
+    }
+    let packed = packed.as_ref().map(MatRef::from);
     let inputs: [&[T]; 2] = [0, 1].map(|input| bytemuck::cast_slice(&buffers[input]));
     let added: &[T::Output] = bytemuck::cast_slice(&buffers[2]);
     let (a, b) = (MatRef::new(inputs[0], layouts[0])?, MatRef::new(inputs[1], layouts[1])?);
@@ -78,20 +93,29 @@ fn measure_as<T: Number<Output: Number>>(
     };
     let (timing, c) = if args.transfers {
         let mut c = Matrix::<T::Output>::batch_zeros(shape.batch, shape.m, shape.n)?;
-        (sample(device, args.seconds, &mut || execute(Product::new(a, b, &mut c), residual))?, c)
+        (
+            sample(device, args.seconds, &mut || {
+                execute(Product::new(a, packed.unwrap_or(b), &mut c), residual)
+            })?,
+            c,
+        )
     } else {
-        let (a, b) = (device.upload(a)?, device.upload(b)?);
+        let (a, resident) =
+            (device.upload(a)?, packed.is_none().then(|| device.upload(b)).transpose()?);
+        let b = packed.or(resident.as_ref().map(MatRef::from)).unwrap_or(b);
         let residual = residual.map(|residual| device.upload(residual)).transpose()?;
         let residual = residual.as_ref().map(MatRef::from);
         let mut c = device.batch_zeros::<T::Output>(shape.batch, shape.m, shape.n)?;
-        let mut call = || execute(Product::new(&a, &b, &mut c), residual);
+        let mut call = || execute(Product::new(&a, b, &mut c), residual);
         (sample(device, args.seconds, &mut call)?, c.download()?)
     };
     // `conform` is the thorough test; this one keeps a broken kernel from posting a time.
     let summing = T::ROUNDING.min(f32::ROUNDING);
     let rounding_inputs = match (args.method.precision, T::DTYPE) {
         (Precision::Tf32, DType::F32) => 4.0 * f16::ROUNDING,
+        (Precision::Int8, _) if packed.is_some() => 0.02,
         (Precision::Reproducible, _) => 2.0 * T::ROUNDING,
+        _ if packed.is_some() => T::ROUNDING,
         _ => 0.0,
     };
     let tolerance = 8.0 * (4.0 + (shape.k as f64).sqrt()) * summing + rounding_inputs;

@@ -11,13 +11,20 @@ use super::source::Source;
 /// Fills `result`, which holds zeros, and tells where the last panel ran.
 pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Result<Report> {
     let reading = Progress::new("reading", None);
-    let (mut a, mut b) = (Source::new(&job.a, job.dtype)?, Source::new(&job.b, job.dtype)?);
+    let mut a = Source::new(&job.a, job.dtype)?;
+    let mut b = job.b.array().map(|b| Source::new(b, job.dtype)).transpose()?;
     drop(reading);
 
     let mut device = choose(job, gemm, verbose)?;
-    let mut panels = fit_memory(job, [a.max_elements(), b.max_elements()]);
+    let packed = job.b.quantised().map(|b| {
+        let _packing = Progress::new("packing", None);
+        b.weight()?.pack_as(device.map_or_else(|| gemm.device(), Ok)?, job.dtype)
+    });
+    let packed = packed.transpose()?;
+    let mut panels =
+        fit_memory(job, [a.max_elements(), b.as_ref().map_or(usize::MAX, Source::max_elements)]);
     if let Some(device) = device {
-        let may_cut_n = !(job.formula.gated || job.method.batch_invariant);
+        let may_cut_n = !(job.formula.gated || job.method.batch_invariant || packed.is_some());
         fit_time(&mut panels, may_cut_n, &|part| {
             Some(device.estimate(&job.spec(part).ok()?).ok()?.seconds())
         });
@@ -27,7 +34,9 @@ pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Res
     let progress = Progress::new("multiplying", (steps > 1).then_some(steps as u64));
     let mut last = None;
     for panel in panels.all() {
-        let inputs = [a.view(panel.a)?, b.view(panel.b)?];
+        let right =
+            b.as_mut().map(|b| b.view(panel.b)).transpose()?.or(packed.as_ref().map(Into::into));
+        let inputs = [a.view(panel.a)?, right.expect("B is an array or is packed")];
         let target = &mut result[panel.c.offset * job.out_dtype.size()..];
         let mut multiply = |gemm: &Gemm| {
             job.multiply(&panel, inputs, (target, panel.c.layout), &mut |it| gemm.execute(it))

@@ -18,7 +18,7 @@ pub fn fit_memory<'a>(job: &'a Job, [a, b]: [usize; 2]) -> Panels<'a> {
     let mut panels = job.panels();
     let most_of_c = SCRATCH_BYTES.checked_div(job.scratch_bytes()).unwrap_or(usize::MAX);
     // A batch-invariant product is cut along n and k in the same way for any m.
-    let is_free = !job.method.batch_invariant;
+    let is_free = !job.method.batch_invariant && job.b.array().is_some();
     // Partial sums wait in the output, which must lose nothing of them.
     let may_split_k = job.out_dtype == job.dtype.accumulator()
         && job.method.precision != Precision::Reproducible
@@ -35,6 +35,9 @@ pub fn fit_memory<'a>(job: &'a Job, [a, b]: [usize; 2]) -> Panels<'a> {
         *n = (*n).min(most_of_c.isqrt().max(most_of_c / (*m).max(1)));
     }
     (0..3).zip([a, b, most_of_c]).for_each(|(operand, limit)| panels.fit(operand, limit));
+    if job.b.quantised().is_some() {
+        panels.size[3] = panels.whole[3];
+    }
     // A part of a gated B is a copy, even where the whole is mapped.
     if panels.gated && panels.size[3] < panels.whole[3] && b == usize::MAX {
         panels.fit(1, SCRATCH_BYTES / job.dtype.size());

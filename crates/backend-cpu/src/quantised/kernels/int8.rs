@@ -5,7 +5,7 @@
 
 use crossgemm_api::quant::Shift;
 
-use super::{ACC_ROW, Panel, prefetch_unit, quad};
+use super::{ACC_ROW, NEAR, Panel, prefetch_unit, quad};
 use crate::quantised::layout::*;
 use crate::simd::{ByteDot, Codes, Vector};
 
@@ -76,24 +76,26 @@ pub unsafe fn multiply<D: ByteDot, const KIND: Kind, const ROWS: usize, const VE
     panel: &Panel,
 ) {
     type Floats<D> = <<D as ByteDot>::Words as Codes>::Floats;
-    let Panel { layout, factors, ahead, .. } = *panel;
+    let Panel { layout, factors, .. } = *panel;
     let (lanes, table) = (D::Words::LANES, layout.integers.map_or([0; 16], |it| it.bytes));
     let (length, shift) = (layout.group.min(INT8_GROUP), layout.scheme.shift);
     let (a, group_log2) = (panel.a.cast::<Activations>(), layout.group.trailing_zeros());
     // SAFETY: the module's contract; there are `ROWS` rows of activations and of accumulators, and
     // the block has these steps.
     unsafe {
-        for left in (0..PANEL).step_by(VECTORS * lanes) {
-            let (mut unit, mut place, mut step) = (panel.block.add(layout.codes + 4 * left), 0, 0);
-            while place < panel.depth {
-                let (group, end) = (place >> group_log2, place + length);
+        for step in 0..panel.depth >> length.trailing_zeros() {
+            let (group, end) = ((step * length) >> group_log2, (step + 1) * length);
+            let first =
+                panel.block.add(layout.codes + step * length / UNIT * lines(KIND) * LINE_BYTES);
+            for left in (0..PANEL).step_by(VECTORS * lanes) {
+                let (mut unit, mut place) = (first.add(4 * left), step * length);
                 let start = |r: usize| *(*a.add(r)).starts.as_ptr().add(step);
                 let mut sums = [[D::Words::zero(); VECTORS]; ROWS];
                 for r in 0..ROWS {
                     sums[r] = [D::start(bits(KIND), D::Words::splat(start(r))); VECTORS];
                 }
                 loop {
-                    prefetch_unit::<D::Words, KIND, VECTORS>(unit, ahead);
+                    prefetch_unit::<D::Words, KIND, VECTORS>(unit, NEAR);
                     macro_rules! pair {
                         ($first:literal) => {
                             let mut codes = [[D::Words::zero(); 2]; VECTORS];
@@ -163,7 +165,6 @@ pub unsafe fn multiply<D: ByteDot, const KIND: Kind, const ROWS: usize, const VE
                     Shift::Offset if KIND != TABLE => finish!(Shift::Offset),
                     _ => finish!(Shift::None),
                 }
-                step += 1;
             }
         }
     }

@@ -36,8 +36,6 @@ pub struct Panel<'a> {
     pub factors: *mut Factors,
     /// Whether the factors are for the int8 kernels.
     pub is_int8: bool,
-    /// How many bytes ahead of each read of the block to prefetch.
-    pub ahead: usize,
     /// The block's activations of the first row, in the form that the kernel takes.
     pub a: *const u8,
     /// The accumulators that are added to, or the place of the decoded block.
@@ -46,8 +44,8 @@ pub struct Panel<'a> {
 
 impl<'a> Panel<'a> {
     pub fn new(layout: &'a Layout, block: *const u8, depth: usize, factors: *mut Factors) -> Self {
-        let (ahead, a, acc) = (layout.block_bytes, std::ptr::null(), std::ptr::null_mut());
-        Self { layout, block, depth, factors, is_int8: false, ahead, a, acc }
+        let (a, acc) = (std::ptr::null(), std::ptr::null_mut());
+        Self { layout, block, depth, factors, is_int8: false, a, acc }
     }
 }
 
@@ -96,12 +94,16 @@ unsafe fn quad<W: Codes, const KIND: Kind>(unit: *const u8, quad: usize) -> W {
     }
 }
 
+/// How far ahead a kernel that reads a block in address order prefetches. Memory is fastest if the
+/// hardware's own prefetching leads the way, which a longer reach upsets.
+const NEAR: usize = 1024;
+
 /// Prefetches, `ahead` bytes on, what `VECTORS` vectors read of the unit at `unit`.
 #[inline(always)]
 fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8, ahead: usize) {
     for line in 0..lines(KIND) {
         for part in 0..(VECTORS * size_of::<W>()).div_ceil(64) {
-            crate::simd::prefetch(unit.wrapping_add(ahead + line * LINE_BYTES + 64 * part));
+            crate::simd::prefetch_l2(unit.wrapping_add(ahead + line * LINE_BYTES + 64 * part));
         }
     }
 }

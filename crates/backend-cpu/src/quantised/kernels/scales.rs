@@ -2,9 +2,9 @@
 
 use crossgemm_api::quant::{ScaleType, Shift};
 
-use super::Panel;
+use super::{NEAR, Panel};
 use crate::quantised::layout::{PANEL, TABLE};
-use crate::simd::{Bf16, Codes, F16, Float, Source, Vector, prefetch};
+use crate::simd::{Bf16, Codes, F16, Float, Source, Vector, prefetch_l2};
 
 /// The value of FP8 in the top byte of each lane, with so many bits of exponent, unless it is special.
 #[inline(always)]
@@ -71,7 +71,7 @@ where
     const ONES: [f32; PANEL] = [1.0; PANEL];
     const _: () = assert!(ScaleType::ALL.len() == 7, "give the new type an arm above");
     let Panel { layout, block, factors, .. } = *panel;
-    (0..layout.codes).step_by(64).for_each(|line| prefetch(block.wrapping_add(panel.ahead + line)));
+    (0..layout.codes).step_by(64).for_each(|line| prefetch_l2(block.wrapping_add(NEAR + line)));
     let (divides, mut outer) = (layout.scheme.super_groups.is_some_and(|it| it.divides), [ONES; 2]);
     // SAFETY: the module's contract; the factors have room for every group.
     unsafe {

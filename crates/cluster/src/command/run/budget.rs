@@ -10,11 +10,13 @@ use crossgemm_tensor_files::Bytes;
 const ENOUGH: usize = 256 << 20;
 
 /// The panels whose A, B and C fit in `budget` bytes, and whether B fits twice, as it must for a
-/// moment to be packed. An element of an input takes `input` bytes, and one of C `element`.
+/// moment to be packed. An element of an input takes `input` bytes, and one of C `element`. If B
+/// is quantised it cannot be cut, and takes `packed` bytes.
 pub fn fit(
     matmul: &Matmul,
     gated: bool,
     [input, element]: [usize; 2],
+    packed: Option<usize>,
     budget: usize,
 ) -> Result<(Panels<'_>, bool)> {
     let mut panels = Panels::whole(matmul, gated);
@@ -24,7 +26,7 @@ pub fn fit(
     let line = k.saturating_mul(input);
     let column = line.saturating_mul(1 + usize::from(gated));
     let row = |cols: usize| line.saturating_add(cols.saturating_mul(element));
-    let whole = column.saturating_mul(n);
+    let whole = packed.unwrap_or(column.saturating_mul(n));
     if whole <= budget / 4 * 3 && row(n) <= budget - whole {
         let room = (budget - whole).min(ENOUGH);
         let height = (room / row(n)).clamp(1, m);
@@ -41,6 +43,12 @@ pub fn fit(
         panels.fit(2, rows * n);
         return Ok((panels, whole <= budget / 2));
     }
+    ensure!(
+        packed.is_none(),
+        "the quantised B takes {}, and is never cut, but the memory budget is {}; raise --memory",
+        Bytes(whole as u64),
+        Bytes(budget as u64)
+    );
     // All of B is read again for each strip of A, so they get half each.
     let least = column.saturating_add(element);
     ensure!(
@@ -79,7 +87,7 @@ mod tests {
                 .into_iter()
                 .flat_map(|it| [(it, false), (2 * it, true)])
             {
-                let (panels, _) = fit(&matmul, gated, [4, 4], budget).unwrap();
+                let (panels, _) = fit(&matmul, gated, [4, 4], None, budget).unwrap();
                 for panel in panels.all() {
                     let held = panel.a.count() + panel.b.count() + panel.c.count();
                     assert!(4 * held <= budget, "{a:?}: {:?} in {budget}", panels.size);

@@ -9,11 +9,12 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::ByteSize;
+use crossgemm::quant::Reader;
 use crossgemm::{DType, Error, Layout};
 use crossgemm_broadcast::{Strided, Tuple};
 use crossgemm_command::flags::Method;
 use crossgemm_command::output::Progress;
-use crossgemm_command::run::{Formula, HELP, Job};
+use crossgemm_command::run::{Formula, HELP, Job, Quantised};
 use crossgemm_command::signals;
 use crossgemm_tensor_files::{Draft, Tensor, Writer, available_memory};
 
@@ -62,7 +63,11 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     let job = session.step(|| Job::new(&args.formula, &args.method, args.kernel.as_deref()))?;
     let sizes = [job.dtype.size(), job.out_dtype.size() + job.scratch_bytes()];
     let (panels, terms) = session.step(|| {
-        Ok((budget::fit(&job.matmul, args.formula.gated, sizes, budget)?, terms(args, &job)?))
+        let packed = job.b.quantised().map(|b| b.weight().map(|it| it.bytes())).transpose()?;
+        Ok((
+            budget::fit(&job.matmul, args.formula.gated, sizes, packed, budget)?,
+            terms(args, &job)?,
+        ))
     })?;
     let terms: Vec<_> = terms.iter().map(|(name, value)| (&**name, value as _)).collect();
     session.group.require_same(&terms)?;
@@ -122,7 +127,10 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(String, String)>> {
     let formula = &args.formula;
     let mut terms = Vec::new();
     for (name, tensor) in job.operands() {
-        let values = tensor.map(describe).transpose()?.unwrap_or(["none", ""].map(String::from));
+        let values = match job.b.quantised().filter(|_| name == "B") {
+            Some(weight) => describe_quantised(weight)?,
+            None => tensor.map(describe).transpose()?.unwrap_or(["none", ""].map(String::from)),
+        };
         terms.extend([name.into(), format!("the contents of {name}")].into_iter().zip(values));
     }
     let options = [
@@ -150,8 +158,20 @@ fn describe(tensor: &Tensor) -> Result<[String; 2]> {
     let samples = count.min(16);
     let step = count.saturating_sub(1) / samples.saturating_sub(1).max(1);
     let (values, _) = tensor.read(0, Layout::strided(1, samples, 0, step as isize), DType::F64)?;
+    Ok([form, sample_hash(&values)])
+}
+
+/// The same for a quantised weight, by its first row.
+fn describe_quantised(weight: &Quantised) -> Result<[String; 2]> {
+    let weight = weight.weight()?;
+    let mut row = vec![0.0; weight.shape()[1]];
+    weight.source().map_or(Ok(()), |source| Reader::new(source)?.decode(0, &mut row))?;
+    Ok([format!("{weight:?}"), sample_hash(bytemuck::cast_slice(&row))])
+}
+
+fn sample_hash(bytes: &[u8]) -> String {
     let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    Ok([form, format!("the sample hash {:016x}", values.iter().fold(1, mix))])
+    format!("the sample hash {:016x}", bytes.iter().fold(1, mix))
 }
 
 /// Rank 0 starts the output, and every rank opens it. It stays without a name, so that no kill can

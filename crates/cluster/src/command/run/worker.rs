@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use crossgemm::{Device, Error, ErrorKind, Layout, MatRef, Weights};
-use crossgemm_command::run::{Block, Elements, Job, Panel, Panels};
+use crossgemm_command::run::{Block, Elements, Job, Panel, Panels, Right};
 use crossgemm_tensor_files::{Buffer, Tensor, Writer};
 use serde::{Deserialize, Serialize};
 
@@ -147,16 +147,27 @@ impl<'a> Worker<'a> {
     /// Makes `block` the B of the next product. One that is wanted again moves to the device.
     fn load(&mut self, block: Block) -> Result<(), Fault> {
         // The old panel is freed before the new one is read.
-        let loaded = match self.loaded.take().filter(|(old, _)| *old == block) {
-            None => {
-                let (elements, layout) = self.read(&self.job.b, block)?;
+        let loaded = match (self.loaded.take().filter(|(old, _)| *old == block), &self.job.b) {
+            (None, Right::Quantised(b)) => {
+                let weight = b.weight()?;
+                self.work.read_bytes += weight.bytes() as u64;
+                LoadedB::Resident(weight.pack_as(self.device, self.job.dtype).map_err(|error| {
+                    if error.kind() == ErrorKind::InvalidInput {
+                        error.into()
+                    } else {
+                        Fault::Device(error)
+                    }
+                })?)
+            }
+            (None, Right::Array(b)) => {
+                let (elements, layout) = self.read(b, block)?;
                 // Weights are packed for one kernel, which need not be the forced one, nor the one
                 // that a rank's first rows got.
                 let is_free = self.job.kernel.is_empty() && !self.job.method.batch_invariant;
                 let may_pack = self.may_pack && is_free && layout.outer_batch() == 1;
                 LoadedB::Host { elements, layout, may_pack }
             }
-            Some((_, LoadedB::Host { elements, layout, may_pack: true })) => {
+            (Some((_, LoadedB::Host { elements, layout, may_pack: true })), _) => {
                 match self.device.pack(MatRef::from_bytes(&elements, self.job.dtype, 0, layout)?) {
                     Ok(weights) => LoadedB::Resident(weights),
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {
@@ -165,7 +176,7 @@ impl<'a> Worker<'a> {
                     Err(error) => return Err(Fault::Device(error)),
                 }
             }
-            Some((_, same)) => same,
+            (Some((_, same)), _) => same,
         };
         self.loaded = Some((block, loaded));
         Ok(())

@@ -1,10 +1,15 @@
-//! The epilogue of a product that `plan` and `bench` make up.
+//! The weights and the epilogue of a product that `plan` and `bench` make up.
 
-use crossgemm::Activation;
+use crossgemm::quant::Scheme;
+use crossgemm::{Activation, Result, formats};
 use crossgemm_command::flags;
 
 #[derive(clap::Args)]
-pub struct Epilogue {
+pub struct Layer {
+    /// Quantise B, such as to int4, fp8-block, mxfp4, nf4 or Q4_K
+    #[arg(long, value_name = "NAME")]
+    pub format: Option<String>,
+
     /// The function that is applied to the result
     #[arg(long, value_name = "NAME", default_value = "none", ignore_case = true)]
     #[arg(value_parser = flags::activation())]
@@ -19,7 +24,12 @@ pub struct Epilogue {
     pub residual: bool,
 }
 
-impl Epilogue {
+impl Layer {
+    /// How B is quantised, if it is.
+    pub fn scheme(&self) -> Result<Option<Scheme>> {
+        self.format.as_deref().map(formats::scheme).transpose()
+    }
+
     /// The columns of B for each of C.
     pub fn widening(&self) -> usize {
         1 + usize::from(self.gated)
@@ -28,7 +38,8 @@ impl Epilogue {
     /// Its parts as the end of a list, such as `, silu, gated`; nothing for a plain product.
     pub fn words(&self) -> String {
         let activation = (self.activation != Activation::None, self.activation.name());
-        let parts = [activation, (self.gated, "gated"), (self.residual, "residual")];
+        let format = (self.format.is_some(), self.format.as_deref().unwrap_or(""));
+        let parts = [format, activation, (self.gated, "gated"), (self.residual, "residual")];
         parts.iter().filter(|part| part.0).flat_map(|part| [", ", part.1]).collect()
     }
 }
