@@ -37,31 +37,29 @@ DEVICE float fp8(u32 top, u32 gap) {
 
 // One kind of number for both rows of a lane, in each of STRIPS strips.
 template <int STRIPS> struct Stored {
-    u32 bits[STRIPS][2];
+    // The aligned 8 bytes that the two lie in, whatever their size, and where in those.
+    u64 bits[STRIPS];
+    u32 byte;
 
     DEVICE void load(const Numbers& numbers, const u8* const (&strips)[STRIPS], u32 group, u32 lane) {
         u32 offset = numbers.offset + (group * STRIP + lane / 4 * 2) * numbers.size;
+        byte = offset % 8;
 #pragma unroll
-        for (int s = 0; s < STRIPS; ++s) {
-            bits[s][0] = bits[s][1] = 0;
-            if (numbers.size == 1) bits[s][0] = __ldg(reinterpret_cast<const u16*>(strips[s] + offset));
-            if (numbers.size >= 2) bits[s][0] = __ldg(reinterpret_cast<const u32*>(strips[s] + offset));
-            if (numbers.size == 4) bits[s][1] = __ldg(reinterpret_cast<const u32*>(strips[s] + offset) + 1);
-        }
+        for (int s = 0; s < STRIPS; ++s) bits[s] = __ldg(reinterpret_cast<const u64*>(strips[s] + (offset - byte)));
     }
 
     DEVICE void decode(u32 kind, float (&values)[STRIPS][2]) const {
         auto each = [&](auto value) {
 #pragma unroll
-            for (int i = 0; i < 2 * STRIPS; ++i) values[i / 2][i % 2] = value(bits[i / 2], i % 2);
+            for (int i = 0; i < 2 * STRIPS; ++i) values[i / 2][i % 2] = value(bits[i / 2] >> 8 * byte, i % 2);
         };
-        if (kind == SCALE_F16) each([](const u32* own, int row) { return widen(f16{u16(own[0] >> 16 * row)}); });
-        else if (kind == SCALE_U8) each([](const u32* own, int row) { return float(u8(own[0] >> 8 * row)); });
-        else if (kind == SCALE_BF16) each([](const u32* own, int row) { return widen(bf16{u16(own[0] >> 16 * row)}); });
-        else if (kind == SCALE_F32) each([](const u32* own, int row) { return __uint_as_float(own[row]); });
-        else if (kind == SCALE_I8) each([](const u32* own, int row) { return float(i8(own[0] >> 8 * row)); });
-        else if (kind == SCALE_E8M0) each([](const u32* own, int row) { return __uint_as_float(max(u32(u8(own[0] >> 8 * row)) << 23, 1u << 22)); });
-        else each([](const u32* own, int row) { return fp8(own[0] << (24 - 8 * row), 4); });
+        if (kind == SCALE_F16) each([](u64 own, int row) { return widen(f16{u16(u32(own) >> 16 * row)}); });
+        else if (kind == SCALE_U8) each([](u64 own, int row) { return float(u8(u32(own) >> 8 * row)); });
+        else if (kind == SCALE_BF16) each([](u64 own, int row) { return widen(bf16{u16(u32(own) >> 16 * row)}); });
+        else if (kind == SCALE_F32) each([](u64 own, int row) { return __uint_as_float(u32(own >> 32 * row)); });
+        else if (kind == SCALE_I8) each([](u64 own, int row) { return float(i8(u32(own) >> 8 * row)); });
+        else if (kind == SCALE_E8M0) each([](u64 own, int row) { return __uint_as_float(max(u32(u8(u32(own) >> 8 * row)) << 23, 1u << 22)); });
+        else each([](u64 own, int row) { return fp8(u32(own) << (24 - 8 * row), 4); });
     }
 };
 
@@ -70,15 +68,18 @@ constexpr float BYTE_BASE = 1 << 23;
 
 // What turns a lane's codes of one step into values.
 template <int STRIPS> struct Decoder {
+    Stored<STRIPS> stored[4];
     float zeros[STRIPS][2], scales[STRIPS][2], offsets[STRIPS][2];
 
+    // Starts the loads that `prepare` waits for.
     DEVICE Decoder(const Weights& w, const u8* const (&strips)[STRIPS], u32 step, u32 lane) {
         u32 column = step * STEP + lane % 4 * 16, groups[2] = {quotient(column, w.groups[0]), quotient(column, w.groups[1])};
-        // Every load starts before any is used.
-        Stored<STRIPS> stored[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
             if (i == 0 || w.numbers[i].size) stored[i].load(w.numbers[i], strips, groups[i / 2], lane);
+    }
+
+    DEVICE void prepare(const Weights& w) {
         auto each = [](auto body) {
 #pragma unroll
             for (int i = 0; i < 2 * STRIPS; ++i) body(i / 2, i % 2);

@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(256) quantised_decode(const __grid_
     Codes codes;
     codes.load(strips[0], step, lane);
     Decoder<1> decoder(w, strips, step, lane);
+    decoder.prepare(w);
     // No kernel writes the weights, but the one before may still read what this one overwrites.
     follow_earlier_kernels();
 #pragma unroll

@@ -7,9 +7,10 @@
 // Configuration: that of `quantised.cuh`; ELEMENT; TILES, each of 8 rows; and MMA, the instruction's name.
 #include "quantised.cuh"
 
-constexpr int STRIPS = 2, ROWS = 8 * TILES, MOST_WARPS = 16;
-// The sums of one row, padded against bank conflicts, as in `src/quantised/plan.rs`.
-constexpr int PITCH = STRIPS * STRIP + 4;
+constexpr int STRIPS = 2, ROWS = 8 * TILES;
+// As in `src/quantised/plan.rs`: the warps whose registers fill an SM, and the sums of one row, padded
+// against bank conflicts.
+constexpr int MOST_WARPS = TILES < 4 ? 16 : 12, PITCH = STRIPS * STRIP + 4;
 // The turns of a warp by which its requests to L2 run ahead.
 constexpr u32 AHEAD = 3;
 
@@ -42,23 +43,29 @@ DEVICE void load_activations(const MmaParams& p, u32 row, u32 column, Vector<u32
             if (has(tile)) x[tile] = *reinterpret_cast<const Vector<u32, 8>*>(first + tile * p.a.stride_8 + column);
         return;
     }
+    // A rolled loop, which spares registers. They cannot be indexed, so each pair is pushed in from the end.
+#pragma unroll 1
+    for (u32 place = column; place < column + 16; place += 2) {
+        u32 pairs[TILES] = {};
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-        if (column + i >= w.k) break;
-        const u16* from = first + (w.order ? __ldg(w.order + column + i) : column + i) * p.a.k_stride;
+        for (int i = 0; i < 2; ++i) {
+            u32 own = min(place + i, w.k - 1);
+            const u16* from = first + (w.order ? __ldg(w.order + own) : own) * p.a.k_stride;
 #pragma unroll
-        for (int tile = 0; tile < TILES; ++tile)
-            if (has(tile)) x[tile].at[i / 2] |= u32(from[tile * p.a.stride_8]) << i % 2 * 16;
+            for (int tile = 0; tile < TILES; ++tile) pairs[tile] |= u32(has(tile) && place + i < w.k ? from[tile * p.a.stride_8] : 0) << 16 * i;
+        }
+#pragma unroll
+        for (int i = 0; i < 8 * TILES; ++i) x[i / 8].at[i % 8] = i % 8 == 7 ? pairs[i / 8] : x[i / 8].at[i % 8 + 1];
     }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) quantised_mma(const __grid_constant__ MmaParams p) {
     const Weights& w = p.weights;
     const Epilogue& e = p.epilogue;
-    u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    u32 lane = opaque(threadIdx.x % 32), warp = threadIdx.x / 32, warps = blockDim.x / 32;
     u32 across = quotient(blockIdx.x, p.passes), top = (blockIdx.x - across * p.passes.value) * ROWS;
     u32 first = e.gated ? across : STRIPS * across, second = e.gated ? first + u32(e.sides[1]) / STRIP : min(first + 1, w.strips - 1);
-    const u8* const strips[STRIPS] = {w.data + first * w.strip_bytes, w.data + second * w.strip_bytes};
+    const u8* const strips[STRIPS] = {opaque(w.data + first * w.strip_bytes), opaque(w.data + second * w.strip_bytes)};
 
     // No kernel writes the weights, so they are asked for while the one before still runs.
     const u8* own_line = (lane / 16 ? strips[1] : strips[0]) + lane % 16 * 128;
@@ -86,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(32 * MOST_WARPS, 1) quantised_mma(c
         for (int s = 0; s < STRIPS; ++s) codes[s] = next[s];
         load_step(step + warps);
         prefetch_step(step + AHEAD * warps);
+        decoder.prepare(w);
 #pragma unroll
         for (int index = 0; index < 4; ++index)
 #pragma unroll

@@ -16,8 +16,8 @@ pub(crate) const FUSED: &str = "quantised-mma";
 
 /// Each pass of that kernel decodes anew, so for more rows a decoded panel is faster.
 const MOST_FUSED_ROWS: usize = 64;
-/// The warps that fill an SM, and the fewest that share the steps of a block.
-const WARPS: [usize; 2] = [16, 4];
+/// The fewest warps that share the steps of a block, if it has so many.
+const LEAST_WARPS: usize = 4;
 /// The bytes of one warp's sums of one row, as in `quantised_mma.cu`.
 const SUMS_BYTES: usize = 4 * (2 * STRIP + 4);
 
@@ -59,8 +59,10 @@ impl Plan {
         };
         match blocks.filter(|_| is_wanted) {
             Some(blocks) => {
-                let filling = (WARPS[0] * chip.sms as usize / across).clamp(WARPS[1], WARPS[0]);
-                let warps = (1 << filling.ilog2()).min(k.div_ceil(STEP));
+                // An SM's warps are shared out among the blocks that it gets.
+                let filling = if tiles < 4 { 16 } else { 12 };
+                let each = filling / (blocks as usize).div_ceil(chip.sms as usize);
+                let warps = each.max(LEAST_WARPS).min(k.div_ceil(STEP));
                 let shared_bytes = (warps * 8 * tiles as usize * SUMS_BYTES) as u32;
                 let size =
                     Geometry { shared_bytes, ..Geometry::plain(blocks as u32, 32 * warps as u32) };
