@@ -46,6 +46,8 @@ mod manual {
     mod backends {}
     #[doc = include_str!("../docs/conformance.md")]
     mod conformance {}
+    #[doc = include_str!("../docs/formats.md")]
+    mod formats {}
     #[cfg(feature = "ndarray")]
     #[doc = include_str!("../docs/ndarray.md")]
     mod ndarray {}

@@ -9,6 +9,7 @@ mod misaligned;
 mod plain;
 mod process;
 mod products;
+mod quantised;
 mod reproducible;
 mod tiny;
 mod wrappers;

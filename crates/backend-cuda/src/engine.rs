@@ -176,8 +176,8 @@ impl Engine for Gpu {
             .downcast_ref()
             .ok_or_else(|| Error::invalid("the weights are not a GPU's pack"))?;
         let (Started { live, copier }, current) = self.enter()?;
-        // SAFETY: a lent stream is alive, and of this GPU.
         copier.with_stream(|raw| {
+            // SAFETY: a lent stream is alive, and of this GPU.
             unsafe { Launcher::new(live, &current, raw) }.unpack(copier, weights, first, values)
         })
     }

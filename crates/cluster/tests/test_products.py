@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors import safe_open
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 GOLDEN = Path(__file__).resolve().parents[2] / "conformance/golden"
 RUN = ["run", "a.npy", "b.npy", "-o", "c.npy", "--strict"]
@@ -15,7 +15,7 @@ MIB = 1 << 20
 
 
 def golden_cases():
-    for path in sorted(GOLDEN.glob("*.safetensors")):
+    for path in sorted(set(GOLDEN.glob("*.safetensors")) - {GOLDEN / "quantised.safetensors"}):
         with safe_open(path, "numpy") as file:
             for label, options in sorted(file.metadata().items()):
                 if label != "format":
@@ -60,6 +60,17 @@ def test_golden_data(cluster, path, label, options):
         bound = factor * given["magnitude"].astype(np.float64)
         low, high = (rounded(given["near"] + sign * bound, got.dtype) for sign in [-1, 1])
         assert np.all((low <= got.astype(np.float64)) & (got.astype(np.float64) <= high))
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "100KiB"])
+def test_quantised_weights(cluster, memory):
+    a, codes = cluster.operands((90, 200), (70, 200))
+    scales = 2.0 ** np.arange(70, dtype=np.float32).reshape(70, 1).clip(0, 3)
+    tensors = {"up.weight": codes.astype(np.int8), "up.weight_scale": scales}
+    save_file(tensors, cluster.folder / "model.safetensors")
+    args = ["run", "a.npy", "model.safetensors:up.weight", "--transpose-b", "-o", "c.npy"]
+    cluster.json(3, *args, *MIXED, "--memory", memory)
+    np.testing.assert_array_equal(cluster.result(), a @ (codes * scales).T)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.float64])

@@ -1,4 +1,6 @@
+import pytest
 from hypothesis import HealthCheck, settings
+from support import Arrays
 
 # The same examples in every run.
 settings.register_profile(
@@ -10,3 +12,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", params=["numpy-cpu", "torch-cpu", "torch-cuda", "cupy-cuda"])
+def arrays(request):
+    return Arrays(request.param)

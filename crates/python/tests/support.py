@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import hypothesis.extra.numpy as hnp
 import hypothesis.strategies as st
 import numpy as np
+import pytest
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 
@@ -76,3 +77,34 @@ def operands(make):
     residual, out = integers(3, 5, seed=3), np.zeros((3, 5), "f4")
     arrays = zip(ROLES, (a, b, bias, residual, out))
     return {role: make(array) for role, array in arrays}, a @ b + bias + residual
+
+
+class Arrays:
+    """Moves NumPy's arrays into one library and device, and back."""
+
+    def __init__(self, name):
+        self.library, _, self.device = name.partition("-")
+        self.module = pytest.importorskip(self.library)
+        gpu = self.module.cuda if self.device == "cuda" else None
+        if gpu and not gpu.is_available():
+            pytest.skip(f"{self.library} sees no GPU")
+
+    def __call__(self, array, dtype="float32"):
+        if self.library == "torch":
+            return self.module.tensor(array).to(self.device, getattr(self.module, dtype))
+        if dtype == "bfloat16":
+            if self.library == "cupy":
+                pytest.skip("CuPy has no bfloat16 of its own")
+            dtype = pytest.importorskip("ml_dtypes").bfloat16
+        return self.module.array(array.astype(dtype))
+
+    def back(self, array):
+        if self.library == "torch":
+            return array.cpu().double().numpy()
+        return (array.get() if self.library == "cupy" else array).astype("f8")
+
+
+def layer(x, w, bias, residual, gated):
+    y = x @ w.T + bias
+    gate, up = np.split(y, 2, -1) if gated else (y, 1)
+    return np.maximum(gate, 0) * up + residual

@@ -4,49 +4,13 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from support import FLOATS, assert_equal, integers, recipes
+from support import FLOATS, Arrays, assert_equal, integers, layer, recipes
 
 import crossgemm
 from crossgemm import linear, matmul, pack
 
 DEVICES = [device["name"] for device in crossgemm.devices()]
 both_forms = pytest.mark.parametrize("form", [lambda w: w, pack], ids=["array", "packed"])
-
-
-class Arrays:
-    """Moves NumPy's arrays into one library and device, and back."""
-
-    def __init__(self, name):
-        self.library, _, self.device = name.partition("-")
-        self.module = pytest.importorskip(self.library)
-        gpu = self.module.cuda if self.device == "cuda" else None
-        if gpu and not gpu.is_available():
-            pytest.skip(f"{self.library} sees no GPU")
-
-    def __call__(self, array, dtype="float32"):
-        if self.library == "torch":
-            return self.module.tensor(array).to(self.device, getattr(self.module, dtype))
-        if dtype == "bfloat16":
-            if self.library == "cupy":
-                pytest.skip("CuPy has no bfloat16 of its own")
-            dtype = pytest.importorskip("ml_dtypes").bfloat16
-        return self.module.array(array.astype(dtype))
-
-    def back(self, array):
-        if self.library == "torch":
-            return array.cpu().double().numpy()
-        return (array.get() if self.library == "cupy" else array).astype("f8")
-
-
-@pytest.fixture(scope="module", params=["numpy-cpu", "torch-cpu", "torch-cuda", "cupy-cuda"])
-def arrays(request):
-    return Arrays(request.param)
-
-
-def layer(x, w, bias, residual, gated):
-    y = x @ w.T + bias
-    gate, up = np.split(y, 2, -1) if gated else (y, 1)
-    return np.maximum(gate, 0) * up + residual
 
 
 @both_forms
@@ -190,6 +154,11 @@ def test_the_labels_of_a_weight_are_those_of_its_transpose():
             linear(**{"x": x, "w": w, **arguments})
 
 
+def test_a_pack_gives_back_what_is_not_finite():
+    w = np.float32([[np.inf, 1], [2, np.nan]])
+    np.testing.assert_array_equal(pack(w).dequantize(), w)
+
+
 X, W = np.ones((2, 4), "f4"), np.ones((3, 4), "f4")
 
 
@@ -209,11 +178,10 @@ X, W = np.ones((2, 4), "f4"), np.ones((3, 4), "f4")
         (lambda: pack(W[0]), ValueError, "n×k matrix"),
         (lambda: pack(W.astype("i4")), TypeError, "int32"),
         (lambda: pack(W * 1j), TypeError, "complex64"),
-        (lambda: pack(W, "int4"), ValueError, "int4"),
+        (lambda: pack(W, "int3"), ValueError, "int3"),
         (lambda: pack(W, device="tpu"), RuntimeError, "no back end `tpu`"),
         (lambda: pack(np.ma.masked_equal(W, 1)), ValueError, "weight has masked"),
         (lambda: pack(np.broadcast_to(1.0, (1 << 28, 1 << 28))), MemoryError, "memory"),
-        (lambda: pack(W * np.inf).dequantize(), ValueError, "infinity"),
         (lambda: crossgemm.warm("tpu"), RuntimeError, "no back end `tpu`"),
     ],
 )

@@ -51,6 +51,18 @@ impl Shard {
     }
 }
 
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, PathBuf>,
+}
+
+impl Index {
+    fn lists(&self, shard: &Path) -> bool {
+        self.weight_map.values().any(|it| it.file_name() == shard.file_name())
+    }
+}
+
 /// Reads a JSON file as Python writes it, which may have numbers that are not finite.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let read = || {
@@ -114,21 +126,26 @@ impl Model {
         };
         let file = if path.is_dir() { main_file(path).map_err(about(path))? } else { path.into() };
         if file.extension().is_some_and(|it| it == "json") {
-            return model.add_index(&file).map(|()| model);
+            return model.add_index(&file, read_json(&file)?).map(|()| model);
         }
         model.add_file(file.clone())?;
-        let Some((stem, count, extension)) = shard_name(&file) else { return Ok(model) };
-        model.named = (file == path && extension != "gguf").then_some(0);
-        let index = file.with_file_name(format!("{stem}{INDEX}"));
-        if extension != "gguf" && index.exists() {
-            // The shard is whole by itself, whatever state the index is in.
-            let _ = model.add_index(&index);
-        } else if model.named.is_none() {
-            let name = |number| format!("{stem}-{number:05}-of-{count:05}.{extension}");
-            let others = (1..=count).map(|number| file.with_file_name(name(number)));
-            others
-                .filter(|other| *other != file && other.exists())
-                .try_for_each(|it| model.add_file(it))?;
+        let shard = shard_name(&file);
+        if file.extension().is_none_or(|it| it != "gguf") {
+            model.named = (file == path).then_some(0);
+            // A shard is whole by itself, whatever state the index and the other shards are in.
+            let stems = shard.map(|(stem, ..)| stem).into_iter().chain(["model"]);
+            for path in stems.map(|stem| file.with_file_name(format!("{stem}{INDEX}"))) {
+                if let Some(index) = read_json(&path).ok().filter(|it: &Index| it.lists(&file)) {
+                    let _ = model.add_index(&path, index);
+                    return Ok(model);
+                }
+            }
+        }
+        let Some((stem, count, extension)) = shard else { return Ok(model) };
+        let name = |number| format!("{stem}-{number:05}-of-{count:05}.{extension}");
+        let others = (0..=count).map(|number| file.with_file_name(name(number)));
+        for other in others.filter(|other| *other != file && other.exists()) {
+            model.add_file(other).or_else(|error| model.named.map(drop).ok_or(error))?;
         }
         Ok(model)
     }
@@ -136,23 +153,19 @@ impl Model {
     fn add_file(&mut self, path: PathBuf) -> Result<()> {
         let shard = Shard::new(path);
         for name in shard.open()?.1.keys() {
-            if self.places.insert(name.clone(), self.shards.len()).is_some() {
-                return Err(about(&self.path)(Error::invalid(format!(
-                    "has `{name}` in two files"
-                ))));
+            if self.has(name) {
+                let message = format!("has `{name}` in two files");
+                return Err(about(&self.path)(Error::invalid(message)));
             }
         }
+        self.places.extend(shard.open()?.1.keys().map(|name| (name.clone(), self.shards.len())));
         self.shards.push(shard);
         Ok(())
     }
 
-    fn add_index(&mut self, path: &Path) -> Result<()> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, PathBuf>,
-        }
+    fn add_index(&mut self, path: &Path, index: Index) -> Result<()> {
         let mut numbers = BTreeMap::new();
-        for (name, file) in read_json::<Index>(path)?.weight_map {
+        for (name, file) in index.weight_map {
             if !file.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir)) {
                 let message = format!("names {}, which is outside its folder", file.display());
                 return Err(about(path)(Error::invalid(message)));

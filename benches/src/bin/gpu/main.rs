@@ -4,6 +4,7 @@ mod cublas;
 mod graph;
 mod host;
 mod products;
+mod quantised;
 mod sweep;
 mod swiglu;
 mod workbench;
@@ -35,6 +36,8 @@ enum Job {
     All,
     /// Resident products
     Products(Selection),
+    /// Quantised weights, beside the same in bf16
+    Quantised(quantised::Selection),
     /// The four steps of the WMMA ladder, and the tuned WMMA and `mma.sync` kernels
     Ladder,
     /// The cost of a bias and each activation
@@ -127,6 +130,7 @@ const PAGE: &[&str] = &[
     "epilogue",
     "products --dtype f32,f16,bf16,f64 --precision reproducible \
      --shape square,1,8192,8192,8192,nk --shape decode,1,1,4096,4096,nk",
+    "quantised",
 ];
 
 fn main() -> Result<()> {
@@ -175,6 +179,7 @@ fn run(gpu: &Gpu, args: &Args, report: &mut Report) -> Result<()> {
                 run(gpu, args, selection, report)
             })
         }
+        Job::Quantised(selection) => quantised::run(gpu, selection, args.rounds, report),
         Job::Ladder => products::ladder(gpu, args.rounds, report),
         Job::Epilogue => products::epilogue(gpu, args.rounds, report),
         Job::Host => host::run(gpu, args.rounds, report),

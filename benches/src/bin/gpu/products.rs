@@ -8,7 +8,7 @@ use crate::Selection;
 use crate::workbench::{Form, Fusion, Gpu, Workbench};
 
 /// The length of one timed replay.
-const SAMPLE_SECONDS: f64 = 2e-3;
+pub const SAMPLE_SECONDS: f64 = 2e-3;
 
 /// Times our own choice, the peer and each of `kernels`.
 pub fn compare<T: Number, C: Number>(

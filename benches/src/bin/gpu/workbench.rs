@@ -12,7 +12,7 @@ use crate::graph::Graph;
 use crate::swiglu::Swiglu;
 
 /// The bytes of inputs that pass before one is used again: more than twice the H100's L2.
-const ROTATION_BYTES: usize = 128 << 20;
+pub const ROTATION_BYTES: usize = 128 << 20;
 const MOST_CALLS: usize = 128;
 
 pub struct Gpu {

@@ -64,7 +64,7 @@ impl Job<'_> {
     }
 
     /// What [`Job::multiply`] asks of a device, as estimates need it: without the elements.
-    pub fn spec(&self, [a, b, c]: [Layout; 3]) -> Result<Spec<'_>> {
+    pub fn spec<'a>(&'a self, [a, b, c]: [Layout; 3]) -> Result<Spec<'a>> {
         // `cols` replaces the layout's columns, which may or may not count a gated B's second half.
         let host = |dtype, layout, cols| {
             let ([outer, batch, rows, _], strides) = strided::axes(layout);
@@ -83,11 +83,12 @@ impl Job<'_> {
             .with_batch_invariant(self.method.batch_invariant)
             .with_threads(self.method.threads)
             .with_kernel(self.kernel);
-        if let Some(weight) = self.b.quantised() {
-            spec = spec.with_b_scheme(&weight.scheme)?;
-        }
+        let quantised = |spec: Spec<'a>| match self.b.quantised() {
+            Some(weight) => spec.with_b_scheme(&weight.scheme),
+            None => Ok(spec),
+        };
         if self.has_host_epilogue {
-            return Ok(spec);
+            return quantised(spec);
         }
         let bias = self.bias.as_ref().map(|_| host(wide, Layout::row_major(1, n), n));
         if let Some(bias) = bias {
@@ -97,7 +98,7 @@ impl Job<'_> {
             spec = spec.with_residual(host(dtype, c, n))?;
         }
         let spec = spec.with_activation(self.formula.activation);
-        if self.formula.gated { spec.with_up(spec.b(), bias) } else { Ok(spec) }
+        quantised(if self.formula.gated { spec.with_up(b, bias)? } else { spec })
     }
 
     fn read_bias(&self, panel: &Panel, dtype: DType) -> Result<Option<(Elements, Layout)>> {
