@@ -33,11 +33,11 @@ def down():
     return load_file(path)["model.layers.7.mlp.down_proj.weight"]
 
 
-def check(path, name, expected, ulps=0):
+def check(path, name, expected):
     """Ours are exact in f32, and a maker rounds its own to the type of `expected`."""
     weight = crossgemm.load(path, name)
     values = torch.from_numpy(weight.dequantize())
-    torch.testing.assert_close(values.to(expected.dtype), expected, rtol=ulps * 2**-23, atol=0)
+    torch.testing.assert_close(values.to(expected.dtype), expected, rtol=0, atol=0)
     x = torch.randn(3, values.shape[1], generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(crossgemm.linear(x, weight), x @ values.T, rtol=0, atol=2e-4)
 
