@@ -76,6 +76,8 @@ fn compare(
             gpu.stream.synchronize()?;
             let last = [&host[(m - 1) * k..], &y.download()?.into_vec()[(m - 1) * n..]];
             check(source, last).with_context(|| format!("{format}, {shape}"))?;
+            // A capture must not be the first use of an operand on its stream.
+            (0..packs.len()).try_for_each(|call| run(&mut y, call).map(drop))?;
             let calls = packs.len() * (4 / m.div_ceil(256)).max(1);
             // SAFETY: the graphs are dropped before the operands.
             let graph = unsafe {
