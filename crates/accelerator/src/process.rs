@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Runs `body` on this thread, on a temporary stack if the thread's own has too little left for a
-/// vendor's compiler or the start of its driver.
+/// vendor's compiler, the start of its driver, or the streaming of host operands.
 pub fn with_large_stack<T>(body: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(1 << 20, 16 << 20, body)
 }

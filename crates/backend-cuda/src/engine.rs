@@ -93,7 +93,11 @@ impl Engine for Gpu {
             let mut launcher = Launcher::new(live, &current, problem.stream());
             // Resident products come in many sizes; a host product may be the process's only one.
             launcher.compiles_ahead = !on_host && spec.kernel().is_none();
-            if on_host { host::multiply(&launcher, copier, spec) } else { launcher.multiply(spec) }
+            match on_host {
+                // Panels, their stages and the driver's copies nest deeply.
+                true => with_large_stack(|| host::multiply(&launcher, copier, spec)),
+                false => launcher.multiply(spec),
+            }
         }
     }
 

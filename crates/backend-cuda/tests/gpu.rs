@@ -1,5 +1,5 @@
 //! What the conformance suite cannot see: races, graph capture, threads and a full device.
-//! Run with `cargo test -p crossgemm-cuda --test gpu -- --ignored`.
+//! Run with `cargo test --release -p crossgemm-cuda --test gpu -- --ignored`.
 
 use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,5 +1,5 @@
 //! What the fake driver assumes of the real one. Run with
-//! `cargo test -p crossgemm-cuda --test gpu_guest -- --ignored`.
+//! `cargo test --release -p crossgemm-cuda --test gpu_guest -- --ignored`.
 
 use std::ptr::null_mut;
 

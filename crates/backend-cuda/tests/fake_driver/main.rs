@@ -31,6 +31,12 @@ fn host_product([m, n, k]: [usize; 3]) -> (Result<()>, bool) {
     (outcome.map(drop), old < m)
 }
 
+fn reproducible_host_product() {
+    let [a, mut c] = [(); 2].map(|()| Matrix::<f32>::zeros(500, 500).unwrap());
+    let product = Product::new(&a, &a, &mut c).precision(Precision::Reproducible);
+    gpu().unwrap().execute(product).unwrap();
+}
+
 const SMALL: [usize; 3] = [300, 200, 101];
 const IN_PANELS: [usize; 3] = [4096, 2560, 64];
 
@@ -96,11 +102,7 @@ fn multiply_during_capture(node: &Node, capture: i64) {
     for shape in [SMALL, IN_PANELS, [64, 64, 20_000]] {
         host_product(shape).0.unwrap();
     }
-    let (a, mut c) = (Matrix::<f32>::zeros(99, 99).unwrap(), Matrix::<f32>::zeros(99, 99).unwrap());
-    gpu()
-        .unwrap()
-        .execute(Product::new(&a, &a, &mut c).precision(Precision::Reproducible))
-        .unwrap();
+    reproducible_host_product();
     // A failure frees what the call had.
     node.refuse("cuLaunchKernelEx", LAUNCH_FAILED, 0);
     host_product(SMALL).0.unwrap_err();
@@ -252,10 +254,12 @@ fn a_first_call_fits_a_stack_of_64_kib() {
         let calls = || {
             host_product(SMALL).0.unwrap();
             host_product(IN_PANELS).0.unwrap();
+            reproducible_host_product();
             gpu().unwrap().describe().unwrap();
             Cuda::warm(Some("sm_75"), None, &mut |_| {}).unwrap();
         };
-        std::thread::Builder::new().stack_size(64 << 10).spawn(calls).unwrap().join().unwrap();
+        // The rest is for a real driver's frames.
+        std::thread::Builder::new().stack_size(40 << 10).spawn(calls).unwrap().join().unwrap();
     });
 }
 
