@@ -17,48 +17,37 @@ pub unsafe fn fp8<W: Codes>(top: W, exponent_bits: u32) -> W::Floats {
     }
 }
 
-/// Writes each array of `numbers` to `to`, times or divided by the columns' `factors`.
-#[inline(always)]
-unsafe fn widen<W: Codes>(
-    block: *const u8,
-    (start, kind, count): (usize, ScaleType, usize),
-    (factors, divides): (&[f32; PANEL], bool),
-    to: *mut [f32; PANEL],
-) where
-    F16<W::Floats>: Source<Vector = W::Floats>,
-    Bf16<W::Floats>: Source<Vector = W::Floats>,
-{
-    // SAFETY: the block has `count` arrays of this type from `start` on, and `to` has room for them.
-    unsafe {
+/// Runs `$take` with the index of each array of `$numbers`, and a vector of its values from `$column` on.
+/// A closure would not have the caller's instruction set.
+macro_rules! widen {
+    ($block:expr, $numbers:expr, $column:expr, |$array:pat_param, $value:ident| $take:expr) => {{
+        const _: () = assert!(ScaleType::ALL.len() == 7, "give the new type an arm below");
+        let (start, kind, count): (usize, ScaleType, usize) = $numbers;
         macro_rules! each {
-            (|$from:ident| $load:expr) => {
+            ($size:literal, |$from:ident| $load:expr) => {
                 for array in 0..count {
-                    for column in (0..PANEL).step_by(W::LANES) {
-                        let $from = block.add(start + (array * PANEL + column) * kind.size());
-                        let (value, factor): (W::Floats, _) =
-                            ($load, W::Floats::load(factors.as_ptr().add(column).cast()));
-                        let value = if divides { value.div(factor) } else { value.mul(factor) };
-                        value.store(to.add(array).cast::<f32>().add(column).cast());
-                    }
+                    let $from = $block.add(start + (array * PANEL + $column) * $size);
+                    let ($array, $value): (usize, W::Floats) = (array, $load);
+                    $take;
                 }
             };
         }
         let least = W::Floats::splat(ScaleType::E8M0.decode(0));
         match kind {
-            ScaleType::F32 => each!(|from| W::Floats::load(from)),
-            ScaleType::F16 => each!(|from| F16::<W::Floats>::load(from)),
-            ScaleType::BF16 => each!(|from| Bf16::<W::Floats>::load(from)),
+            _ if count == 0 => {}
+            ScaleType::F32 => each!(4, |from| W::Floats::load(from)),
+            ScaleType::F16 => each!(2, |from| F16::<W::Floats>::load(from)),
+            ScaleType::BF16 => each!(2, |from| Bf16::<W::Floats>::load(from)),
             ScaleType::E8M0 => {
-                each!(|from| W::widen(from).shift_left(23).as_floats().at_least(least))
+                each!(1, |from| W::widen(from).shift_left(23).as_floats().at_least(least))
             }
-            ScaleType::E4M3 => each!(|from| fp8(W::widen(from).shift_left(24), 4)),
+            ScaleType::E4M3 => each!(1, |from| fp8(W::widen(from).shift_left(24), 4)),
             ScaleType::I8 => {
-                each!(|from| W::widen(from).shift_left(24).shift_right_signed(24).to_floats())
+                each!(1, |from| W::widen(from).shift_left(24).shift_right_signed(24).to_floats())
             }
-            ScaleType::U8 => each!(|from| W::widen(from).to_floats()),
-            _ => unreachable!("every type has an arm"),
+            _ => each!(1, |from| W::widen(from).to_floats()),
         }
-    }
+    }};
 }
 
 /// Fills the panel's factors. For the exact kernels, signed codes become unsigned with an offset.
@@ -68,38 +57,48 @@ where
     F16<W::Floats>: Source<Vector = W::Floats>,
     Bf16<W::Floats>: Source<Vector = W::Floats>,
 {
-    const ONES: [f32; PANEL] = [1.0; PANEL];
-    const _: () = assert!(ScaleType::ALL.len() == 7, "give the new type an arm above");
     let Panel { layout, block, factors, .. } = *panel;
+    let [scales, shifts, super_scales, super_offsets] = layout.numbers;
     (0..layout.codes).step_by(64).for_each(|line| prefetch_l2(block.wrapping_add(NEAR + line)));
-    let (divides, mut outer) = (layout.scheme.super_groups.is_some_and(|it| it.divides), [ONES; 2]);
-    // SAFETY: the module's contract; the factors have room for every group.
+    let divides = layout.scheme.super_groups.is_some_and(|it| it.divides);
+    // Both are powers of two, or the zero is 0, so what they multiply stays exact.
+    let (unit, zero) = match layout.integers {
+        Some(integers) if panel.is_int8 => (1.0 / integers.divisor, None),
+        Some(integers) if layout.kind != TABLE && layout.scheme.shift == Shift::None => {
+            (1.0, Some(-integers.zero as f32))
+        }
+        _ => (1.0, None),
+    };
+    // SAFETY: the module's contract; the block has these numbers, and the factors room for every group.
     unsafe {
-        for level in 0..2 {
-            widen::<W>(block, layout.numbers[2 + level], (&ONES, false), &raw mut outer[level]);
-        }
-        let mut shifts = (layout.numbers[1], false);
-        let scale_all = |all: &mut [f32; PANEL], by: f32, divides: bool| {
-            let by = if divides { 1.0 / by } else { by };
-            all.iter_mut().for_each(|it| *it *= by);
-        };
-        match layout.integers {
-            Some(integers) if panel.is_int8 => {
-                scale_all(&mut outer[0], 1.0 / integers.divisor, divides)
+        for column in (0..PANEL).step_by(W::LANES) {
+            let at = |arrays: *mut [f32; PANEL], array| {
+                arrays.add(array).cast::<f32>().add(column).cast()
+            };
+            let (to_scales, to_shifts) =
+                ((&raw mut (*factors).scales).cast(), (&raw mut (*factors).shifts).cast());
+            let (unit, mut outer) = (W::Floats::splat(unit), [W::Floats::splat(1.0); 2]);
+            widen!(block, super_scales, column, |_, value| outer[0] = value);
+            widen!(block, super_offsets, column, |_, value| outer[1] = value);
+            if divides {
+                widen!(block, scales, column, |array, value| {
+                    value.div(outer[0]).mul(unit).store(at(to_scales, array))
+                });
+            } else {
+                let factor = outer[0].mul(unit);
+                widen!(block, scales, column, |array, value| {
+                    value.mul(factor).store(at(to_scales, array))
+                });
             }
-            Some(integers) if layout.kind != TABLE && layout.scheme.shift == Shift::None => {
-                // The zero is a power of two or 0, so this is exact.
-                (outer[1], shifts) = (outer[0], (layout.numbers[0], divides));
-                scale_all(&mut outer[1], -integers.zero as f32, divides);
+            widen!(block, shifts, column, |array, value| {
+                value.mul(outer[1]).store(at(to_shifts, array))
+            });
+            if let Some(zero) = zero {
+                for array in 0..scales.2 {
+                    let scale = W::Floats::load(at(to_scales, array));
+                    scale.mul(W::Floats::splat(zero)).store(at(to_shifts, array));
+                }
             }
-            _ => {}
-        }
-        let work = [
-            ((layout.numbers[0], divides), &raw mut (*factors).scales),
-            (shifts, &raw mut (*factors).shifts),
-        ];
-        for (level, ((numbers, divides), to)) in work.into_iter().enumerate() {
-            widen::<W>(block, numbers, (&outer[level], divides), to.cast());
         }
     }
 }
