@@ -94,16 +94,16 @@ unsafe fn quad<W: Codes, const KIND: Kind>(unit: *const u8, quad: usize) -> W {
     }
 }
 
-/// How far ahead a kernel that reads a block in address order prefetches. Memory is fastest if the
-/// hardware's own prefetching leads the way, which a longer reach upsets.
-const NEAR: usize = 1024;
+/// The bytes by which prefetches lead the loads. It is about a block, so that memory stays busy while
+/// the scales are widened and further rows are multiplied; 1 KiB is up to 1.6 times as slow.
+const AHEAD: usize = 16 << 10;
 
-/// Prefetches, `ahead` bytes on, what `VECTORS` vectors read of the unit at `unit`.
+/// Prefetches what lies [`AHEAD`] of the part of the unit at `unit` that `VECTORS` vectors read.
 #[inline(always)]
-fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8, ahead: usize) {
+fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8) {
     for line in 0..lines(KIND) {
         for part in 0..(VECTORS * size_of::<W>()).div_ceil(64) {
-            crate::simd::prefetch_l2(unit.wrapping_add(ahead + line * LINE_BYTES + 64 * part));
+            crate::simd::prefetch_l2(unit.wrapping_add(AHEAD + line * LINE_BYTES + 64 * part));
         }
     }
 }
