@@ -30,11 +30,6 @@ impl Staging {
         let layout = operand.layout();
         let [down, across] = [layout.row_stride(), layout.col_stride()].map(isize::unsigned_abs);
         let by_column = layout.rows() > 1 && (layout.cols() == 1 || (down < across && down != 0));
-        Self::along(operand, by_column, pitch)
-    }
-
-    /// The copy whose lines are the columns of `operand`, or its rows, however it lies.
-    pub fn along(operand: Operand, by_column: bool, pitch: Pitch) -> Self {
         let (layout, size) = (operand.distinct().layout(), operand.dtype().size());
         let lines = if by_column { layout.t() } else { layout };
         let shape @ [.., length] = [lines.outer_batch(), lines.batch(), lines.rows(), lines.cols()];

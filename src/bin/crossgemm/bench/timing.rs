@@ -83,19 +83,12 @@ fn measure_as<T: Number<Output: Number>>(
     // Unscaled, gate·up would overflow f16.
     let alpha = if gated { (-(shape.k as f64).sqrt().log2().round()).exp2() } else { 1.0 };
 
-    let execute = |product: Product, residual: Option<MatRef<T::Output>>| {
-        let method = &args.method;
-        let product = product.alpha(alpha).activation(activation).kernel(kernel);
-        let product = product.precision(method.precision).threads(method.threads);
-        let product = residual.into_iter().fold(product, Product::residual);
-        let product = product.batch_invariant(method.batch_invariant);
-        device.execute(if gated { product.gated() } else { product })
-    };
     let (timing, c) = if args.transfers {
         let mut c = Matrix::<T::Output>::batch_zeros(shape.batch, shape.m, shape.n)?;
         (
             sample(device, args.seconds, &mut || {
-                execute(Product::new(a, packed.unwrap_or(b), &mut c), residual)
+                let product = Product::new(a, packed.unwrap_or(b), &mut c).alpha(alpha);
+                execute(device, args, product.kernel(kernel), residual)
             })?,
             c,
         )
@@ -106,7 +99,10 @@ fn measure_as<T: Number<Output: Number>>(
         let residual = residual.map(|residual| device.upload(residual)).transpose()?;
         let residual = residual.as_ref().map(MatRef::from);
         let mut c = device.batch_zeros::<T::Output>(shape.batch, shape.m, shape.n)?;
-        let mut call = || execute(Product::new(&a, b, &mut c), residual);
+        let mut call = || {
+            let product = Product::new(&a, b, &mut c).alpha(alpha);
+            execute(device, args, product.kernel(kernel), residual)
+        };
         (sample(device, args.seconds, &mut call)?, c.download()?)
     };
     // `conform` is the thorough test; this one keeps a broken kernel from posting a time.
@@ -176,4 +172,22 @@ fn sample(
         median,
         spread: (high - low) / median,
     })
+}
+
+/// Inlined, so that copies of the product do not count in the time of a tiny one.
+#[inline(always)]
+fn execute<'a, C: Number>(
+    device: Device,
+    Args { method, layer, .. }: &Args,
+    product: Product<'a>,
+    residual: Option<MatRef<'a, C>>,
+) -> crossgemm::Result<Report> {
+    let product = product.activation(layer.activation).precision(method.precision);
+    let product = product.threads(method.threads).batch_invariant(method.batch_invariant);
+    match (layer.gated, residual) {
+        (false, None) => device.execute(product),
+        (false, Some(residual)) => device.execute(product.residual(residual)),
+        (true, None) => device.execute(product.gated()),
+        (true, Some(residual)) => device.execute(product.gated().residual(residual)),
+    }
 }
