@@ -87,6 +87,11 @@ template <class V> DEVICE V opaque(V value) {
     return value;
 }
 
+// An opaque copy. Otherwise the compiler would merge the branches of `with_constant`, and spill the
+// accumulators to do so.
+DEVICE void copy_register(float& to, float from) { asm volatile("mov.b32 %0, %1;" : "=f"(to) : "f"(from)); }
+DEVICE void copy_register(int& to, int from) { asm volatile("mov.b32 %0, %1;" : "=r"(to) : "r"(from)); }
+
 // `threadIdx.x`, read anew. Inside a loop, this keeps the compiler from working out beforehand all that
 // follows from it, which would take registers from the accumulators.
 DEVICE u32 thread_index() {

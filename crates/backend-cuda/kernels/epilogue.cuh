@@ -14,6 +14,14 @@ DEVICE void narrow(bf16& out, float x) {
 #endif
 }
 
+// Two values rounded to the kernel's type, if that has 16 bits.
+DEVICE u32 round_pair(float low, float high) {
+    u32 bits = 0;
+    if constexpr (IS_SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    if constexpr (IS_SAME<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    return bits;
+}
+
 template <class E, class S, int N> DEVICE Vector<E, N> rounded(const S (&values)[N]) {
     Vector<E, N> stored;
 #pragma unroll
@@ -90,9 +98,9 @@ template <class E, int N> DEVICE void scatter(const Vector<E, N>& stored, const 
     }
 }
 
-// Applies the epilogue to a run of N elements and stores it. `fetch(values, is_up)` gives their
-// accumulators, or those of up. The loops are rolled to keep the code short.
-template <class S, int N, class Fetch> DEVICE void finish(const Epilogue& e, const Run& run, u32 split, Fetch fetch) {
+// Applies the epilogue to N elements and stores them: a run, or any place with a `gather` and a `scatter`.
+// `fetch(values, is_up)` gives their accumulators, or those of up. The loops are rolled to keep the code short.
+template <class S, int N, class Place = Run, class Fetch> DEVICE void finish(const Epilogue& e, const Place& run, u32 split, Fetch fetch) {
     S values[N], ups[N] = {}, terms[N];
 #pragma unroll 1
     for (int is_up = e.gated;; --is_up) {

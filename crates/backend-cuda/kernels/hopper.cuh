@@ -1,4 +1,4 @@
-// Hopper's barriers, clusters and tensor copies (TMA).
+// Hopper's barriers, clusters and tensor copies (TMA). A barrier's `init`, `wait` and `arrive` work from sm_80.
 #pragma once
 #include "common.cuh"
 
@@ -12,9 +12,16 @@ struct Barrier {
 
     // Waits until the phase of this parity is over. A new barrier counts as past an odd one.
     DEVICE void wait(u32 parity) const {
+#if __CUDA_ARCH__ >= 900
         asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
                      :: "r"(address), "r"(parity) : "memory");
+#else
+        asm volatile("{\n.reg .pred done;\nagain:\nmbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     "@!done nanosleep.u32 20;\n@!done bra again;\n}" :: "r"(address), "r"(parity) : "memory");
+#endif
     }
+
+    DEVICE void arrive() const { asm volatile("{\n.reg .b64 state;\nmbarrier.arrive.shared::cta.b64 state, [%0];\n}" :: "r"(address) : "memory"); }
 
     // Arrives, and keeps the phase open until copies have delivered `bytes`.
     DEVICE void expect(u32 bytes) const {
@@ -90,9 +97,24 @@ DEVICE void load_box(const TensorMap& map, int4 at, u32 to, Barrier full, u16 bl
     else asm volatile(LOAD_BOX BOX ";" :: BOX_OPERANDS : "memory");
 }
 
+// Copies consecutive bytes, from and to multiples of 16. The hint is as for a box.
+DEVICE void load_bytes(const void* from, u32 bytes, u32 to, Barrier full, bool read_once) {
+#define LOAD_BYTES "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BYTES_OPERANDS "r"(to), "l"(from), "r"(bytes), "r"(full.address)
+    if (read_once) asm volatile(LOAD_BYTES ".L2::cache_hint [%0], [%1], %2, [%3], %4;" :: BYTES_OPERANDS, "l"(l2_policy(true)) : "memory");
+    else asm volatile(LOAD_BYTES " [%0], [%1], %2, [%3];" :: BYTES_OPERANDS : "memory");
+}
+
 // Brings a box into L2. That is harmless even while an earlier kernel writes it: L2 is where writes go.
 DEVICE void prefetch_box(const TensorMap& map, int4 at) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" :: "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+
+// Waits until at most PENDING of this warp's groups of `wgmma` instructions are unfinished.
+template <int PENDING> DEVICE void await_wgmma() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of an accumulator across those asynchronous instructions.
+DEVICE void fence_register(float& acc) { asm volatile("" : "+f"(acc)); }
+DEVICE void fence_register(int& acc) { asm volatile("" : "+r"(acc)); }

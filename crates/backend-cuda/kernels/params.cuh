@@ -66,6 +66,7 @@ struct Params {
 struct Repack {
     const void* from;
     void* to;
+    const u32* order;  // if there is one, the element of the source that each place of a line gets
     i64 batch_strides[2], line_stride, step;  // of the source
     i64 lines, length;
     i64 item_stride, pitch;  // of the copy
@@ -140,40 +141,4 @@ struct WgmmaParams {
     u32 allows_next;      // whether the next kernel may start early
     u32 has_affinity;
     u8 affinity[MOST_CLUSTERS];  // the place of each cluster in a wave; see `src/launch/topology.rs`
-};
-
-// The kinds of code of quantised weights, and the codes of `ScaleType`.
-enum : u32 { INT4, INT6, INT8, TABLE, FP8 };
-enum : u32 { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0, SCALE_E4M3, SCALE_I8, SCALE_U8 };
-
-// Where in a strip its scales or shifts of one level are: for one group after another, those of rows
-// 0, 8, 1, 9 and so on. A kind that the weights lack has a size of 0.
-struct Numbers { u32 offset, size, kind; };
-
-// Quantised weights; see `quantised.cuh`. A strip has the codes of its steps, then its numbers.
-struct Weights {
-    const u8* data;
-    const u32* order;  // the column that each place of a row holds, unless they are in order
-    u64 strip_bytes;
-    u32 k, steps, strips;
-    Numbers numbers[4];  // scales, shifts, super-scales and super-offsets
-    Divisor groups[2];   // the columns of a group and of a super-group
-    u32 divides;         // whether the super-scales do
-    u32 has_zero_points;
-    u32 exponent_gap;  // the bits of exponent that FP8 codes have fewer than f32
-    float zero;        // the integer code that stands for 0, if there are no zero points
-    float table[16];
-};
-
-struct DecodeParams {
-    Weights weights;
-    void* to;  // rows of whole steps
-    u32 first, rows;
-};
-
-struct MmaParams {
-    Weights weights;
-    Input a;  // `vectors` also says that its columns are in the weights' order
-    Epilogue epilogue;
-    Divisor passes;  // over the weights, each for as many rows as the kernel has
 };

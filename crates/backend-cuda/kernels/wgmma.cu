@@ -96,10 +96,6 @@ DEVICE void multiply(Accumulators& acc, u32 width, u32 a, u32 b, u32 keep) {
     asm volatile(MULTIPLY : ACCUMULATORS(acc) : "r"(width), "r"(a), "r"(b), "r"(keep) : "memory");
 }
 
-// Keeps the compiler from moving uses of an accumulator across the asynchronous instructions.
-DEVICE void fence_register(float& acc) { asm volatile("" : "+f"(acc)); }
-DEVICE void fence_register(int& acc) { asm volatile("" : "+r"(acc)); }
-
 // In ping-pong, a warp waits until its twin in the other consumer is at its last k tile. That also
 // keeps it from mistaking an earlier lap of the pipeline for its own.
 DEVICE void await_twin(u32 warp) { sync_threads(ORDER_BARRIERS + warp, 64); }
@@ -145,12 +141,12 @@ DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState 
             pipe.full().wait(pipe.parity);
             if (PING_PONG && k_tile == handover) release_twin(warp);
             multiply(acc, p.width_index, a + pipe.units, b + pipe.units, k_tile);
-            asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+            await_wgmma<1>();
             release(used, k_tile > 0);
             used = pipe.empty();
             pipe.advance();
         } while (++k_tile < k_tiles);
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        await_wgmma<0>();
 #pragma unroll
         for (int i = 0; i < STRIPS * MAX_WIDTH / 2; ++i) fence_register(acc[i / (MAX_WIDTH / 2)][i % (MAX_WIDTH / 2)]);
         release(used, true);

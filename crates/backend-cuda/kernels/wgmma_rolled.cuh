@@ -3,11 +3,6 @@
 #pragma once
 #include "wgmma_epilogue.cuh"
 
-// An opaque copy. Otherwise the compiler would merge the branches of `each_block`, and spill the
-// accumulators to do so.
-DEVICE void copy_register(float& to, float from) { asm volatile("mov.b32 %0, %1;" : "=f"(to) : "f"(from)); }
-DEVICE void copy_register(int& to, int from) { asm volatile("mov.b32 %0, %1;" : "=r"(to) : "r"(from)); }
-
 // Calls `stage(values)` and then `finish(block)` for each of the blocks `own`, in a rolled loop. Block 0
 // is staged before the loop, which can then use its registers.
 template <class Stage, class Finish> DEVICE void each_block(Accumulators& acc, u32 own, Stage stage, Finish finish) {

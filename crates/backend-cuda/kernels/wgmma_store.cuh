@@ -14,13 +14,6 @@ constexpr int WARP_BUFFER = BLOCK_ROWS * LINE, BUFFER = 4 * WARP_BUFFER;
 constexpr bool CAN_NARROW = IS_SAME<T, f16> || IS_SAME<T, bf16>;
 static_assert(sizeof(Acc) == 4, "a block of accumulators fills a warp's buffer");
 
-DEVICE u32 round_pair(const Acc* pair) {
-    u32 bits = 0;
-    if constexpr (IS_SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(float(pair[0])), "f"(float(pair[1])));
-    if constexpr (IS_SAME<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(float(pair[0])), "f"(float(pair[1])));
-    return bits;
-}
-
 DEVICE Acc widen_half(u32 bits) { return IS_SAME<T, f16> ? widen(f16{u16(bits)}) : widen(bf16{u16(bits)}); }
 
 // Pieces of 16 bytes are swizzled by their line, against bank conflicts.
@@ -104,7 +97,7 @@ struct Stager {
 #pragma unroll
         for (int part = 0; part < 2; ++part) {
             const Acc* eight = values + 8 * part;
-            u32 r[4] = {round_pair(eight), round_pair(eight + 2), round_pair(eight + 4), round_pair(eight + 6)};
+            u32 r[4] = {round_pair(eight[0], eight[1]), round_pair(eight[2], eight[3]), round_pair(eight[4], eight[5]), round_pair(eight[6], eight[7])};
             if (part == 1 && form.gated) break;
             if (form.transposed) STMATRIX(".trans");
             else STMATRIX("");

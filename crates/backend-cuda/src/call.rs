@@ -221,7 +221,7 @@ impl Matrix {
     }
 
     /// The bits that may be set in the address of a row.
-    fn address_bits(&self, size: usize) -> usize {
+    pub fn address_bits(&self, size: usize) -> usize {
         let strides = self.batch_strides[0] | self.batch_strides[1] | self.row_stride;
         self.data | (strides as usize).wrapping_mul(size)
     }

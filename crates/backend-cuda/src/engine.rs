@@ -9,7 +9,6 @@ use crossgemm_api::quant::Reader;
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
 use crate::call::Call;
-use crate::chip::Arch;
 use crate::driver::{self, Context, Current, Device, Stream, check_process};
 use crate::host::{self, Copier, Resident};
 use crate::launch::{Launcher, Live, Planner, reproducible};
@@ -115,7 +114,7 @@ impl Engine for Gpu {
     fn kernels(&self) -> Vec<&'static str> {
         let chip = &self.planner.chip;
         let mut names = plan::kernel_names(chip);
-        names.extend((chip.arch >= Arch::AMPERE).then_some(quantised::FUSED));
+        names.extend(quantised::kernel_names(chip));
         names
     }
 
@@ -127,7 +126,10 @@ impl Engine for Gpu {
             |spec: &Spec| Ok(self.planner.plan(&Call::new(spec)?.shape(), spec.kernel())?.seconds);
         let chip = &self.planner.chip;
         let kernel = match spec.b_scheme() {
-            Some(scheme) => quantised::Plan::new(chip, &staged)?.describe(chip, &staged, scheme)?.1,
+            Some(scheme) => {
+                let choose = |work: &_| self.planner.quantised(work, spec.kernel());
+                quantised::describe(chip, &staged, scheme, choose)?.1
+            }
             None if crossgemm_reproducible::applies(spec) => {
                 reproducible::seconds(&staged, planned)?
             }

@@ -73,7 +73,8 @@ impl Backend for Cuda {
         }
         let chip = Chip::typical(arch.unwrap_or("sm_90"))?;
         if let Some(scheme) = spec.b_scheme() {
-            return Ok(quantised::Plan::new(&chip, spec)?.describe(&chip, spec, scheme)?.0);
+            let choose = |work: &quantised::Work| work.choose(&chip, spec.kernel());
+            return Ok(quantised::describe(&chip, spec, scheme, choose)?.0);
         }
         let shape = call::Call::new(spec)?.shape();
         Ok(plan::choose(&chip, &shape, spec.kernel())?.describe(&chip, &shape))

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use crossgemm::formats::scheme;
 use crossgemm::quant::Reader;
-use crossgemm::{Layout, MatRef, Precision, Product, bf16};
+use crossgemm::{ErrorKind, Layout, MatRef, Precision, Product, bf16};
 use crossgemm_benches::{Contender, Number, RandomWeights, Report, Row, Shape, interleave, normal};
 
 use crate::graph::Graph;
@@ -20,7 +20,7 @@ pub struct Selection {
     /// The weights' shapes, as NxK
     #[arg(long, value_delimiter = ',', default_value = "4096x4096,28672x4096,4096x14336")]
     weight: Vec<String>,
-    /// Also time these kernels
+    /// Also time these kernels, where they can run
     #[arg(long, value_delimiter = ',')]
     kernel: Vec<String>,
 }
@@ -72,10 +72,15 @@ fn compare(
                 let product = Product::new(&x, &packs[call % packs.len()], y);
                 gpu.device.execute(product.kernel(kernel).stream(&gpu.stream))
             };
-            chosen.get_or_insert(run(&mut y, 0)?.kernel());
+            match run(&mut y, 0) {
+                Err(error) if error.kind() == ErrorKind::Unsupported && chosen.is_some() => {
+                    continue;
+                }
+                report => chosen.get_or_insert(report?.kernel()),
+            };
             gpu.stream.synchronize()?;
             let last = [&host[(m - 1) * k..], &y.download()?.into_vec()[(m - 1) * n..]];
-            check(source, last).with_context(|| format!("{format}, {shape}"))?;
+            check(source, last).with_context(|| format!("{format}, {shape} {kernel}"))?;
             // A capture must not be the first use of an operand on its stream.
             (0..packs.len()).try_for_each(|call| run(&mut y, call).map(drop))?;
             let calls = packs.len() * (4 / m.div_ceil(256)).max(1);

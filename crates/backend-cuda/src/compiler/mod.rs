@@ -15,7 +15,7 @@ use crossgemm_cache::{Cache, Key};
 use nvrtc::{Nvrtc, Output};
 
 use crate::chip::Arch;
-use crate::kernel::{HEADERS, Source, Variant};
+use crate::kernel::{Source, Variant};
 
 /// A kernel for an architecture, and for a driver of this version if it is to run here.
 struct Kernel {
@@ -33,10 +33,10 @@ impl Kernel {
     /// Compiles it with further `options`, which may only change the log.
     fn compile_with(&self, options: &[&str]) -> Result<Output> {
         let Source { label, entry, prelude, text } = &self.source;
-        let mut all = self.options();
+        let (mut all, headers) = (self.options(), self.source.headers());
         all.extend(options.iter().map(|&option| option.to_owned()));
         search::find(self.arch, self.driver)?
-            .compile(&format!("{entry}.cu"), &format!("{prelude}#line 1\n{text}"), HEADERS, &all)
+            .compile(&format!("{entry}.cu"), &format!("{prelude}#line 1\n{text}"), &headers, &all)
             .map_err(|error| error.context(format!("cannot compile {label}")))
     }
 }
@@ -49,7 +49,7 @@ impl Job for Kernel {
     fn key(&self) -> Key {
         let (Source { label, prelude, text, .. }, options) = (&self.source, self.options());
         let inputs = [&**prelude, text].into_iter().chain(options.iter().map(String::as_str));
-        let inputs = inputs.chain(HEADERS.iter().map(|header| header.1));
+        let inputs = inputs.chain(self.source.headers().into_iter().map(|header| header.1));
         Key::new(&format!("{label}-{}", self.arch.target()), inputs)
     }
 

@@ -57,7 +57,7 @@ fn check_forced_kernel(launcher: &Launcher, panels: &Panels) -> Result<()> {
     let is_plain = !crossgemm_reproducible::applies(spec) && spec.b_scheme().is_none();
     let forced = spec.kernel().filter(|_| is_plain);
     if let Some(first) = forced.and_then(|_| panels.at(SCRATCH).next()) {
-        launcher.live.plan(launcher.current, &Call::new(&first.spec)?.shape(), forced)?;
+        launcher.live.planner(launcher.current)?.plan(&Call::new(&first.spec)?.shape(), forced)?;
     }
     Ok(())
 }

@@ -1,11 +1,15 @@
 //! The finite set of kernels: which exist, and the source and configuration of each.
 
 mod ptx;
+mod quantised;
 mod source;
 mod tiles;
 
 use crossgemm_api::{DType, Error, Result};
-pub(crate) use source::{HEADERS, Source};
+pub(crate) use quantised::{Codes, Decoder, FORMS, Form};
+#[cfg(test)]
+pub(crate) use source::HEADERS;
+pub(crate) use source::Source;
 pub(crate) use tiles::{Family, Instruction, Multistage, TILES, Tile, Wgmma};
 
 use crate::chip::{Arch, Chip};
@@ -69,32 +73,6 @@ impl StorePath {
     const ALL: [Self; 5] = [Self::Plain, Self::Linear, Self::Activated, Self::Fused, Self::General];
 }
 
-/// The kinds of code of quantised weights; see `quantised.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Codes {
-    Int4,
-    Int6,
-    Int8,
-    Table,
-    Fp8,
-}
-
-impl Codes {
-    const ALL: [Self; 5] = [Self::Int4, Self::Int6, Self::Int8, Self::Table, Self::Fp8];
-
-    /// The words that hold 16 of them.
-    pub fn words(self) -> usize {
-        match self {
-            Self::Int4 | Self::Table => 2,
-            Self::Int6 => 3,
-            Self::Int8 | Self::Fp8 => 4,
-        }
-    }
-}
-
-/// The tiles of 8 rows that `quantised_mma.cu` is compiled for.
-pub(crate) const MMA_TILES: [u32; 3] = [1, 2, 4];
-
 /// One compiled kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Variant {
@@ -120,10 +98,10 @@ pub(crate) enum Variant {
     Combine {
         moduli: usize,
     },
-    QuantisedMma {
+    Quantised {
+        form: &'static Form,
         math: Math,
-        codes: Codes,
-        tiles: u32,
+        decoder: Decoder,
     },
     QuantisedDecode {
         math: Math,
@@ -165,8 +143,14 @@ impl Variant {
                 [Math::F16, Math::BF16, Math::F32]
                     .map(|math| Self::QuantisedDecode { math, codes }),
             );
-            for math in [Math::F16, Math::BF16].into_iter().filter(|_| chip.arch >= Arch::AMPERE) {
-                all.extend(MMA_TILES.map(|tiles| Self::QuantisedMma { math, codes, tiles }));
+        }
+        for form in FORMS.iter().filter(|form| form.runs(chip)) {
+            for math in [Math::F16, Math::BF16] {
+                all.extend(Decoder::all(form, math).into_iter().map(|decoder| Self::Quantised {
+                    form,
+                    math,
+                    decoder,
+                }));
             }
         }
         all
@@ -175,13 +159,11 @@ impl Variant {
     /// The kernels that the same weights are likely to need for other numbers of rows, likeliest
     /// first: the same instruction in other tiles and either orientation, and what those launch.
     pub fn siblings(self, chip: &Chip) -> Vec<Self> {
-        if let Self::QuantisedMma { math, codes, .. } = self {
-            let others = MMA_TILES.map(|tiles| Self::QuantisedMma { math, codes, tiles });
-            return others
-                .into_iter()
-                .filter(|&other| other != self)
-                .chain([Self::QuantisedDecode { math, codes }])
-                .collect();
+        if let Self::Quantised { form: own, math, decoder } = self {
+            let others = FORMS.iter().filter(|&form| form != own && form.is_chosen(chip));
+            let in_form =
+                |form| Self::Quantised { form, math, decoder: decoder.in_form(form, math) };
+            return others.map(in_form).collect();
         }
         let Self::Tiled { tile: own, math, k_major: [a, b], store } = self else {
             return Vec::new();

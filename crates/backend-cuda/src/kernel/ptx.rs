@@ -1,7 +1,7 @@
 //! Matrix instructions as text. `wgmma` names each of its up to 128 accumulators, and has its width
 //! in its name; C++ has no way to spell that out.
 
-use super::{Math, Wgmma};
+use super::{Form, Math, Wgmma};
 
 /// The names of the inputs' type and of the accumulators'.
 pub(super) fn types(math: Math) -> (&'static str, &'static str) {
@@ -24,28 +24,20 @@ pub(super) fn mma(math: Math) -> String {
 }
 
 /// The accumulators of a consumer thread, as the operands of [`multiply`].
-pub(super) fn accumulators(form: &Wgmma, math: Math) -> String {
+pub(super) fn accumulators(strips: u32, max_width: u32, math: Math) -> String {
     let constraint = if types(math).1 == "f32" { 'f' } else { 'r' };
-    let each = form.max_width / 2;
+    let each = max_width / 2;
     let operand = |index| format!("\"+{constraint}\"(acc[{}][{}])", index / each, index % each);
-    (0..form.strips * each).map(operand).collect::<Vec<_>>().join(", ")
+    (0..strips * each).map(operand).collect::<Vec<_>>().join(", ")
 }
 
-/// The product of one k tile, as a C string: a jump to the instructions of the tile's width.
-/// After the accumulators, its operands are the index of that width, the low halves of A's and B's
-/// descriptors, and whether to keep the accumulators.
+/// The product of one k tile, as a C string. After the accumulators, its operands are the index of
+/// the tile's width, the low halves of A's and B's descriptors, and whether to keep the accumulators.
 pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2]) -> String {
-    /// The high half of a descriptor: groups of 8 lines are 1024 bytes apart, and swizzled in 128.
-    const HIGH: u32 = (1024 / 16) | (1 << 30);
-    let ((input, sum), depth, each) = (types(math), depth(math), form.max_width / 2);
+    let each = form.max_width / 2;
     let [width, a, b, keep] = [0, 1, 2, 3].map(|index| form.strips * each + index);
-    let steps = || (0..4).flat_map(|step| (0..form.strips).map(move |strip| (step, strip)));
-
     // A step is 32 bytes along a line, or 16 lines.
     let step_bytes = k_major.map(|k_major| if k_major { 32 } else { 16 * Wgmma::LINE });
-    let descriptor = |name: &str, low: u32, bytes_on: u32| {
-        format!("add.u32 low, %{low}, {}; mov.b64 {name}, {{low, {HIGH}}};", bytes_on / 16)
-    };
     let signs_and_transposes = match math {
         Math::F16 | Math::BF16 => {
             format!(", 1, 1, {}, {}", u8::from(!k_major[0]), u8::from(!k_major[1]))
@@ -53,25 +45,72 @@ pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2]) -> String {
         Math::Tf32 => ", 1, 1".to_owned(),
         Math::I8 | Math::F32 | Math::F64 => String::new(),
     };
-    let labels: Vec<_> = form.widths(math).map(|n| format!("n{n}")).collect();
-    let mut lines = vec![
-        format!("{{ .reg .b32 low; .reg .b64 a, b; .reg .pred keep; setp.ne.u32 keep, %{keep}, 0;"),
-        format!("widths: .branchtargets {}; brx.idx.uni %{width}, widths;", labels.join(", ")),
-    ];
-    for n in form.widths(math) {
-        lines.push(format!("n{n}: wgmma.fence.sync.aligned;"));
-        for (step, strip) in steps() {
+    by_width(form.widths(math), [width, keep], |n, step, lines| {
+        for strip in 0..form.strips {
             lines.push(descriptor("a", a, step * step_bytes[0] + strip * 64 * Wgmma::LINE));
             lines.extend((strip == 0).then(|| descriptor("b", b, step * step_bytes[1])));
-            let sums: Vec<_> = (0..n / 2).map(|i| format!("%{}", strip * each + i)).collect();
-            lines.push(format!(
-                "wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{sum}.{input}.{input} {{{}}}, \
-                 a, b, {}{signs_and_transposes};",
-                sums.join(","),
-                if step == 0 { "keep" } else { "1" },
-            ));
+            lines.push(wgmma(math, n, strip * each, "a", step, &signs_and_transposes));
         }
+    })
+}
+
+/// The same with A in registers. After the accumulators, its operands are the index of the width, the
+/// low half of B's descriptor, whether to keep the accumulators, and four registers for each step.
+pub(super) fn multiply_registers(form: &Form, math: Math) -> String {
+    let [width, b, keep, a] = [0, 1, 2, 3].map(|index| form.max_width() / 2 + index);
+    by_width(form.widths(), [width, keep], |n, step, lines| {
+        lines.push(descriptor("b", b, step * 32));
+        lines.push(wgmma(math, n, 0, &registers(a + 4 * step, 4), step, ", 1, 1, 0"));
+    })
+}
+
+/// A jump by the operand `width` to one group of instructions, which `write` gives for each of the
+/// `widths` and each of four steps along k.
+fn by_width(
+    widths: impl Iterator<Item = u32>,
+    [width, keep]: [u32; 2],
+    write: impl Fn(u32, u32, &mut Vec<String>),
+) -> String {
+    let widths = Vec::from_iter(widths);
+    let labels = Vec::from_iter(widths.iter().map(|n| format!("n{n}")));
+    let mut lines = vec![
+        format!("{{ .reg .b32 low; .reg .b64 a, b; .reg .pred keep; setp.ne.u32 keep, %{keep}, 0;"),
+        match &labels[..] {
+            [_, second] => {
+                format!(".reg .pred wide; setp.ne.u32 wide, %{width}, 0; @wide bra.uni {second};")
+            }
+            _ => format!(
+                "widths: .branchtargets {}; brx.idx.uni %{width}, widths;",
+                labels.join(", ")
+            ),
+        },
+    ];
+    for n in widths {
+        lines.push(format!("n{n}: wgmma.fence.sync.aligned;"));
+        (0..4).for_each(|step| write(n, step, &mut lines));
         lines.push("wgmma.commit_group.sync.aligned; bra.uni done;".to_owned());
     }
     format!("\"{}\\ndone: }}\"", lines.join("\\n"))
+}
+
+/// Sets the descriptor `name` to that of the operand `low`, `bytes_on` further.
+fn descriptor(name: &str, low: u32, bytes_on: u32) -> String {
+    /// The high half: groups of 8 lines are 1024 bytes apart, and swizzled in 128.
+    const HIGH: u32 = (1024 / 16) | (1 << 30);
+    format!("add.u32 low, %{low}, {}; mov.b64 {name}, {{low, {HIGH}}};", bytes_on / 16)
+}
+
+fn registers(first: u32, count: u32) -> String {
+    let names = Vec::from_iter((first..first + count).map(|index| format!("%{index}")));
+    format!("{{{}}}", names.join(","))
+}
+
+/// One instruction of width `n`, into the accumulators from operand `first` on.
+fn wgmma(math: Math, n: u32, first: u32, a: &str, step: u32, ending: &str) -> String {
+    let ((input, sum), depth, sums) = (types(math), depth(math), registers(first, n / 2));
+    let keep = if step == 0 { "keep" } else { "1" };
+    format!(
+        "wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{sum}.{input}.{input} {sums}, \
+         {a}, b, {keep}{ending};"
+    )
 }

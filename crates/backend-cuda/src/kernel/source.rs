@@ -4,7 +4,7 @@ use std::fmt::{Display, Write};
 
 use crossgemm_api::DType;
 
-use super::{Family, Instruction, Math, Multistage, Tile, Variant, Wgmma, ptx};
+use super::{Decoder, Family, Form, Instruction, Math, Multistage, Tile, Variant, Wgmma, ptx};
 
 macro_rules! embedded {
     ($name:literal, $ending:literal) => {
@@ -16,7 +16,7 @@ macro_rules! headers {
     ($($name:literal),+) => { &[$((concat!($name, ".cuh"), embedded!($name, ".cuh"))),+] };
 }
 
-/// The name and text of each file that a kernel may include.
+/// The name and text of each file that a kernel may include, after those that it includes itself.
 pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "params",
     "common",
@@ -33,7 +33,11 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "wgmma_rolled",
     "reproducible_params",
     "reproducible",
-    "quantised"
+    "quantised_params",
+    "quantised_layout",
+    "quantised_decoders",
+    "quantised_pipeline",
+    "quantised_store"
 );
 
 #[derive(Debug)]
@@ -58,6 +62,17 @@ macro_rules! source {
 }
 
 impl Source {
+    /// The headers that it includes, directly or not.
+    pub fn headers(&self) -> Vec<(&'static str, &'static str)> {
+        let includes = |text: &str, name: &str| text.contains(&format!("#include \"{name}\""));
+        HEADERS.iter().rfold(Vec::new(), |mut found: Vec<(&str, &str)>, &header| {
+            let mut texts = found.iter().map(|it| it.1).chain([self.text]);
+            let is_included = texts.any(|text| includes(text, header.0));
+            found.extend(is_included.then_some(header));
+            found
+        })
+    }
+
     fn define(mut self, name: &str, value: impl Display) -> Self {
         // Writing to a string cannot fail.
         let _ = writeln!(self.prelude, "#define {name} {value}");
@@ -118,14 +133,7 @@ impl Variant {
                     .element(if moduli > 8 { DType::F64 } else { DType::F32 })
                     .define("MODULI", moduli)
             }
-            Self::QuantisedMma { math, codes, tiles } => {
-                let label = format!("quantised-mma-{}-{codes:?}-{}", 8 * tiles, math.name());
-                source!("quantised_mma", label.to_lowercase())
-                    .element(math.dtype())
-                    .define("CODES", format!("{codes:?}").to_uppercase())
-                    .define("TILES", tiles)
-                    .define("MMA", ptx::mma(math))
-            }
+            Self::Quantised { form, math, decoder } => quantised(form, math, decoder),
             Self::QuantisedDecode { math, codes } => source!(
                 "quantised_decode",
                 format!("decode-{codes:?}-{}", math.name()).to_lowercase()
@@ -167,11 +175,38 @@ fn multistage(label: String, tile: &Tile, form: &Multistage, math: Math) -> Sour
 fn wgmma(label: String, form: &Wgmma, math: Math, k_major: [bool; 2]) -> Source {
     source!("wgmma", label)
         .define("MULTIPLY", ptx::multiply(form, math, k_major))
-        .define("ACCUMULATORS(acc)", ptx::accumulators(form, math))
+        .define("ACCUMULATORS(acc)", ptx::accumulators(form.strips, form.max_width, math))
         .define("CONSUMERS", form.consumers)
         .define("STRIPS", form.strips)
         .define("MAX_WIDTH", form.max_width)
         .define("PING_PONG", form.ping_pong)
         .define("REGISTERS", form.registers())
         .define("BLOCKS_PER_SM", form.blocks())
+}
+
+fn quantised(form: &Form, math: Math, decoder: Decoder) -> Source {
+    let (name, own_type) = match decoder {
+        Decoder::Widening(codes) => (format!("{codes:?}"), "Widening".to_owned()),
+        Decoder::Int4(it, groups) => {
+            (format!("int4-{}x{groups}", it.name()), format!("Int4<{}, {groups}>", it.name()))
+        }
+        Decoder::Int4Sums(it) => {
+            (format!("sums-{}", it.name()), format!("Int4Sums<{}>", it.name()))
+        }
+        Decoder::Mxfp4 => ("mxfp4".to_owned(), "Mxfp4".to_owned()),
+    };
+    let label = format!("{}-{}-{}-{name}", form.name, form.max_width(), math.name());
+    let source = source!("quantised", label.to_lowercase())
+        .element(math.dtype())
+        .define("CODES", format!("{:?}", decoder.codes()).to_uppercase())
+        .define("DECODER", own_type)
+        .define("TMA", u8::from(form.is_hopper))
+        .define("MAX_WIDTH", form.max_width())
+        .define("BLOCKS_PER_SM", form.blocks);
+    match form.is_hopper {
+        true => source
+            .define("MULTIPLY", ptx::multiply_registers(form, math))
+            .define("ACCUMULATORS(acc)", ptx::accumulators(1, form.max_width(), math)),
+        false => source.define("MMA", ptx::mma(math)),
+    }
 }

@@ -12,6 +12,7 @@ use crate::compiler;
 use crate::driver::{Context, Current, Function, Geometry, ScratchPool};
 use crate::kernel::Variant;
 use crate::plan::{self, Plan};
+use crate::quantised::{Tiling, Work};
 use crate::shape::Shape;
 
 /// Plans that are remembered before all are forgotten.
@@ -34,6 +35,7 @@ pub(crate) struct Live {
 pub(crate) struct Planner {
     pub chip: Chip,
     plans: Memo<Shape, Plan>,
+    quantised: Memo<Work, Tiling>,
 }
 
 #[derive(Debug)]
@@ -68,12 +70,17 @@ impl<K: Copy + Eq + Hash, V: Copy> Memo<K, V> {
 
 impl Planner {
     pub fn new(chip: Chip) -> Self {
-        Self { chip, plans: Memo::new() }
+        Self { chip, plans: Memo::new(), quantised: Memo::new() }
     }
 
     pub fn plan(&self, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
         let choose = || plan::choose(&self.chip, shape, forced);
         if forced.is_some() { choose() } else { self.plans.get_or(shape, PLANS, choose) }
+    }
+
+    pub fn quantised(&self, work: &Work, forced: Option<&str>) -> Result<Tiling> {
+        let choose = || work.choose(&self.chip, forced);
+        if forced.is_some() { choose() } else { self.quantised.get_or(work, PLANS, choose) }
     }
 }
 
@@ -98,15 +105,14 @@ impl Live {
         !self.functions.is_empty()
     }
 
-    pub fn plan(&self, current: &Current, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
-        let planner = match self.planner.get() {
-            Some(planner) => planner,
+    pub fn planner(&self, current: &Current) -> Result<&Planner> {
+        match self.planner.get() {
+            Some(planner) => Ok(planner),
             None => {
                 let chip = self.with_counted_clusters(current)?;
-                self.planner.get_or_init(|| Planner::new(chip))
+                Ok(self.planner.get_or_init(|| Planner::new(chip)))
             }
-        };
-        planner.plan(shape, forced)
+        }
     }
 
     /// Asks the driver how many clusters of each size fit. A size that it refuses is never planned.

@@ -3,6 +3,7 @@
 mod live;
 mod repack;
 pub(crate) mod reproducible;
+pub(crate) mod tensor_map;
 mod tiled;
 mod topology;
 mod wgmma;
@@ -82,7 +83,8 @@ impl<'a> Launcher<'a> {
         let call = Call::new(spec)?;
         let shape = call.shape();
         let mut allowed = shape;
-        let mut plan = self.live.plan(self.current, &allowed, spec.kernel())?;
+        let planner = self.live.planner(self.current)?;
+        let mut plan = planner.plan(&allowed, spec.kernel())?;
         // SAFETY: the caller's promise, and each plan is for this call's shape.
         while let Err(error) = unsafe { self.follow(call, &shape, &plan) } {
             // Only the last kernel of a plan touches C, so a humbler plan can start afresh.
@@ -95,7 +97,7 @@ impl<'a> Launcher<'a> {
                 }
                 _ => return Err(error),
             }
-            plan = self.live.plan(self.current, &allowed, spec.kernel()).map_err(|_| error)?;
+            plan = planner.plan(&allowed, spec.kernel()).map_err(|_| error)?;
         }
         Ok(plan.name)
     }

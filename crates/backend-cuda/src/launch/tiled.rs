@@ -24,7 +24,7 @@ impl Launcher<'_> {
         let mut copies = [None, None];
         for index in (0..2).filter(|&index| tiling.repacked[index]) {
             // SAFETY: the call's memory is valid.
-            copies[index] = Some(unsafe { self.repack(&mut call, index, k_major[index])? });
+            copies[index] = Some(unsafe { self.repack(&mut call, index, k_major[index], 0)? });
         }
         let partials = (splits > 1).then(|| self.scratch(tiling.split_bytes(shape))).transpose()?;
         let epilogue =
@@ -32,7 +32,10 @@ impl Launcher<'_> {
         let mut params = Params {
             inputs: call.inputs,
             epilogue: epilogue.unwrap_or(call.epilogue),
-            raster: raster(&call, tiling),
+            raster: Raster {
+                split_depth: tiling.k_tiles * (tiling.cluster[2] * tile.depth(call.math)) as usize,
+                ..Raster::new(&call, tiling.tiles, tiling.group_rows, splits)
+            },
             batch: call.batch,
         };
         let variant = tiling.variant(shape);
@@ -94,20 +97,22 @@ fn into_partials(call: &Call, splits: u32, address: usize) -> Epilogue {
     .with_shortcuts(dtype.size())
 }
 
-fn raster(call: &Call, tiling: &Tiling) -> Raster {
-    let Tiling { tile, work_tiles, splits, tiles: [down, across], group_rows, .. } = *tiling;
-    Raster {
-        sides: call.sides(),
-        k: call.k,
-        split_depth: tiling.k_tiles * (tiling.cluster[2] * tile.depth(call.math)) as usize,
-        work_tiles,
-        tiles_n: across,
-        whole_groups: down / group_rows,
-        inner_items: Divisor::new(call.batch[1] as u32),
-        splits: Divisor::new(splits),
-        tiles: Divisor::new(down * across),
-        group_tiles: Divisor::new(group_rows * across),
-        group_rows: Divisor::new(group_rows),
-        last_group_rows: Divisor::new((down % group_rows).max(1)),
+impl Raster {
+    /// For so many tiles down and across each product, each in so many `splits`.
+    pub fn new(call: &Call, [down, across]: [u32; 2], group_rows: u32, splits: u32) -> Self {
+        Self {
+            sides: call.sides(),
+            k: call.k,
+            split_depth: call.k,
+            work_tiles: call.items() as u32 * splits * down * across,
+            tiles_n: across,
+            whole_groups: down / group_rows,
+            inner_items: Divisor::new(call.batch[1] as u32),
+            splits: Divisor::new(splits),
+            tiles: Divisor::new(down * across),
+            group_tiles: Divisor::new(group_rows * across),
+            group_rows: Divisor::new(group_rows),
+            last_group_rows: Divisor::new((down % group_rows).max(1)),
+        }
     }
 }

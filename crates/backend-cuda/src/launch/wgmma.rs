@@ -1,13 +1,13 @@
 //! The tensor maps, parameters and launch size of the `wgmma` kernel.
 
 use std::hash::{BuildHasher, RandomState};
-use std::mem::MaybeUninit;
 
 use crossgemm_api::Result;
 
 use super::Launcher;
+use super::tensor_map::{self, batch_axis, batch_masks};
 use crate::call::Call;
-use crate::driver::{Geometry, Scratch, check, sys};
+use crate::driver::{Geometry, Scratch};
 use crate::kernel::{Math, StorePath, Wgmma};
 use crate::params::{
     self, Divisor, GATE_LINES, MOST_CLUSTERS, Matrix, Params, StreamK, TensorMap, TmaLoad,
@@ -94,7 +94,7 @@ fn staged_store(
             .map(|axis| epilogue.sides[usize::from(axis)] as u64);
         let [outer, inner] =
             [0, 1].map(|axis| batch_axis(call.batch[axis], batch_strides[axis], row_stride));
-        tensor_map(size, false, true, data, length, [(lines, row_stride, 16), inner, outer])
+        tensor_map::encode(size, false, true, data, length, [(lines, row_stride, 16), inner, outer])
     });
     let store = params::Store {
         pitch: in_lines(epilogue.c).row_stride.wrapping_mul(size as i64),
@@ -111,18 +111,6 @@ fn staged_store(
     Ok((map.transpose()?.unwrap_or_default(), store))
 }
 
-/// The length, stride and box of an axis of a tensor map.
-type Axis = (u64, i64, u32);
-
-/// A broadcast axis has one item, and any stride that TMA takes.
-fn batch_axis(items: usize, stride: i64, pitch: i64) -> Axis {
-    if stride == 0 { (1, pitch, 1) } else { (items as u64, stride, 1) }
-}
-
-fn batch_masks(strides: [i64; 2]) -> [u32; 2] {
-    strides.map(|stride| if stride == 0 { 0 } else { u32::MAX })
-}
-
 /// Describes input `index` to TMA, with the boxes that `produce` in `wgmma.cu` asks for.
 fn load(call: &Call, store: Store, tiling: &Tiling, index: usize) -> Result<(TensorMap, TmaLoad)> {
     let (input, side, k) = (&call.inputs[index], call.sides()[index] as u32, call.k as u64);
@@ -136,21 +124,26 @@ fn load(call: &Call, store: Store, tiling: &Tiling, index: usize) -> Result<(Ten
     };
     let boxes = if k_major { 1 } else { used.div_ceil(Wgmma::BOX_WIDTH) };
 
-    let pitch = if k_major { input.side_stride } else { input.k_stride };
-    let [outer, inner] =
-        [0, 1].map(|axis| batch_axis(call.batch[axis], input.batch_strides[axis], pitch));
-    let (length, axes) = match (k_major, gated) {
-        (true, true) => {
-            let groups = (u64::from(side / group), input.stride_16, share_lines / group);
-            (k, [(GATE_LINES as u64, pitch, GATE_LINES as u32), (2, input.stride_8, 2), groups])
-        }
-        (true, false) => (k, [(side.into(), pitch, share_lines), inner, outer]),
-        (false, _) => (side.into(), [(k, pitch, share_lines), inner, outer]),
-    };
     // A deep pipeline asks for the rest of a piece soon enough by itself.
     let promotes = !k_major || tiling.stages < 8;
-    let map =
-        tensor_map(call.math.size(), call.math == Math::Tf32, promotes, input.data, length, axes)?;
+    let encode = |length, axes| {
+        let to_tf32 = call.math == Math::Tf32;
+        tensor_map::encode(call.math.size(), to_tf32, promotes, input.data, length, axes)
+    };
+    let map = match (k_major, gated) {
+        (true, false) => tensor_map::k_major(call, index, share_lines, promotes),
+        (true, true) => {
+            let eight = (GATE_LINES as u64, input.side_stride, GATE_LINES as u32);
+            let groups = (u64::from(side / group), input.stride_16, share_lines / group);
+            encode(k, [eight, (2, input.stride_8, 2), groups])
+        }
+        (false, _) => {
+            let [outer, inner] = [0, 1].map(|axis| {
+                batch_axis(call.batch[axis], input.batch_strides[axis], input.k_stride)
+            });
+            encode(side.into(), [(k, input.k_stride, share_lines), inner, outer])
+        }
+    }?;
 
     // A tile may start at any line, unless boxes, vectors of C or the gate's groups run along its side.
     let is_gated_side = call.epilogue.gated != 0 && call.swapped == (index == 0);
@@ -174,55 +167,4 @@ fn load(call: &Call, store: Store, tiling: &Tiling, index: usize) -> Result<(Ten
         prefetched: tiling.prefetched[index],
     };
     Ok((map, load))
-}
-
-/// A map of lines of `length` elements of `size` bytes at `address`, along three further axes. A box is
-/// 128 bytes wide. With `to_tf32` the copy rounds, where the Tensor Core would truncate. If it
-/// `promotes`, L2 fetches pieces of 256 bytes.
-fn tensor_map(
-    size: usize,
-    to_tf32: bool,
-    promotes: bool,
-    address: usize,
-    length: u64,
-    axes: [Axis; 3],
-) -> Result<TensorMap> {
-    use sys::CUtensorMapDataType::*;
-    use sys::CUtensorMapL2promotion::*;
-    let dtype = match size {
-        _ if to_tf32 => CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
-        1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
-        2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
-        _ => CU_TENSOR_MAP_DATA_TYPE_UINT64,
-    };
-    let lengths = [length, axes[0].0, axes[1].0, axes[2].0];
-    let strides = axes.map(|axis| axis.1 as u64 * size as u64);
-    let sides = [Wgmma::LINE / size as u32, axes[0].2, axes[1].2, axes[2].2];
-    // Memory is faster in pieces of 256 bytes, unless lines straddle them.
-    let promotion = match promotes && strides[0].is_multiple_of(128) {
-        true => CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        false => CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    };
-    let mut map = MaybeUninit::<sys::CUtensorMap>::zeroed();
-    // SAFETY: the arrays have the rank's lengths, and the call only fills in the map, which is
-    // 16 plain words.
-    unsafe {
-        let status = sys::cuTensorMapEncodeTiled(
-            map.as_mut_ptr(),
-            dtype,
-            4,
-            address as _,
-            lengths.as_ptr(),
-            strides.as_ptr(),
-            sides.as_ptr(),
-            [1; 4].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            promotion,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        );
-        check(status, "describe an input to the copy engine")?;
-        Ok(TensorMap { opaque: map.assume_init().opaque })
-    }
 }

@@ -1,6 +1,7 @@
 //! The kernels' parameters. Each structure is the twin of the one of its name in
 //! `kernels/params.cuh`, which says what the fields mean.
 
+pub(crate) mod quantised;
 pub(crate) mod reproducible;
 #[cfg(test)]
 mod tests;
@@ -84,6 +85,7 @@ twins! {
     struct Repack {
         from: usize,
         to: usize,
+        order: usize,
         batch_strides: [i64; 2],
         line_stride: i64,
         step: i64,
@@ -152,28 +154,6 @@ twins! {
         has_affinity: u32,
         affinity: [u8; MOST_CLUSTERS],
     }
-
-    struct Numbers { offset: u32, size: u32, kind: u32 }
-
-    struct Weights {
-        data: usize,
-        order: usize,
-        strip_bytes: usize,
-        k: u32,
-        steps: u32,
-        strips: u32,
-        numbers: [Numbers; 4],
-        groups: [Divisor; 2],
-        divides: u32,
-        has_zero_points: u32,
-        exponent_gap: u32,
-        zero: f32,
-        table: [f32; 16],
-    }
-
-    struct DecodeParams { weights: Weights, to: usize, first: u32, rows: u32 }
-
-    struct MmaParams { weights: Weights, a: Input, epilogue: Epilogue, passes: Divisor }
 }
 
 impl Divisor {

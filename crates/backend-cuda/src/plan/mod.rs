@@ -21,7 +21,7 @@ use crate::kernel::TILES;
 use crate::shape::Shape;
 
 /// Tiled kernels count rows, columns, k and work tiles in 31 bits, with room for a ragged edge.
-const LIMIT: usize = (1 << 31) - (1 << 12);
+pub(crate) const LIMIT: usize = (1 << 31) - (1 << 12);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {

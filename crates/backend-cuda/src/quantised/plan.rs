@@ -1,136 +1,296 @@
-//! Which way a product with quantised weights takes. Its times are modelled, and not fitted.
+//! How the kernel that decodes in registers cuts a product into tiles.
 
-use crossgemm_api::backend::{Memory, Operand, Role, Spec};
+use crossgemm_api::backend::Spec;
 use crossgemm_api::quant::Scheme;
-use crossgemm_api::{DType, Error, Facts, Layout, Result};
+use crossgemm_api::{DType, Error, Facts, Result};
 
-use super::weights::{STEP, STRIP, layout};
-use crate::call::Call;
-use crate::chip::{Arch, Chip};
-use crate::driver::Geometry;
-use crate::kernel::MMA_TILES;
-use crate::plan;
+use super::panels;
+use super::weights::{K_TILE, Layout, PANEL};
+use crate::chip::Chip;
+use crate::kernel::{Codes, Decoder, FORMS, Form, Math};
+use crate::plan::LIMIT;
 
-/// The name of the kernel that decodes in registers.
-pub(crate) const FUSED: &str = "quantised-mma";
+/// Routes that small products would not take by themselves, for the conformance suite.
+const ROUTES: [&str; 6] = [
+    "quantised-wgmma/width=32/cluster=2/split=3",
+    "quantised-wgmma/width=64/blocks=2/split=0",
+    "quantised-wgmma/width=112/cluster=2/split=0",
+    "quantised-wgmma/width=208/cluster=1/split=1",
+    "quantised-mma/width=16/split=0",
+    "quantised-mma/width=56/split=1",
+];
 
-/// Each pass of that kernel decodes anew, so for more rows a decoded panel is faster.
-const MOST_FUSED_ROWS: usize = 64;
-/// The fewest warps that share the steps of a block, if it has so many.
-const LEAST_WARPS: usize = 4;
-/// The bytes of one warp's sums of one row, as in `quantised_mma.cu`.
-const SUMS_BYTES: usize = 4 * (2 * STRIP + 4);
+/// With more rows, a decoded panel is faster than `mma.sync` in tiles that decode for every 64.
+const MOST_MMA_ROWS: usize = 256;
+const MOST_STAGES: u32 = 16;
 
-/// The most scratch memory for a panel of decoded weights, unless 256 columns take more.
-const PANEL_BYTES: usize = 32 << 20;
-
-/// The weights that an SM decodes in a cycle, and the time of a launch.
-const WEIGHTS_PER_CYCLE: f64 = 16.0;
-const LAUNCH_SECONDS: f64 = 3e-6;
+/// What the plan depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Work {
+    decoder: Decoder,
+    math: Math,
+    items: usize,
+    m: usize,
+    /// The pairs of panels, their k tiles, and the bytes of one panel's.
+    across: usize,
+    pub(super) k_tiles: u32,
+    tile_bytes: u32,
+    /// A warp's shared memory for the groups of a k tile.
+    pub(super) group_bytes: u32,
+    batch_invariant: bool,
+    /// Whether it may use scratch memory, and clusters.
+    pub(super) scratch: bool,
+    pub(super) clusters: bool,
+}
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Plan {
-    /// Each of the `passes` takes so many `tiles` of 8 rows.
-    Fused { tiles: u32, passes: u32, size: Geometry },
-    /// The columns of C in each. They depend on nothing but the weights, as batch invariance needs.
-    Panels { columns: usize },
+pub(crate) struct Tiling {
+    pub(super) name: &'static str,
+    pub(super) form: &'static Form,
+    pub(super) decoder: Decoder,
+    pub(super) width: u32,
+    pub(super) ordered: bool,
+    pub(super) cluster: u32,
+    /// The blocks that share an SM.
+    pub(super) blocks: u32,
+    pub(super) stages: u32,
+    /// The tiles of whole clusters: down m, across n, and of the whole batch.
+    pub(super) tiles: [u32; 3],
+    /// The clusters that are launched.
+    pub(super) clusters: u32,
+    /// The tiles that they share, and the k tiles of those that each takes.
+    pub(super) shared_tiles: u32,
+    pub(super) quota: u32,
+    seconds: f64,
 }
 
-impl Plan {
-    pub fn new(chip: &Chip, spec: &Spec) -> Result<Self> {
-        let ([outer, batch, m, n], k, halves) =
-            (spec.extent(), spec.k(), 1 + spec.up().iter().len());
-        let tiles = MMA_TILES
-            .into_iter()
-            .find(|&tiles| m <= 8 * tiles as usize)
-            .unwrap_or(MMA_TILES[MMA_TILES.len() - 1]);
-        let (across, passes) = (n.div_ceil(2 * STRIP / halves), m.div_ceil(8 * tiles as usize));
-        let blocks = i32::try_from(across.saturating_mul(passes)).ok().filter(|_| {
-            chip.arch >= Arch::AMPERE
-                && matches!(spec.a().dtype(), DType::F16 | DType::BF16)
-                && (outer, batch) == (1, 1)
-                && k > 0
-                && m <= i32::MAX as usize
-                && (halves == 1 || n.is_multiple_of(STRIP))
+/// A forced kernel: its name, then any number of `/CHOICE=VALUE`.
+#[derive(Default)]
+struct Request {
+    width: Option<u32>,
+    cluster: Option<u32>,
+    blocks: Option<u32>,
+    split: Option<u32>,
+    ordered: Option<u32>,
+}
+
+impl Request {
+    fn parse(text: &str) -> Result<Self> {
+        let mut request = Self::default();
+        for part in text.split('/').skip(1) {
+            let (choice, value) = part.split_once('=').unwrap_or_default();
+            let own = match choice {
+                "width" => Some(&mut request.width),
+                "cluster" => Some(&mut request.cluster),
+                "blocks" => Some(&mut request.blocks),
+                "ordered" => Some(&mut request.ordered),
+                "split" => Some(&mut request.split),
+                _ => None,
+            };
+            let (own, value) = own.zip(value.parse().ok()).ok_or_else(|| {
+                Error::invalid(format!("cannot read `{part}` in the kernel name `{text}`"))
+            })?;
+            *own = Some(value);
+        }
+        Ok(request)
+    }
+}
+
+fn forms_named(text: &str) -> impl Iterator<Item = &'static Form> {
+    FORMS.iter().filter(move |form| text.split('/').next() == Some(form.name))
+}
+
+pub(crate) fn kernel_names(chip: &Chip) -> impl Iterator<Item = &'static str> {
+    let names = ["quantised-wgmma", "quantised-mma"].into_iter().chain(ROUTES);
+    names.filter(|name| forms_named(name).any(|form| form.runs(chip)))
+}
+
+impl Work {
+    /// `None` for a call whose weights are decoded into panels.
+    pub(super) fn new(chip: &Chip, spec: &Spec, layout: &Layout) -> Result<Option<Self>> {
+        let ([outer, inner, m, n], dtype) = (spec.extent(), spec.a().dtype());
+        let math = Math::of(dtype)?;
+        let decoder = layout.decoder(math, spec.batch_invariant()).filter(|_| {
+            matches!(dtype, DType::F16 | DType::BF16)
+                && spec.k() > 0
+                && m < LIMIT
+                && (spec.up().is_none() || n.is_multiple_of(PANEL))
         });
         let is_wanted = match spec.kernel() {
-            Some(name) => name == FUSED,
-            None => m <= MOST_FUSED_ROWS && !spec.batch_invariant(),
+            Some(name) if forms_named(name).next().is_none() => false,
+            Some(name) if decoder.is_none() => return Err(cannot_run(chip, Some(name))),
+            Some(_) => true,
+            None => FORMS.iter().any(|form| {
+                form.is_chosen(chip)
+                    && (form.is_hopper || m <= MOST_MMA_ROWS || spec.batch_invariant())
+            }),
         };
-        match blocks.filter(|_| is_wanted) {
-            Some(blocks) => {
-                // An SM's warps are shared out among the blocks that it gets.
-                let filling = if tiles < 4 { 16 } else { 12 };
-                let each = filling / (blocks as usize).div_ceil(chip.sms as usize);
-                let warps = each.max(LEAST_WARPS).min(k.div_ceil(STEP));
-                let shared_bytes = (warps * 8 * tiles as usize * SUMS_BYTES) as u32;
-                let size =
-                    Geometry { shared_bytes, ..Geometry::plain(blocks as u32, 32 * warps as u32) };
-                Ok(Self::Fused { tiles, passes: passes as u32, size })
-            }
-            None if spec.kernel() == Some(FUSED) => Err(Error::unsupported(format!(
-                "the kernel {FUSED} cannot run this product on {}",
-                chip.arch
-            ))),
-            None => {
-                let most = (PANEL_BYTES / halves / row_bytes(spec).max(1) / 256).max(1) * 256;
-                Ok(Self::Panels {
-                    columns: n.div_ceil(n.div_ceil(most)).next_multiple_of(256).min(n),
-                })
+        let Some(decoder) = decoder.filter(|_| is_wanted) else { return Ok(None) };
+        let weights = &layout.params;
+        let entry_bytes = match decoder.in_form(&FORMS[1], math) {
+            Decoder::Widening(Codes::Table | Codes::Fp8) => 8,
+            Decoder::Widening(_) => 16,
+            Decoder::Int4(..) | Decoder::Int4Sums(_) | Decoder::Mxfp4 => 0,
+        };
+        Ok(Some(Self {
+            decoder,
+            math,
+            items: outer.saturating_mul(inner),
+            m,
+            across: weights.panels.div_ceil(2) as usize,
+            k_tiles: weights.k.div_ceil(K_TILE as u32),
+            tile_bytes: weights.tile_bytes,
+            group_bytes: (8 * entry_bytes) << weights.numbers[0].each_log2.max(2),
+            batch_invariant: spec.batch_invariant(),
+            scratch: true,
+            clusters: true,
+        }))
+    }
+
+    /// A block's shared memory, as `quantised_pipeline.cuh` divides it.
+    pub(super) fn shared_bytes(&self, width: u32, stages: u32) -> u32 {
+        let stage = width * 2 * K_TILE as u32 + 2 * self.tile_bytes + 16;
+        stages * stage + 16 + Form::CONSUMER_WARPS * self.group_bytes
+    }
+
+    /// The tiling with the lowest modelled time.
+    pub fn choose(&self, chip: &Chip, forced: Option<&str>) -> Result<Tiling> {
+        let request = forced.map_or(Ok(Request::default()), Request::parse)?;
+        let allows = |wanted: Option<u32>, own: u32| wanted.is_none_or(|wanted| wanted == own);
+        let mut best: Option<Tiling> = None;
+        for form in FORMS.iter().filter(|form| match forced {
+            Some(name) => form.runs(chip) && forms_named(name).any(|named| named == *form),
+            None => form.is_chosen(chip),
+        }) {
+            let most_cluster = if form.is_hopper && self.clusters { 2 } else { 1 };
+            for width in form.widths().filter(|&width| allows(request.width, width)) {
+                for cluster in [1, 2].into_iter().filter(|&it| it <= most_cluster) {
+                    for blocks in (1..=form.blocks).filter(|&it| allows(request.blocks, it)) {
+                        let whole = self.whole_tiles(chip, form, width, cluster, blocks);
+                        let whole = whole.filter(|_| allows(request.cluster, cluster));
+                        for mut tiling in whole.iter().flat_map(|it| self.cuts(it, request.split)) {
+                            tiling.seconds = self.seconds(chip, &tiling);
+                            if best.is_none_or(|best| tiling.seconds < best.seconds) {
+                                best = Some(tiling);
+                            }
+                        }
+                    }
+                }
             }
         }
-    }
-
-    /// Its facts, of which `modelled_seconds` is the last, and that time.
-    pub fn describe(self, chip: &Chip, spec: &Spec, scheme: Scheme) -> Result<(Facts, f64)> {
-        let rows = spec.n().saturating_mul(1 + spec.up().iter().len());
-        let (_, weights) = layout(scheme, [rows, spec.k()])?;
-        let reading = f64::from(weights.strips) * weights.strip_bytes as f64 / chip.bandwidth;
-        let decoding =
-            rows as f64 * spec.k() as f64 / (WEIGHTS_PER_CYCLE * f64::from(chip.sms) * chip.hertz);
-        let (facts, seconds) = match self {
-            Self::Fused { tiles, passes, size } => {
-                let facts = Facts::new().with("arch", chip.arch.to_string()).with("kernel", FUSED);
-                let facts = facts
-                    .with("rows", 8 * tiles)
-                    .with("passes", passes)
-                    .with("warps", size.threads / 32);
-                (facts, LAUNCH_SECONDS + reading.max(decoding * f64::from(passes)))
-            }
-            Self::Panels { columns } => {
-                let shape = Call::new(&panel(spec, 0..columns, 256))?.shape();
-                let (dense, panels) =
-                    (plan::choose(chip, &shape, spec.kernel())?, spec.n().div_ceil(columns));
-                let facts = dense.describe(chip, &shape).with("decoded_panels", panels);
-                (facts, reading + decoding + panels as f64 * (LAUNCH_SECONDS + dense.seconds))
-            }
-        };
-        Ok((facts.with("modelled_seconds", seconds), seconds))
-    }
-}
-
-/// The bytes between the decoded rows of the weights.
-pub(super) fn row_bytes(spec: &Spec) -> usize {
-    spec.k().next_multiple_of(STEP) * spec.a().dtype().size()
-}
-
-/// The dense call for some `columns` of C, whose weights are decoded at `address`: the gate's, then up's.
-pub(super) fn panel<'a>(
-    spec: &Spec<'a>,
-    columns: std::ops::Range<usize>,
-    address: usize,
-) -> Spec<'a> {
-    let ([outer, batch, m, _], dtype) = (spec.extent(), spec.a().dtype());
-    let decoded = |spec: Spec<'a>| {
-        let lines =
-            Layout::strided(spec.k(), spec.n(), 1, (row_bytes(&spec) / dtype.size()) as isize);
-        let roles = [Role::B, Role::Up].into_iter().filter(|&role| spec.operand(role).is_some());
-        roles.enumerate().fold(spec, |dense, (half, role)| {
-            let first =
-                std::ptr::without_provenance_mut(address + half * spec.n() * row_bytes(&spec));
-            dense.with_operand(role, Operand::new(dtype, lines).at(first, Memory::Device))
+        let best = best.ok_or_else(|| cannot_run(chip, forced))?;
+        let listed = ROUTES.into_iter().find(|&route| Some(route) == forced);
+        Ok(Tiling {
+            ordered: request.ordered.map_or(best.width > 64, |it| it != 0),
+            name: listed.unwrap_or(best.name),
+            ..best
         })
+    }
+
+    /// A tiling that cuts no k, with a cluster for each place on the chip.
+    fn whole_tiles(
+        &self,
+        chip: &Chip,
+        form: &'static Form,
+        width: u32,
+        cluster: u32,
+        blocks: u32,
+    ) -> Option<Tiling> {
+        // A narrow tile leaves room for a second block, if only one of the next kernel.
+        let stages_in = |bytes: u32| {
+            (2..=MOST_STAGES).rev().find(|&stages| self.shared_bytes(width, stages) <= bytes)
+        };
+        let shared = stages_in(chip.shared_bytes_each(form.blocks)).filter(|&stages| stages > 2);
+        let stages = shared.or_else(|| stages_in(chip.shared_bytes_each(blocks)))?;
+        let [down, across] = [self.m.div_ceil(width as usize), self.across.div_ceil(cluster as _)];
+        let all = down.saturating_mul(across).saturating_mul(self.items);
+        let clusters = chip.clusters[cluster as usize - 1] * blocks;
+        (all < LIMIT && clusters > 0).then_some(Tiling {
+            name: form.name,
+            form,
+            decoder: self.decoder.in_form(form, self.math),
+            ordered: false,
+            width,
+            cluster,
+            blocks,
+            stages,
+            tiles: [down, across, all].map(|tiles| tiles as u32),
+            clusters,
+            shared_tiles: 0,
+            quota: 1,
+            seconds: 0.0,
+        })
+    }
+
+    /// The ways to deal with the tiles that do not fill a wave: cut into so many `parts` each, or with
+    /// 0, evenly among all clusters.
+    fn cuts(&self, whole: &Tiling, parts: Option<u32>) -> impl Iterator<Item = Tiling> {
+        let (tiles, clusters) = (whole.tiles[2], whole.clusters);
+        let (rest, may_cut) = (tiles % clusters, self.scratch && !self.batch_invariant);
+        let all = [1, 0, 2, 3, 4, 6, 8, 12, 16].into_iter();
+        let wanted =
+            all.filter(move |&own| parts.is_none_or(|it| it == own) && (own == 1 || may_cut));
+        wanted.map(move |parts| {
+            let even = (rest * self.k_tiles).div_ceil(clusters).max(1);
+            let quota = if parts == 0 { even } else { self.k_tiles.div_ceil(parts).max(even) };
+            match rest == 0 || quota == self.k_tiles {
+                true => Tiling { clusters: clusters.min(tiles), ..*whole },
+                false if tiles > rest => Tiling { shared_tiles: rest, quota, ..*whole },
+                false => {
+                    let clusters = (rest * self.k_tiles).div_ceil(quota);
+                    Tiling { shared_tiles: rest, quota, clusters, ..*whole }
+                }
+            }
+        })
+    }
+
+    fn seconds(&self, chip: &Chip, tiling: &Tiling) -> f64 {
+        let Tiling { width, cluster, clusters, shared_tiles, quota, tiles, .. } = *tiling;
+        let (width, waves) = (f64::from(width), (tiles[2] - shared_tiles).div_ceil(clusters));
+        let on_sm = f64::from((clusters * cluster).div_ceil(chip.sms));
+        let decoding = if let Decoder::Widening(_) = self.decoder { 750.0 } else { 450.0 };
+        let loading =
+            (2.0 * f64::from(self.tile_bytes) + 256.0 * width / f64::from(cluster)) / 26.0;
+        let k_tile =
+            (8.0 * width + 60.0).max(decoding).max(loading) * (1.0 + 0.01 * f64::from(cluster));
+        let mut cycles =
+            f64::from(waves) * (f64::from(self.k_tiles) * k_tile + 12.0 * width + 300.0);
+        if shared_tiles > 0 {
+            let parts = f64::from(self.k_tiles.div_ceil(quota));
+            cycles += f64::from(quota) * k_tile + 2000.0 + width * (12.0 + 8.0 * parts);
+        }
+        let bytes = self.across as f64 * 2.0 * f64::from(self.k_tiles * self.tile_bytes);
+        2e-6 + (on_sm * cycles / (0.9 * chip.hertz)).max(bytes / (0.9 * chip.bandwidth))
+            + 1e-3 * on_sm * cycles / chip.hertz
+    }
+}
+
+fn cannot_run(chip: &Chip, forced: Option<&str>) -> Error {
+    let kernel = forced.map_or("no kernel can".into(), |name| format!("the kernel {name} cannot"));
+    Error::unsupported(format!("{kernel} run this product on {}", chip.arch))
+}
+
+/// The facts of a call's plan, and its modelled time.
+pub(crate) fn describe(
+    chip: &Chip,
+    spec: &Spec,
+    scheme: Scheme,
+    choose: impl FnOnce(&Work) -> Result<Tiling>,
+) -> Result<(Facts, f64)> {
+    let rows = spec.n().saturating_mul(1 + spec.up().iter().len());
+    let layout = Layout::new(scheme, [rows, spec.k()])?;
+    let Some(work) = Work::new(chip, spec, &layout)? else {
+        return panels::describe(chip, spec, &layout);
     };
-    // Packed weights cannot be cut, so the whole is dense first.
-    decoded(decoded(spec.without_b_scheme()).part([0..outer, 0..batch, 0..m, columns]))
+    let tiling = choose(&work)?;
+    let facts = Facts::new()
+        .with("arch", chip.arch.to_string())
+        .with("kernel", tiling.name)
+        .with("tile", format!("{}x{}x{K_TILE}", tiling.width, 2 * PANEL))
+        .with("stages", tiling.stages)
+        .with("cluster", format!("1x{}", tiling.cluster))
+        .with("blocks", tiling.clusters * tiling.cluster)
+        .with("shared_tiles", tiling.shared_tiles)
+        .with("modelled_seconds", tiling.seconds);
+    Ok((facts, tiling.seconds))
 }

@@ -20,7 +20,7 @@ pub(super) fn add(cases: &mut Vec<Case>) {
         }
         for types in [F16, BF16, BF16.with(Precision::Int8)] {
             let case = |m| Case::quantised(golden, types, [m, 65]).reals();
-            cases.extend([5, 13, 30, 70].map(|m| case(m).quick_if(m == 13 && types == F16)));
+            cases.extend([5, 13, 30, 70].map(|m| case(m).quick_if(m == 13 && types != BF16)));
         }
     }
     for label in ["Q4_K", "gptq4-v2-act-order", "fp8-block"] {
@@ -48,4 +48,9 @@ fn options(cases: &mut Vec<Case>, case: &dyn Fn([usize; 2]) -> Case, types: Type
     cases.push(case([330, 140]).route(Route::PackedHost).threads(3));
     // More columns than are decoded at a time where that is done outside the kernel.
     cases.push(case([2, 9000]).gated(true).scalars(1.0 / 256.0, 0.0));
+    if types == BF16 {
+        // More tiles than a large GPU has places for.
+        cases.push(case([100, 9088]).bias(types.input, Spacing::Dense).residual(residual));
+        cases.push(case([70, 9088]).gated(true).scalars(1.0 / 256.0, 0.0));
+    }
 }

@@ -1,0 +1,126 @@
+//! The forms of `quantised.cu`, and its decoders.
+
+use super::Math;
+use crate::chip::{Arch, Chip};
+
+/// The kinds of code of quantised weights; see `quantised_layout.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Codes {
+    Int4,
+    Int6,
+    Int8,
+    Table,
+    Fp8,
+}
+
+impl Codes {
+    pub const ALL: [Self; 5] = [Self::Int4, Self::Int6, Self::Int8, Self::Table, Self::Fp8];
+
+    /// The words that hold 16 of them.
+    pub fn words(self) -> usize {
+        match self {
+            Self::Int4 | Self::Table => 2,
+            Self::Int6 => 3,
+            Self::Int8 | Self::Fp8 => 4,
+        }
+    }
+}
+
+/// See `quantised_decoders.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Decoder {
+    Widening(Codes),
+    /// The type of the scales, and the most groups in a k tile.
+    Int4(Math, u32),
+    /// For one group in a k tile, whose scale it applies to the sums.
+    Int4Sums(Math),
+    Mxfp4,
+}
+
+impl Decoder {
+    /// Those that a form has for activations of this type.
+    pub fn all(form: &Form, math: Math) -> Vec<Self> {
+        let mut all = Vec::from(Codes::ALL.map(Self::Widening));
+        for scales in [Math::F16, Math::BF16] {
+            let in_pairs = scales == Math::F16 || math == Math::BF16;
+            all.extend(in_pairs.then_some(Self::Int4(scales, 4)));
+            all.extend(match form.scales_sums() {
+                true => Some(Self::Int4Sums(scales)),
+                false => in_pairs.then_some(Self::Int4(scales, 1)),
+            });
+        }
+        all.extend((math == Math::BF16).then_some(Self::Mxfp4));
+        all
+    }
+
+    /// The fastest one for the same weights in a form.
+    pub fn in_form(self, form: &Form, math: Math) -> Self {
+        match self {
+            Self::Int4Sums(Math::BF16) if !form.scales_sums() && math == Math::F16 => {
+                Self::Widening(Codes::Int4)
+            }
+            Self::Int4(scales, 1) | Self::Int4Sums(scales) => match form.scales_sums() {
+                true => Self::Int4Sums(scales),
+                false => Self::Int4(scales, 1),
+            },
+            other => other,
+        }
+    }
+
+    pub fn codes(self) -> Codes {
+        match self {
+            Self::Widening(codes) => codes,
+            Self::Int4(..) | Self::Int4Sums(_) => Codes::Int4,
+            Self::Mxfp4 => Codes::Table,
+        }
+    }
+}
+
+/// The instruction of the kernel, and the rows of A that its tile can have.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Form {
+    pub name: &'static str,
+    /// Whether it has `wgmma`, TMA and clusters, or else `mma.sync` and `cp.async`.
+    pub is_hopper: bool,
+    /// The least, the greatest and the step.
+    widths: [u32; 3],
+    /// The most blocks on one SM.
+    pub blocks: u32,
+}
+
+pub(crate) static FORMS: [Form; 4] = [
+    Form { name: "quantised-wgmma", is_hopper: true, widths: [16, 32, 16], blocks: 2 },
+    Form { name: "quantised-wgmma", is_hopper: true, widths: [48, 64, 16], blocks: 2 },
+    Form { name: "quantised-wgmma", is_hopper: true, widths: [80, 256, 16], blocks: 1 },
+    Form { name: "quantised-mma", is_hopper: false, widths: [8, 64, 8], blocks: 2 },
+];
+
+impl Form {
+    pub const CONSUMER_WARPS: u32 = 8;
+
+    pub fn runs(&self, chip: &Chip) -> bool {
+        if self.is_hopper { chip.arch == Arch::HOPPER } else { chip.arch >= Arch::AMPERE }
+    }
+
+    /// Whether the planner takes it without being asked to.
+    pub fn is_chosen(&self, chip: &Chip) -> bool {
+        self.runs(chip) && self.is_hopper == (chip.arch == Arch::HOPPER)
+    }
+
+    pub fn widths(&self) -> impl Iterator<Item = u32> + Clone + use<> {
+        (self.widths[0]..=self.widths[1]).step_by(self.widths[2] as usize)
+    }
+
+    pub fn max_width(&self) -> u32 {
+        self.widths[1]
+    }
+
+    /// Whether it has registers for a second set of accumulators.
+    pub fn scales_sums(&self) -> bool {
+        self.max_width() <= 32
+    }
+
+    pub fn threads(&self) -> u32 {
+        32 * (Self::CONSUMER_WARPS + if self.is_hopper { 4 } else { 2 })
+    }
+}
