@@ -23,13 +23,17 @@ impl Job for Log {
     }
 
     fn compile(&self) -> Result<Vec<u8>> {
-        Ok(self.0.compile_with(&["--ptxas-options=--warn-on-spills"])?.log.into_bytes())
+        let Output { code, log } = self.0.compile_with(&["--ptxas-options=--warn-on-spills"])?;
+        if let Some(folder) = env::var_os("CHECK_CODE") {
+            Cache::at(folder).store(&self.key(), self.compiler()?, &code).unwrap();
+        }
+        Ok(log.into_bytes())
     }
 }
 
 /// `CHECK_KERNELS` lists `ARCH:all`, `ARCH:sample` (each tile and type in one layout) or `ARCH:TEXT`
 /// (the kernels with TEXT in their names). The logs are kept in the folder `CHECK_LOGS`, so that
-/// only what has changed is compiled again.
+/// only what has changed is compiled again. The folder `CHECK_CODE` gets that code, as a cache.
 #[test]
 #[ignore = "needs NVRTC; .ci/checks/cuda.sh runs it"]
 fn kernels_compile_without_warnings_or_spills() {
