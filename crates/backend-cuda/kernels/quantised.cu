@@ -7,7 +7,9 @@
 #include "quantised_decoders.cuh"
 #include "quantised_store.cuh"
 
-#define IS_ORDERED (MAX_WIDTH > 32 && p.is_ordered)
+// Whether there are registers to do work early: the second step's loads, and what the store needs.
+constexpr bool WORKS_AHEAD = MAX_WIDTH != 64 || WORDS < (TMA ? 4 : 3);
+
 // A lane's part of the operand, for each run of a step.
 typedef u32 Fragments[RUNS][4];
 
@@ -97,13 +99,11 @@ DEVICE void consume(const QuantisedParams& p, u32 warp) {
     Pipeline pipe(p);
     // A stage is free once the first step of the next one has been started.
     const Barrier spare = {pipe.barrier - 8};
-    if (IS_ORDERED && warp >= 4) arrive_threads(1 + (warp ^ 4), 64);
 
 #pragma unroll 1
     for (Segment segment(p); !segment.is_done(p); segment.advance(p)) {
-        Corner corner(p, segment.tile);
         await_earlier_kernels();
-        Output output(p, corner, warp);
+        Output output(p, Corner(p, segment.tile), warp);
         // With SCALES_SUMS, `part` has the last k tile's sums, which await their `scales`.
         Accumulators acc = {}, part = {};
         float scales[2] = {};
@@ -129,13 +129,11 @@ DEVICE void consume(const QuantisedParams& p, u32 warp) {
 #pragma unroll
                     for (int i = 0; i < 4; ++i) fragments[run][i] = decoder.pair(w, words[step][i % 2], i % 2, run, i / 2);
                 }
-                if (step == 0 && TMA) load(1);
+                if (step == 0 && TMA && WORKS_AHEAD) load(1);
                 if (DECODER::SCALES_SUMS && step == 0) add_part(), decoder.get_scales(scales);
-                if (IS_ORDERED) sync_threads(1 + warp, 64);
                 multiply(p, DECODER::SCALES_SUMS ? part : acc, fragments, pipe.activations + step * p.step_bytes, step || !DECODER::SCALES_SUMS);
-                if (IS_ORDERED) arrive_threads(1 + (warp ^ 4), 64);
                 await_steps<1>();
-                if (step == 0 && !TMA) load(1);
+                if (step == 0 && !(TMA && WORKS_AHEAD)) load(1);
                 if (step == 0) release(used);
             }
             used = pipe.empty();
@@ -143,6 +141,7 @@ DEVICE void consume(const QuantisedParams& p, u32 warp) {
         DECODER::SCALES_SUMS ? add_part() : await_steps<0>();
         for (float& sum : acc) fence_register(sum);
         release(used);
+        if (!WORKS_AHEAD) output = Output(p, Corner(p, opaque(segment.tile)), warp);
         output.store(p, segment, warp, acc);
     }
 }

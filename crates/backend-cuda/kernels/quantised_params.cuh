@@ -49,7 +49,6 @@ struct QuantisedParams {
     u32 share_lines;         // those of them that one block of a cluster loads
     u32 batch_masks[2];      // 0 for an axis that A is broadcast along
     u32 stages, step_bytes;  // the latter of A
-    u32 is_ordered;
     u32 is_usual;  // whether the epilogue suits `UsualStore`
     u32 weights_start, groups_start, barriers_start;  // in shared memory
     u32 group_bytes;  // a warp's shared memory for the groups of a k tile

@@ -99,15 +99,15 @@ fn compare(
     Ok(())
 }
 
-/// Holds some columns of one row of the result to sums in f64.
+/// Holds some columns of one row of the result to sums in f64. A kernel may round each weight to bf16.
 fn check(source: RandomWeights, [x, y]: [&[bf16]; 2]) -> Result<()> {
     let (mut reader, mut weights) = (Reader::new(&source)?, vec![0.0; x.len()]);
     for (column, got) in y.iter().enumerate().rev().step_by(y.len().div_ceil(61)) {
         reader.decode(column, &mut weights)?;
-        let terms = x.iter().zip(&weights).map(|(x, &w)| x.value() * bf16::from_f32(w).value());
-        let (sum, size) = terms.fold((0.0, 0.0), |all, it| (all.0 + it, all.1 + it.abs()));
+        let terms = x.iter().zip(&weights).map(|(x, &w)| x.value() * f64::from(w));
+        let (sum, squares) = terms.fold((0.0, 0.0), |all, it| (all.0 + it, all.1 + it * it));
         ensure!(
-            (got.value() - sum).abs() <= bf16::ROUNDING * sum.abs() + 1e-5 * size,
+            (got.value() - sum).abs() <= bf16::ROUNDING * (sum.abs() + 4.0 * f64::sqrt(squares)),
             "column {column} is {got}, not {sum}"
         );
     }

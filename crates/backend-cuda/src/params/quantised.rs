@@ -46,7 +46,6 @@ twins! {
         batch_masks: [u32; 2],
         stages: u32,
         step_bytes: u32,
-        is_ordered: u32,
         is_usual: u32,
         weights_start: u32,
         groups_start: u32,

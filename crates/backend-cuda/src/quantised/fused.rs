@@ -120,7 +120,6 @@ impl Launcher<'_> {
             batch_masks: tensor_map::batch_masks(a.batch_strides),
             stages,
             step_bytes,
-            is_ordered: tiling.ordered.into(),
             is_usual: is_usual(call).into(),
             weights_start,
             groups_start,

@@ -49,7 +49,6 @@ pub(crate) struct Tiling {
     pub(super) form: &'static Form,
     pub(super) decoder: Decoder,
     pub(super) width: u32,
-    pub(super) ordered: bool,
     pub(super) cluster: u32,
     /// The blocks that share an SM.
     pub(super) blocks: u32,
@@ -71,7 +70,6 @@ struct Request {
     cluster: Option<u32>,
     blocks: Option<u32>,
     split: Option<u32>,
-    ordered: Option<u32>,
 }
 
 impl Request {
@@ -83,7 +81,6 @@ impl Request {
                 "width" => Some(&mut request.width),
                 "cluster" => Some(&mut request.cluster),
                 "blocks" => Some(&mut request.blocks),
-                "ordered" => Some(&mut request.ordered),
                 "split" => Some(&mut request.split),
                 _ => None,
             };
@@ -181,7 +178,6 @@ impl Work {
         let best = best.ok_or_else(|| cannot_run(chip, forced))?;
         let listed = ROUTES.into_iter().find(|&route| Some(route) == forced);
         Ok(Tiling {
-            ordered: request.ordered.map_or(best.width > 64, |it| it != 0),
             name: listed.unwrap_or(best.name),
             ..best
         })
@@ -209,7 +205,6 @@ impl Work {
             name: form.name,
             form,
             decoder: self.decoder.in_form(form, self.math),
-            ordered: false,
             width,
             cluster,
             blocks,
