@@ -101,6 +101,9 @@ DEVICE void multiply(Accumulators& acc, u32 width, u32 a, u32 b, u32 keep) {
 DEVICE void await_twin(u32 warp) { sync_threads(ORDER_BARRIERS + warp, 64); }
 DEVICE void release_twin(u32 warp) { arrive_threads(ORDER_BARRIERS + (warp ^ 4), 64); }
 
+// Where no twin or second block hides it, a later tile's epilogue is prepared while its first k tile is multiplied.
+constexpr bool PREPARES_LATE = !PING_PONG && CONSUMERS > 1;
+
 DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState pipe, u32 warp) {
     u32 consumer = warp / 4, own_row = consumer % TILE_CONSUMERS * CONSUMER_ROWS;
     // Past a short side the instruction reads other data, and makes sums that nobody stores.
@@ -119,15 +122,20 @@ DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState 
             pipe.skip(tile.k_range(p, cluster, 0, p.raster.k).k_tiles, p.stages);
             continue;
         }
-        WorkTile work = locate(p.raster, tile.index);
-        int top = cluster.first_row(p, work), left = cluster.first_col(p, work);
-        Corner corner = {min(top, p.loads[0].last) + int(own_row), min(left, p.loads[1].last), top, left};
-        u32 blocks = warp_uniform(corner.blocks(p)), own = in_cluster ? chunks_of_split(p, cluster.split, consumer, blocks) : blocks;
-        u32 k_tiles = warp_uniform(tile.k_range(p, cluster, 0, work.depth).k_tiles), k_tile = 0;
-        u32 handover = warp_uniform(PING_PONG && !next.is_done(p) ? k_tiles - 1 : ~0u);
-        await_earlier_kernels();
-        EPILOGUE epilogue(p, warp, consumer_memory(p, consumer), work, corner);
-        if (EPILOGUE::HAS_ADDEND && !tile.is_shared(p)) epilogue.prefetch(p, own, arrivals);
+        u32 k_tiles = warp_uniform(tile.k_range(p, cluster, 0, locate(p.raster, tile.index).depth).k_tiles), k_tile = 0;
+        u32 handover = warp_uniform(PING_PONG && !next.is_done(p) ? k_tiles - 1 : ~0u), blocks, own;
+        EPILOGUE epilogue;
+        auto prepare = [&] {
+            WorkTile work = locate(p.raster, PREPARES_LATE ? opaque(tile.index) : tile.index);
+            int top = cluster.first_row(p, work), left = cluster.first_col(p, work);
+            Corner corner = {min(top, p.loads[0].last) + int(own_row), min(left, p.loads[1].last), top, left};
+            blocks = warp_uniform(corner.blocks(p)), own = in_cluster ? chunks_of_split(p, cluster.split, consumer, blocks) : blocks;
+            await_earlier_kernels();
+            epilogue = EPILOGUE(p, warp, consumer_memory(p, consumer), work, corner);
+            if (EPILOGUE::HAS_ADDEND && !tile.is_shared(p)) epilogue.prefetch(p, own, arrivals);
+        };
+        u32 prepares_at = warp_uniform(u32(!is_first && k_tiles > 1));
+        if (!PREPARES_LATE) prepare();
 
         if (PING_PONG && !is_first) await_twin(warp);
         // Lanes tell the blocks that load for this one that a stage is free, one block each.
@@ -138,6 +146,7 @@ DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState 
         Barrier used = {0};
 #pragma unroll 1
         do {
+            if (PREPARES_LATE && __builtin_expect(k_tile == prepares_at, 0)) prepare();
             pipe.full().wait(pipe.parity);
             if (PING_PONG && k_tile == handover) release_twin(warp);
             multiply(acc, p.width_index, a + pipe.units, b + pipe.units, k_tile);

@@ -1,4 +1,4 @@
-// The epilogues of the `wgmma` kernel, of which EPILOGUE names one. Each is made before a tile's main
+// The epilogues of the `wgmma` kernel, of which EPILOGUE names one. Each is made early in a tile's main
 // loop, to do there what needs no accumulators. It may `prefetch` for the blocks `own` once it is sure
 // to `store` them. Those for the usual layers are unrolled, and the others are in `wgmma_rolled.cuh`.
 #pragma once
@@ -16,6 +16,7 @@ struct Staged {
 
     DEVICE u8* buffer(u32 index) const { return shared + BIAS_BYTES + index * BUFFER; }
 
+    Staged() = default;
     DEVICE Staged(const WgmmaParams& p, Form form, u32 warp, u8* shared, const WorkTile& work, const Corner& corner)
         : stager(form, warp), lines(p, stager, work, corner), addend(p, stager, work, corner), shared(shared) {}
 
@@ -79,6 +80,7 @@ struct Staged {
 template <bool ADDS, bool ACTIVATES> struct Unrolled : Staged {
     static constexpr bool HAS_ADDEND = ADDS;
 
+    Unrolled() = default;
     DEVICE Unrolled(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const Corner& corner)
         : Staged(p, {form_of(p).narrow, form_of(p).transposed, ACTIVATES && form_of(p).gated}, warp, shared, work, corner) {
         if (ADDS || ACTIVATES) stage_bias(p, corner);
@@ -139,8 +141,31 @@ template <bool ADDS, bool ACTIVATES> struct Unrolled : Staged {
         });
     }
 
+    // Rows of 16-bit values that start or end off 16-byte boundaries, as with an odd n.
+    DEVICE void store_ragged(const WgmmaParams& p, Accumulators& acc, u32 own) const {
+        Stager known = stager;
+        known.form = {true, false, false};
+#pragma unroll 1
+        for (u32 left = known.form.fillings(own); left; left &= left - 1) {
+            int block = __ffs(left) - 1;
+            known.sync();
+            with_constant<0, BLOCKS / 2>(block / 2, [&](auto chunk) {
+#pragma unroll
+                for (int half = 0; half < 2 && (2 * chunk.VALUE % STRIP_BLOCKS + half) * BLOCK_COLS < MAX_WIDTH; ++half) {
+                    Block values;
+#pragma unroll
+                    for (int i = 0; i < 16; ++i) copy_register(values[i], accumulator(acc, 2 * chunk.VALUE + half, i));
+                    known.put(values, buffer(0), half);
+                }
+            });
+            known.sync();
+            p.store.word_bytes == 4 ? lines.store_words<u32>(p, known, block, buffer(0)) : lines.store_words<u16>(p, known, block, buffer(0));
+        }
+    }
+
     DEVICE void store(const WgmmaParams& p, Accumulators& acc, u32 own, AddendBarriers& arrivals) const {
         Form form = stager.form;
+        if (!ADDS && !ACTIVATES && CAN_NARROW && __builtin_expect(p.store.word_bytes < 16, 0)) return store_ragged(p, acc, own);
         if ((ADDS || ACTIVATES) && p.store.is_scaled) {
             Acc alpha = Acc(p.epilogue.alpha);
             auto scale = [&](bool by_row) {

@@ -28,6 +28,7 @@ template <class Stage, class Finish> DEVICE void each_block(Accumulators& acc, u
 struct Fused : Staged {
     static constexpr bool HAS_ADDEND = true;
 
+    Fused() = default;
     DEVICE Fused(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const Corner& corner) : Staged(p, form_of(p), warp, shared, work, corner) {
         stage_bias(p, corner);
     }
@@ -87,6 +88,7 @@ struct General {
     Corner corner;
 
     DEVICE void prefetch(const WgmmaParams&, u32, const AddendBarriers&) const {}
+    General() = default;
     DEVICE General(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const Corner& corner)
         : stager({}, warp), buffer(shared + BIAS_BYTES), work(work), corner(corner) {}
 

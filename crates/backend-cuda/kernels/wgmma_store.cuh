@@ -65,6 +65,7 @@ struct Stager {
     Form form;
     u32 consumer, warp, lane;
 
+    Stager() = default;
     DEVICE Stager(Form form, u32 warp_index) : form(form), consumer(warp_index / 4), warp(warp_index % 4), lane(thread_index() % 32) {}
 
     // Orders the threads that share the lines of a buffer.
@@ -132,6 +133,7 @@ struct Lines {
     u8* first;
     int2 lines, bytes;
 
+    Lines() = default;
     DEVICE Lines(const WgmmaParams& p, const Stager& s, const WorkTile& work, const Corner& corner) {
         Form form = s.form;
         const Matrix& c = p.epilogue.c;
@@ -204,6 +206,7 @@ struct AddendBarriers {
 struct Addend {
     int4 corner;
 
+    Addend() = default;
     DEVICE Addend(const WgmmaParams& p, const Stager& s, const WorkTile& work, const Corner& tile)
         : corner{s.form.start(tile).y, s.form.start(tile).x + BLOCK_ROWS * int(s.warp),
                  int(work.item.inner & p.store.addend_masks[1]), int(work.item.outer & p.store.addend_masks[0])} {}

@@ -180,8 +180,10 @@ impl Call {
         Store {
             path: match is_staged {
                 false => StorePath::General,
+                true if e.is_plain != 0 && (has_vectors(e.c) || (narrow && !transposed)) => {
+                    StorePath::Plain
+                }
                 true if !has_vectors(e.c) => StorePath::Fused,
-                true if e.is_plain != 0 => StorePath::Plain,
                 true if self.output != self.math.dtype() => StorePath::Fused,
                 true if e.gated == 0
                     && !slow_activation

@@ -11,6 +11,7 @@ mod tiling;
 
 use candidates::Candidates;
 use cost::FITTED;
+pub(crate) use cost::limited_by;
 use crossgemm_api::{Error, Facts, Result};
 pub(crate) use request::kernel_names;
 use request::{DIRECT, Kernel, Request, name_of};

@@ -8,7 +8,7 @@ use super::panels;
 use super::weights::{K_TILE, Layout, PANEL};
 use crate::chip::Chip;
 use crate::kernel::{Codes, Decoder, FORMS, Form, Math};
-use crate::plan::LIMIT;
+use crate::plan::{LIMIT, limited_by};
 
 /// Routes that small products would not take by themselves, for the conformance suite.
 const ROUTES: [&str; 6] = [
@@ -50,8 +50,6 @@ pub(crate) struct Tiling {
     pub(super) decoder: Decoder,
     pub(super) width: u32,
     pub(super) cluster: u32,
-    /// The blocks that share an SM.
-    pub(super) blocks: u32,
     pub(super) stages: u32,
     /// The tiles of whole clusters: down m, across n, and of the whole batch.
     pub(super) tiles: [u32; 3],
@@ -177,10 +175,7 @@ impl Work {
         }
         let best = best.ok_or_else(|| cannot_run(chip, forced))?;
         let listed = ROUTES.into_iter().find(|&route| Some(route) == forced);
-        Ok(Tiling {
-            name: listed.unwrap_or(best.name),
-            ..best
-        })
+        Ok(Tiling { name: listed.unwrap_or(best.name), ..best })
     }
 
     /// A tiling that cuts no k, with a cluster for each place on the chip.
@@ -207,7 +202,6 @@ impl Work {
             decoder: self.decoder.in_form(form, self.math),
             width,
             cluster,
-            blocks,
             stages,
             tiles: [down, across, all].map(|tiles| tiles as u32),
             clusters,
@@ -239,24 +233,40 @@ impl Work {
         })
     }
 
+    /// The constants are a least-squares fit to 2200 forced tilings of 106 products on an H200, timed by
+    /// `gpu-ratios quantised --kernel`. There the choice is on average 1.3% behind the best.
     fn seconds(&self, chip: &Chip, tiling: &Tiling) -> f64 {
-        let Tiling { width, cluster, clusters, shared_tiles, quota, tiles, .. } = *tiling;
-        let (width, waves) = (f64::from(width), (tiles[2] - shared_tiles).div_ceil(clusters));
-        let on_sm = f64::from((clusters * cluster).div_ceil(chip.sms));
-        let decoding = if let Decoder::Widening(_) = self.decoder { 750.0 } else { 450.0 };
-        let loading =
-            (2.0 * f64::from(self.tile_bytes) + 256.0 * width / f64::from(cluster)) / 26.0;
-        let k_tile =
-            (8.0 * width + 60.0).max(decoding).max(loading) * (1.0 + 0.01 * f64::from(cluster));
-        let mut cycles =
-            f64::from(waves) * (f64::from(self.k_tiles) * k_tile + 12.0 * width + 300.0);
+        let Tiling { cluster, clusters, shared_tiles, quota, stages, tiles, .. } = *tiling;
+        let (width, k_tiles) = (f64::from(tiling.width), f64::from(self.k_tiles));
+        let is_paired = clusters * cluster > chip.sms;
+        let decoding: f64 = match tiling.decoder {
+            Decoder::Int4Sums(_) | Decoder::Mxfp4 => 675.0,
+            Decoder::Int4(_, 1) => 960.0,
+            Decoder::Int4(..) => 1160.0,
+            Decoder::Widening(_) => 1330.0,
+        };
+        // Two blocks on an SM fill each other's gaps, and two stages do not cover a load.
+        let k_tile = decoding.hypot(7.5 * width) * if is_paired { 1.74 } else { 1.0 }
+            + if stages < 3 { 435.0 } else { 0.0 };
+        let store = 44.0 * width;
+        let waves = f64::from((tiles[2] - shared_tiles).div_ceil(clusters));
+        let mut busy = waves * (k_tiles * k_tile + store);
+        let mut ends =
+            100.0 + 200.0 * f64::from(cluster - 1) + if is_paired { 1220.0 } else { 0.0 };
         if shared_tiles > 0 {
-            let parts = f64::from(self.k_tiles.div_ceil(quota));
-            cycles += f64::from(quota) * k_tile + 2000.0 + width * (12.0 + 8.0 * parts);
+            // A quota that straddles two tiles has two fix-ups.
+            let straddles = f64::from(u8::from(!self.k_tiles.is_multiple_of(quota)));
+            let parts = f64::from(self.k_tiles.div_ceil(quota)) + straddles;
+            busy += f64::from(quota) * k_tile + store;
+            ends += 3740.0 * (1.0 + straddles) + parts * (340.0 + 8.0 * width);
         }
-        let bytes = self.across as f64 * 2.0 * f64::from(self.k_tiles * self.tile_bytes);
-        2e-6 + (on_sm * cycles / (0.9 * chip.hertz)).max(bytes / (0.9 * chip.bandwidth))
-            + 1e-3 * on_sm * cycles / chip.hertz
+        let bytes = 2.0 * self.across as f64 * k_tiles * f64::from(self.tile_bytes);
+        // At the power limit the clock falls, and less so if blocks share their loads.
+        let effort =
+            f64::from(tiles[2]) * f64::from(cluster) * k_tiles * width / f64::from(chip.sms);
+        let power = effort * if cluster > 1 { 10.2 } else { 10.45 };
+        ends / chip.hertz
+            + limited_by([busy / chip.hertz, power / chip.hertz, 1.24 * bytes / chip.bandwidth])
     }
 }
 
@@ -288,4 +298,49 @@ pub(crate) fn describe(
         .with("shared_tiles", tiling.shared_tiles)
         .with("modelled_seconds", tiling.seconds);
     Ok((facts, tiling.seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn work(m: usize, across: usize, k_tiles: u32, batch_invariant: bool) -> Work {
+        Work {
+            decoder: Decoder::Int4Sums(Math::F16),
+            math: Math::BF16,
+            items: 1,
+            m,
+            across,
+            k_tiles,
+            tile_bytes: 4288,
+            group_bytes: 0,
+            batch_invariant,
+            scratch: true,
+            clusters: true,
+        }
+    }
+
+    #[test]
+    fn every_tiling_covers_its_product_and_fits_the_chip() {
+        for chip in ["sm_80", "sm_89", "sm_90"].map(|name| Chip::typical(name).unwrap()) {
+            for m in [1, 17, 64, 255, 3000] {
+                for (across, k_tiles) in [(1, 1), (3, 200), (32, 32), (225, 23)] {
+                    let work = work(m, across, k_tiles, false);
+                    let it = work.choose(&chip, None).unwrap();
+                    assert!((it.tiles[0] * it.width) as usize >= m);
+                    assert!((it.tiles[1] * it.cluster) as usize >= across);
+                    assert!(it.clusters * it.quota >= it.shared_tiles * k_tiles);
+                    assert!(work.shared_bytes(it.width, it.stages) <= chip.shared_bytes);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn k_is_cut_to_fill_the_chip_unless_the_call_is_batch_invariant() {
+        let chip = Chip::typical("sm_90").unwrap();
+        let shared =
+            |invariant| work(1, 32, 112, invariant).choose(&chip, None).unwrap().shared_tiles;
+        assert_eq!((shared(false), shared(true)), (32, 0));
+    }
 }

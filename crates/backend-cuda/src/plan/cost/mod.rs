@@ -109,7 +109,7 @@ constants! {
 }
 
 /// The time of work that several limits hold back at once: the largest, and more if others are near.
-fn limited_by<const N: usize>(times: [f64; N]) -> f64 {
+pub(crate) fn limited_by<const N: usize>(times: [f64; N]) -> f64 {
     times.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt()
 }
 

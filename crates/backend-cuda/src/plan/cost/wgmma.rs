@@ -72,7 +72,7 @@ impl Model {
             elements * each * (1.0 + flag(store.addend)) * (1.0 + self.straddled_memory * lines);
         let accumulators = f64::from(form.strips * tiling.sides[1] / 2 / tiling.cluster[2]);
         let arithmetic = match store.path {
-            StorePath::Plain => 0.0,
+            StorePath::Plain => accumulators * self.rolled * 1.5 * flag(store.word_bytes < 16),
             StorePath::Linear => accumulators * self.unrolled,
             StorePath::Activated => accumulators * self.unrolled * 2.0,
             StorePath::Fused => accumulators * self.rolled * (1.0 + flag(store.word_bytes < 16)),
@@ -121,8 +121,8 @@ impl Model {
         // Another consumer or block may multiply while one stores.
         let (hidden, stops) = match form.ping_pong || per_sm > waves {
             true => ((per_sm - 1.0) * store, 0.0),
-            // The last third of a store drains while the next tile starts.
-            false => (0.0, (waves - 1.0) * store * 2.0 / 3.0),
+            // A store is prepared during the main loop, and its end drains while the next tile starts.
+            false => (0.0, (waves - 1.0) * store * 0.6),
         };
         let cycles = (multiplying * multiplying + hidden * hidden).sqrt() + stops;
 
