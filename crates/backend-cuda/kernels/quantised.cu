@@ -66,7 +66,7 @@ struct Release {
     }
 
     DEVICE void operator()(Barrier empty) const {
-        if constexpr (!TMA) __syncwarp();
+        __syncwarp();
         if (!tells) return;
         if constexpr (TMA) asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(empty.address + shift) : "memory");
         else empty.arrive();
