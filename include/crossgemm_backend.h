@@ -46,7 +46,9 @@ enum {
     CROSSGEMM_F32 = 3,
     CROSSGEMM_F64 = 4,
     CROSSGEMM_I8 = 5,
-    CROSSGEMM_I32 = 6
+    CROSSGEMM_I32 = 6,
+    CROSSGEMM_F8E4M3 = 7, /* CROSSGEMM_FEATURE_SCALED; no infinity, and at most 448 */
+    CROSSGEMM_F8E5M2 = 8
 };
 
 enum {
@@ -59,7 +61,8 @@ enum {
     CROSSGEMM_PRECISION_NATIVE = 0,
     CROSSGEMM_PRECISION_TF32 = 1, /* a permission: computing natively is right too */
     CROSSGEMM_PRECISION_REPRODUCIBLE = 2,
-    CROSSGEMM_PRECISION_INT8 = 3 /* CROSSGEMM_FEATURE_QUANTISED; a permission too */
+    CROSSGEMM_PRECISION_INT8 = 3, /* CROSSGEMM_FEATURE_QUANTISED; a permission too */
+    CROSSGEMM_PRECISION_FP8 = 4   /* likewise */
 };
 
 enum {
@@ -67,7 +70,10 @@ enum {
     CROSSGEMM_ACTIVATION_RELU = 1,
     CROSSGEMM_ACTIVATION_GELU = 2, /* the erf form */
     CROSSGEMM_ACTIVATION_SILU = 3,
-    CROSSGEMM_ACTIVATION_GELU_TANH = 4 /* CROSSGEMM_FEATURE_GELU_TANH */
+    CROSSGEMM_ACTIVATION_GELU_TANH = 4, /* CROSSGEMM_FEATURE_GELU_TANH */
+    /* CROSSGEMM_FEATURE_SWIGLU_OAI: y*sigmoid(1.702*y) with y = min(x, 7). In a gated product, up
+     * is clamped to -7 and 7, and 1 is added to it. */
+    CROSSGEMM_ACTIVATION_SWIGLU_OAI = 5
 };
 
 /* UTF-8 without a final NUL. A length of 0 stands for "not given". */
@@ -144,12 +150,14 @@ typedef struct crossgemm_source {
     uint64_t size;
     uint64_t n, k;
     const crossgemm_scheme *scheme;
-    /* The column of the weights that each of a row's k places holds; NULL if they are in order. */
+    /* The column of the weights that each of a row's k places holds, for one matrix after
+     * another; NULL if they are in order. */
     const uint32_t *column_order;
     void *context;
     /* Fills `rows` from row `first` on, with finite numbers. Several threads may call it at once. */
     crossgemm_status (*read)(void *context, uint64_t first, const crossgemm_rows *rows,
                              char *message);
+    uint64_t matrices; /* that share the n rows equally; 1 without CROSSGEMM_FEATURE_STACKED */
 } crossgemm_source;
 
 /* C = activation(alpha*A*B + beta*C + bias), already validated:
@@ -188,9 +196,42 @@ typedef struct crossgemm_problem {
      * batch, the row's place or the threads. */
     uint64_t batch_invariant;
     /* CROSSGEMM_FEATURE_QUANTISED: if not NULL, B is packed by quantised_create and serves every
-     * item. Its values may be rounded to its dtype. The precision is then not REPRODUCIBLE. */
+     * item but a group. Its values may be rounded to its dtype. The precision is then not REPRODUCIBLE. */
     const crossgemm_scheme *b_scheme;
+    /* CROSSGEMM_FEATURE_STACKED: the matrix of a packed B that the first item meets. */
+    uint64_t b_item;
+    /* If not 0, the columns of B and of up alternate in the whole weights. Strides already say so,
+     * and a packed B comes like that only with CROSSGEMM_FEATURE_INTERLEAVED. */
+    uint64_t interleaved;
+    /* CROSSGEMM_FEATURE_SCALED: A and B are both i8 or both FP8, and give f16, bf16 or f32. Each
+     * block of 128 along k is multiplied by f32 scales, which are 1 if dtype is 0. Those of A have m
+     * rows and a column for each block. Those of B have a row for each block and b_scale_cols
+     * columns; column j of B has number (b_column + j*step) / b_scale_block, where step is 2 if
+     * interleaved and else 1, and up likewise from up_column. Any stride may be 0. */
+    crossgemm_operand a_scale;
+    int64_t a_scale_outer_stride;
+    crossgemm_operand b_scale;
+    int64_t b_scale_outer_stride;
+    uint64_t b_scale_block, b_scale_cols, b_column, up_column;
+    /* CROSSGEMM_FEATURE_GROUPED: an i32 for each item, col_stride apart; none if dtype is 0. No
+     * operand is then on the host. A and C serve every item, which computes only its own rows: from
+     * the end before, or 0, up to its end. Clamp each end to no less than that, and no more than m.
+     * The biases may have a batch_stride. */
+    crossgemm_operand group_ends;
 } crossgemm_problem;
+
+/* A mixture-of-experts layer, with no operand on the host. Each row of gate_up->a is a token, with
+ * top_k pairs of an expert and a weight. Its row of down->c is the sum, in f32 and in the pairs'
+ * order, of each weight times that expert's two products, which are rounded to the tokens' type.
+ * A pair whose expert is not an item of the problems adds nothing. gate_up->c, down->a and both
+ * group_ends only tell types and shapes. */
+typedef struct crossgemm_mixture {
+    uint64_t size;
+    const crossgemm_problem *gate_up, *down;
+    uint64_t top_k;            /* at least 1 */
+    crossgemm_operand experts; /* m by top_k, of i32 */
+    crossgemm_operand weights; /* the same, of f16, bf16 or f32 */
+} crossgemm_mixture;
 
 typedef struct crossgemm_estimate {
     double seconds;         /* of a warm call, transfers of host operands included */
@@ -231,7 +272,12 @@ enum {
     CROSSGEMM_FEATURE_GATED = 1 << 10,      /* likewise */
     CROSSGEMM_FEATURE_GELU_TANH = 1 << 11,  /* likewise */
     CROSSGEMM_FEATURE_BATCH_INVARIANT = 1 << 12, /* else it declines */
-    CROSSGEMM_FEATURE_QUANTISED = 1 << 13        /* else it decodes the weights on the host */
+    CROSSGEMM_FEATURE_QUANTISED = 1 << 13,       /* else it decodes the weights on the host */
+    CROSSGEMM_FEATURE_SCALED = 1 << 14,          /* else it widens the inputs on the host */
+    CROSSGEMM_FEATURE_GROUPED = 1 << 15,         /* else it loops over the groups */
+    CROSSGEMM_FEATURE_STACKED = 1 << 16,         /* else it keeps quantised stacks on the host */
+    CROSSGEMM_FEATURE_INTERLEAVED = 1 << 17,     /* else it finishes a plain product on the host */
+    CROSSGEMM_FEATURE_SWIGLU_OAI = 1 << 18       /* likewise */
 };
 
 typedef struct crossgemm_backend {
@@ -299,13 +345,18 @@ typedef struct crossgemm_backend {
 
     uint64_t features; /* CROSSGEMM_FEATURE_*, or-ed together */
 
-    /* Writes `count` values, which are whole columns of a packed B from column `first` on. */
+    /* Writes `count` values, which are whole columns of a packed B from column `first` on. With
+     * CROSSGEMM_FEATURE_STACKED, those of each matrix follow those of the one before. */
     crossgemm_status (*packed_read)(void *device, void *packed, uint64_t first, float *values,
                                     uint64_t count, char *message);
     /* CROSSGEMM_FEATURE_QUANTISED: copies the weights into a form of `bytes` bytes, which
      * packed_read and packed_destroy take. It may decline a scheme. */
     crossgemm_status (*quantised_create)(void *device, const crossgemm_source *source,
                                          void **packed, uint64_t *bytes, char *message);
+    /* CROSSGEMM_FEATURE_GROUPED: queues a whole layer, whose problems lack no feature. If it is NULL
+     * or declines, the host routes the tokens. */
+    crossgemm_status (*mix)(void *device, const crossgemm_mixture *mixture, crossgemm_str *kernel,
+                            char *message);
 } crossgemm_backend;
 
 /* The entry point. The table is static and never changes. */

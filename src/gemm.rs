@@ -4,8 +4,8 @@ use crossgemm_api::float_mode;
 
 use crate::backend::Spec;
 use crate::{
-    Device, Element, ErrorKind, MatMut, MatRef, Matrix, Precision, Product, Registry, Report,
-    Result, Verdict,
+    Device, Element, ErrorKind, MatMut, MatRef, Matrix, Mixture, Precision, Product, Registry,
+    Report, Result, Verdict,
 };
 
 /// Multiplies matrices, on one device or on the one that suits each call.
@@ -140,6 +140,21 @@ impl Gemm {
             Target::Device(device) => Some(device),
             Target::Auto(registry) => registry.device_for_tiny(),
         }
+    }
+
+    /// Runs a mixture-of-experts layer, on the device that its first product would get. It returns as
+    /// [`Gemm::execute`] does.
+    pub fn mix(&self, mut mixture: Mixture) -> Result<Report> {
+        mixture.set_defaults(self.precision, self.threads);
+        let device = match (self.target, mixture.device()) {
+            (Target::Device(device), _) | (_, Some(device)) => device,
+            (Target::Auto(_), None) => {
+                let chosen =
+                    self.verdicts(None, &mixture.spec()?)?.first().and_then(Verdict::device);
+                chosen.map_or_else(|| self.device(), Ok)?
+            }
+        };
+        device.mix(mixture)
     }
 
     /// Where `product` would run now, and why not elsewhere. The chosen device comes first.

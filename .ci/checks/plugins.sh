@@ -12,6 +12,7 @@ pip_install gguf==0.19.0 numpy ml_dtypes safetensors
 python3 crates/conformance/golden/native.py --check
 python3 crates/conformance/golden/reproducible.py --check
 python3 crates/conformance/golden/quantised.py --check
+python3 crates/conformance/golden/compound.py --check
 
 mkdir -p "$work/bin" "$work/lib/crossgemm"
 chmod -R go-w "$work"

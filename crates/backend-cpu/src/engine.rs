@@ -51,7 +51,8 @@ impl Backend for Cpu {
         .union(Features::GATED)
         .union(Features::GELU_TANH)
         .union(Features::BATCH_INVARIANT)
-        .union(Features::QUANTISED);
+        .union(Features::QUANTISED)
+        .union(Features::STACKED);
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -130,7 +131,11 @@ fn no_kernel(among: &[&Isa], name: Option<&str>, inputs: [DType; 2]) -> Error {
 #[inline]
 fn check_precision(spec: &Spec) -> Result<()> {
     match spec.precision() {
-        Precision::Native | Precision::Tf32 | Precision::Int8 | Precision::Reproducible => Ok(()),
+        Precision::Native
+        | Precision::Tf32
+        | Precision::Int8
+        | Precision::Fp8
+        | Precision::Reproducible => Ok(()),
         _ => Err(Error::unsupported("the CPU back end does not implement this precision")),
     }
 }
@@ -193,6 +198,12 @@ impl CpuEngine {
     /// Any product on host memory and packed weights.
     fn multiply(&self, problem: &Problem) -> Result<&'static str> {
         check_precision(problem)?;
+        // Only a back end that wraps this one can get here with those.
+        if !Cpu::FEATURES.contains(problem.features()) {
+            return Err(Error::unsupported(
+                "the call needs a feature that the CPU does not declare",
+            ));
+        }
         for &role in Role::ALL {
             if problem.operand(role).is_some_and(|operand| operand.memory() == Memory::Device) {
                 return Err(Error::unsupported("the CPU cannot reach device memory"));
@@ -209,7 +220,7 @@ impl CpuEngine {
         let (isa, set) = self.kernel_for(problem)?;
         let mut job = Job::new(set, problem)?;
         if let Some(weights) = Weights::of(problem)? {
-            weights.attach(isa, &mut job)?;
+            weights.attach(isa, problem.b_item(), &mut job)?;
         }
         let threads = problem.threads();
         // What `pack` is given has no rows, and safe code can pass it on to `gemm`.
@@ -285,9 +296,10 @@ impl Engine for CpuEngine {
     }
 
     fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
-        let packed =
-            float_mode::with_default(|| quantised::Weights::new(weights, self.thread_limit(0)))?;
-        let bytes = packed.bytes();
+        let pack = |matrix| quantised::Weights::new(matrix, self.thread_limit(0));
+        let packed: quantised::Stack =
+            float_mode::with_default(|| weights.split().map(pack).collect::<Result<_>>())?;
+        let bytes = packed.iter().map(quantised::Weights::bytes).sum();
         Ok((Box::new(packed), bytes))
     }
 
@@ -298,9 +310,9 @@ impl Engine for CpuEngine {
         values: &mut [f32],
     ) -> Result<()> {
         let (isa, _) = choose(&self.supported, None, [DType::F32; 2])?;
-        match (packed.downcast_ref::<quantised::Weights>(), packed.downcast_ref::<Weights>()) {
+        match (packed.downcast_ref::<quantised::Stack>(), packed.downcast_ref::<Weights>()) {
             // SAFETY: the instruction set is supported.
-            (Some(weights), _) => unsafe { weights.unpack(&isa.quantised, first, values) },
+            (Some(stack), _) => unsafe { quantised::unpack(stack, &isa.quantised, first, values) },
             (_, Some(weights)) => weights.unpack(first, values),
             _ => Err(Error::invalid("the weights are not the CPU's pack")),
         }

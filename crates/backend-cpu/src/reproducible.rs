@@ -30,7 +30,9 @@ impl Host for CpuHost<'_> {
 pub fn multiply(engine: &CpuEngine, problem: &Problem) -> Result<Option<&'static str>> {
     let plan = match Weights::of(problem)? {
         None => Plan::new(problem, Memory::Host, BUDGET)?,
-        Some(weights) => Plan::with_b(problem, weights.elements(), Memory::Host, BUDGET)?,
+        Some(weights) => {
+            Plan::with_b(problem, weights.elements(problem.b_item()), Memory::Host, BUDGET)?
+        }
     };
     let (host, mut outcome) = (CpuHost { engine, threads: problem.threads() }, Ok(None));
     // SAFETY: the problem proves its memory valid, and the scratch memory is the plan's size.

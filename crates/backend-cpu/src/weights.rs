@@ -102,39 +102,45 @@ impl Weights {
         let n = problem.n().saturating_mul(if problem.up().is_some() { 2 } else { 1 });
         let fits = |weights: &&Self| {
             weights.source == (problem.b().dtype(), problem.k(), n)
-                && [1, problem.batch()].contains(&weights.matrices)
+                && (weights.matrices == 1
+                    || problem.b_item().saturating_add(problem.batch()) <= weights.matrices)
         };
         let weights = packed.downcast_ref().filter(fits);
         weights.map(Some).ok_or_else(|| Error::invalid("the weights are not the CPU's pack of B"))
     }
 
-    /// The elements of floating-point weights, as Bᵀ.
-    pub fn elements(&self) -> Array {
+    /// Where matrix `item` starts.
+    fn start(&self, item: usize) -> *mut u8 {
+        self.memory.start().wrapping_add(item % self.matrices * self.shape.matrix)
+    }
+
+    /// The elements of floating-point weights from matrix `item` on, as Bᵀ.
+    pub fn elements(&self, item: usize) -> Array {
         let (dtype, k, _) = self.source;
         let Shape { word, row, matrix, .. } = self.shape;
         let item_stride = if self.matrices == 1 { 0 } else { matrix / word };
-        Array::packed(self.memory.start(), dtype, k, row / word, item_stride as isize)
+        Array::packed(self.start(item), dtype, k, row / word, item_stride as isize)
     }
 
-    /// Writes whole columns of the first matrix, from column `first` on.
+    /// Writes whole columns, matrix after matrix, from column `first` on.
     pub fn unpack(&self, first: usize, values: &mut [f32]) -> Result<()> {
         let ((dtype, k, n), Shape { word, row, panel, .. }) = (self.source, self.shape);
-        let set = self
-            .isa
-            .kernel_set([dtype; 2])
-            .filter(|_| first <= n && values.len() / k.max(1) <= n - first);
+        let all = if self.matrices == 1 { usize::MAX } else { self.matrices * n };
+        let is_within = n > 0 && first <= all && values.len() / k.max(1) <= all - first;
+        let set = self.isa.kernel_set([dtype; 2]).filter(|_| is_within);
         let set =
-            set.ok_or_else(|| Error::invalid(format!("the weights have only {n} columns")))?;
+            set.ok_or_else(|| Error::invalid(format!("the weights have only {all} columns")))?;
         for (column, values) in
             (first..).zip(values.chunks_exact_mut(k.max(1))).take_while(|_| k > 0)
         {
+            let (start, column) = (self.start(column / n), column % n);
             let top = column / set.nr() * panel + column % set.nr() * word;
             for (index, value) in values.iter_mut().enumerate() {
                 let place =
                     top + index / set.k_group * row + index % set.k_group * word / set.k_group;
                 // SAFETY: an element of B was packed there. Of a widened i8 this reads the low byte.
                 *value = unsafe {
-                    let at = self.memory.start().add(place);
+                    let at = start.add(place);
                     match dtype {
                         DType::F16 => at.cast::<half::f16>().read().to_f32(),
                         DType::BF16 => at.cast::<half::bf16>().read().to_f32(),
@@ -149,8 +155,8 @@ impl Weights {
         Ok(())
     }
 
-    /// Makes these weights the B of `job`, which is to run on `isa`.
-    pub fn attach(&self, isa: &Isa, job: &mut Job) -> Result<()> {
+    /// Makes these weights, from matrix `item` on, the B of `job`, which is to run on `isa`.
+    pub fn attach(&self, isa: &Isa, item: usize, job: &mut Job) -> Result<()> {
         if isa.name != self.isa.name {
             let (packed, forced) = (self.isa.name, isa.name);
             return Err(Error::unsupported(format!(
@@ -160,7 +166,7 @@ impl Weights {
         if self.matrices == 1 {
             job.steps[1] = [0; 2];
         }
-        self.shape.describe(self.memory.start(), job);
+        self.shape.describe(self.start(item), job);
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The fused activations against libm, on every kernel.
 
+use crossgemm_api::Activation::{Gelu, GeluTanh, Relu, Silu};
 use crossgemm_api::{Activation, Element, Library, Matrix, Product};
 use crossgemm_cpu::Cpu;
 
@@ -27,7 +28,7 @@ fn check<T: Element + Into<f64>>(round: fn(f64) -> T, epsilon: f64, largest: f64
     let one = Matrix::from_vec(1, 1, vec![round(1.0)]).unwrap();
     let x = Matrix::from_vec(1, inputs.len(), inputs).unwrap();
     for kernel in device.kernels().unwrap().iter().filter(|name| !name.contains('-')) {
-        for &activation in &Activation::ALL[1..] {
+        for activation in [Relu, Gelu, Silu, GeluTanh] {
             let mut y = x.clone();
             device
                 .execute(Product::new(&one, &x, &mut y).activation(activation).kernel(kernel))

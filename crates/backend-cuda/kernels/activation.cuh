@@ -33,15 +33,16 @@ DEVICE float gelu(float x) {
 __device__ __noinline__ double gelu(double x) { return 0.5 * x * erfc(x * -0.7071067811865476); }
 __device__ __noinline__ double times_sigmoid(double x, double y) { return x / (1.0 + exp(-y)); }
 
-// x sigmoid(x (linear + cubic x^2)). That is SiLU, or GELU's tanh form: (1 + tanh u) / 2 is sigmoid(2u),
-// and u = sqrt(2 / pi) (x + 0.044715 x^3).
+// x sigmoid(x (linear + cubic x^2)). That is SiLU, gpt-oss's steeper one, or GELU's tanh form:
+// (1 + tanh u) / 2 is sigmoid(2u), and u = sqrt(2 / pi) (x + 0.044715 x^3).
 template <class S> struct SigmoidUnit {
     // f32 works in powers of 2.
     static constexpr double BASE = IS_SAME<S, float> ? 1.4426950408889634 : 1.0;
     S linear, cubic;
 
     DEVICE SigmoidUnit(u32 activation)
-        : linear(activation == SILU ? S(BASE) : S(1.5957691216057308 * BASE)), cubic(activation == SILU ? 0 : S(0.07135481627260025 * BASE)) {}
+        : linear(activation == SILU ? S(BASE) : activation == GELU_TANH ? S(1.5957691216057308 * BASE) : S(1.702 * BASE)),
+          cubic(activation == GELU_TANH ? S(0.07135481627260025 * BASE) : 0) {}
 
     // The clamps keep 0 from meeting an infinity.
     DEVICE double operator()(double x) const { return times_sigmoid(x, x * fma(fmin(x * x, 1e30), cubic, linear)); }
@@ -52,7 +53,20 @@ template <class S> struct SigmoidUnit {
     }
 };
 
-// Applies an activation to the first N values.
+// The clamps of gpt-oss, on the gate and on up. They keep a NaN.
+template <class S> DEVICE S clamp_gate(S x) { return x > S(7) ? S(7) : x; }
+template <class S> DEVICE S clamp_up(S x) { return (x < S(-7) ? S(-7) : clamp_gate(x)) + S(1); }
+
+// Applies those to the first N values of a product, and of up.
+template <int N, class S> DEVICE void clamp_for(u32 activation, S* values, S* ups, bool is_gated) {
+    #pragma unroll
+    for (int i = 0; i < N && !IS_SAME<S, int> && activation == SWIGLU_OAI; ++i) {
+        values[i] = clamp_gate(values[i]);
+        if (is_gated) ups[i] = clamp_up(ups[i]);
+    }
+}
+
+// Applies an activation, but for its clamps, to the first N values.
 template <int N, class S> DEVICE void activate(u32 activation, S* values) {
     auto apply = [&](auto function) {
 #pragma unroll

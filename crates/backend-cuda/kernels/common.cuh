@@ -7,6 +7,8 @@
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 typedef signed char i8;
+struct f8e4m3 { u8 bits; };
+struct f8e5m2 { u8 bits; };
 
 // The type that the kernel reads.
 typedef ELEMENT T;
@@ -18,6 +20,9 @@ DEVICE float widen(f16 x) {
     return wide;
 }
 DEVICE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widen(f8e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
+// Its bits, moved to f16's sign and the end of its exponent, are 2^8 times too small.
+DEVICE float widen(f8e4m3 x) { return 256 * widen(f16{u16((x.bits & 0x7f) == 0x7f ? 0x7fff : i8(x.bits) * 128 & 0xbf80)}); }
 DEVICE float widen(float x) { return x; }
 DEVICE double widen(double x) { return x; }
 DEVICE int widen(i8 x) { return x; }
@@ -47,6 +52,25 @@ struct Item {
     i64 outer, inner;
     DEVICE i64 offset(const i64 (&strides)[2]) const { return outer * strides[0] + inner * strides[1]; }
 };
+
+// The elements of k that share a scale.
+constexpr int SCALE_BLOCK = 128;
+
+// The scale of a row of A, or of a column of B or of up, for one block of k.
+static __device__ const float NO_SCALE = 1;
+DEVICE const float* scale_at(const Matrix& scales, Item item, i64 row, i64 col) {
+    return scales.data ? static_cast<const float*>(scales.data) + item.offset(scales.batch_strides) + row * scales.row_stride + col * scales.col_stride : &NO_SCALE;
+}
+DEVICE const float* b_scale_at(const Scales& s, Item item, i64 block, i64 col, bool is_up) {
+    return scale_at(s.b, item, block, (s.firsts[is_up] + col * s.step) >> s.block_log2);
+}
+
+// The group of a row, or their count if it is past the last. That is the first to end after the row.
+DEVICE u32 group_of(const Groups& groups, i64 row) {
+    u32 group = 0;
+    while (group < groups.count && groups.ends[group * groups.stride] <= row) ++group;
+    return group;
+}
 
 // One tile of C, for one split of k.
 struct WorkTile {

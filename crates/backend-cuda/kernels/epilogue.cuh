@@ -14,11 +14,11 @@ DEVICE void narrow(bf16& out, float x) {
 #endif
 }
 
-// Two values rounded to the kernel's type, if that has 16 bits.
-DEVICE u32 round_pair(float low, float high) {
+// Two values rounded to a type, if that has 16 bits.
+template <class E = T> DEVICE u32 round_pair(float low, float high) {
     u32 bits = 0;
-    if constexpr (IS_SAME<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
-    if constexpr (IS_SAME<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    if constexpr (IS_SAME<E, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+    if constexpr (IS_SAME<E, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
     return bits;
 }
 
@@ -119,6 +119,7 @@ template <class S, int N, class Place = Run, class Fetch> DEVICE void finish(con
 #pragma unroll
         for (int i = 0; i < N; ++i) values[i] = multiply_add(terms[i], S(e.beta), values[i]);
     }
+    clamp_for<N>(e.activation, values, ups, true);
     activate<N>(e.activation, values);
     if (e.gated) {
 #pragma unroll

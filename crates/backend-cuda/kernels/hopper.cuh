@@ -105,6 +105,16 @@ DEVICE void load_bytes(const void* from, u32 bytes, u32 to, Barrier full, bool r
     else asm volatile(LOAD_BYTES " [%0], [%1], %2, [%3];" :: BYTES_OPERANDS : "memory");
 }
 
+// Copies a box from shared memory, once every thread that wrote it has passed `fence_for_boxes` and a barrier.
+DEVICE void fence_for_boxes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void store_box(const TensorMap& map, int4 at, u32 from) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\ncp.async.bulk.commit_group;"
+                 :: "l"(&map), "r"(from), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
+}
+
+// Waits until at most PENDING of this thread's stores still read shared memory.
+template <int PENDING> DEVICE void await_box_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory"); }
+
 // Brings a box into L2. That is harmless even while an earlier kernel writes it: L2 is where writes go.
 DEVICE void prefetch_box(const TensorMap& map, int4 at) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" :: "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));

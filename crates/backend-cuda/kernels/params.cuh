@@ -10,8 +10,8 @@ typedef long long i64;
 
 // The codes of `DType` and `Activation`. `src/call.rs` declines any that is not here, since the
 // kernels cannot check: ptxas spills or serialises `wgmma` around a `trap`.
-enum : u32 { F16 = 1, BF16, F32, F64, I8, I32 };
-enum : u32 { NONE, RELU, GELU, SILU, GELU_TANH };
+enum : u32 { F16 = 1, BF16, F32, F64, I8, I32, F8E4M3, F8E5M2 };
+enum : u32 { NONE, RELU, GELU, SILU, GELU_TANH, SWIGLU_OAI };
 
 // A or B, seen as `side` x k, where the side is m for A and n for B.
 //
@@ -63,10 +63,31 @@ struct Params {
     i64 batch[2];
 };
 
+// The scales of 8-bit inputs: for A as m x blocks of k, and for B as blocks of k x its own columns. Column j
+// of B, or of up, has column (first + j step) >> block_log2 of those. An absent matrix has no data.
+struct Scales {
+    Matrix a, b;
+    u64 firsts[2];
+    u32 step, block_log2;
+};
+
+// The rows at which the groups end, which are not checked. Each item of the inner batch is then a group.
+struct Groups {
+    const int* ends;
+    i64 stride;
+    u32 count;  // 0 if the rows are not grouped
+};
+
+struct DirectParams {
+    Params product;
+    Scales scales;
+    Groups groups;
+    u32 dtypes[2];
+};
+
 struct Repack {
     const void* from;
     void* to;
-    const u32* order;  // if there is one, the element of the source that each place of a line gets
     i64 batch_strides[2], line_stride, step;  // of the source
     i64 lines, length;
     i64 item_stride, pitch;  // of the copy

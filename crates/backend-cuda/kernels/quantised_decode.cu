@@ -16,8 +16,9 @@ template <class Body> DEVICE void with_scale_type(u32 kind, Body body) {
 extern "C" __global__ void __launch_bounds__(256) quantised_decode(const __grid_constant__ DecodeParams p) {
     const Weights& w = p.weights;
     u32 lane = threadIdx.x % 32, warp = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, steps = (w.k + STEP - 1) / STEP;
-    u32 line = warp / steps * 8 + lane / RUNS, step = warp % steps, run = lane % RUNS, row = p.first + min(line, p.rows - 1);
-    const u8 *tile = w.data + row / PANEL * w.panel_bytes + u64(step / 2) * w.tile_bytes, *words = tile + w.codes + step % 2 * STEP_BYTES;
+    u32 eights = (p.rows + 7) / 8, matrix = min(warp / steps / eights, p.matrices - 1);
+    u32 line = (warp / steps - matrix * eights) * 8 + lane / RUNS, step = warp % steps, run = lane % RUNS, row = p.first + min(line, p.rows - 1) * p.step;
+    const u8 *tile = w.data + matrix * w.matrix_bytes + row / PANEL * w.panel_bytes + u64(step / 2) * w.tile_bytes, *words = tile + w.codes + step % 2 * STEP_BYTES;
     Places places;
     for (int i = 0; i < 3; ++i) places.at[i] = Places::of(w.numbers[i], row % PANEL, step % 2 * RUNS + run);
     Group group;
@@ -36,10 +37,10 @@ extern "C" __global__ void __launch_bounds__(256) quantised_decode(const __grid_
     // No kernel writes the weights, but the one before may still read what this one overwrites.
     follow_earlier_kernels();
     if (line >= p.rows) return;
-    T* to = static_cast<T*>(p.to) + i64(line) * steps * STEP;
+    T* to = static_cast<T*>(p.to) + (i64(matrix) * p.rows + line) * steps * STEP;
     u32 column = step * STEP + run * RUN;
     if (!w.order) *reinterpret_cast<Vector<T, RUN>*>(to + column) = values;
 #pragma unroll
     for (int i = 0; i < RUN; ++i)
-        if (w.order && column + i < w.k) to[w.order[column + i]] = values.at[i];
+        if (w.order && column + i < w.k) to[w.order[u64(matrix) * w.k + column + i]] = values.at[i];
 }

@@ -5,11 +5,7 @@
 // A lane has two `lines` among the rows of both panels. `begin` starts a k tile, `select` a run of it, and
 // `pair` gives columns 2t + 8 `pair` and the next, from the lane's words of that step.
 #pragma once
-#include "quantised_layout.cuh"
-
-// A value that stays in its register. ptxas would otherwise work it out again for every k tile.
-DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
-DEVICE u8* in_shared(u32 address) { return static_cast<u8*>(__cvta_shared_to_generic(address)); }
+#include "linear_pipeline.cuh"
 
 // The places of the first KINDS kinds of numbers of a `run`, and of the zero points.
 template <int KINDS> struct Decoder {

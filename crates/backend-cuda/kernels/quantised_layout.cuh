@@ -1,4 +1,4 @@
-// How `src/quantised/weights.rs` lays out quantised weights, and how their values follow, in f32.
+// How `src/linear/weights.rs` lays out quantised weights, and how their values follow, in f32.
 //
 // The n x k weight is cut into panels of 64 rows, and a panel into k tiles of 128 columns, which follow
 // each other in memory. A k tile has the numbers of its groups, then the codes of two steps of 64
@@ -8,9 +8,9 @@
 // Configuration: CODES, the kind of code.
 #pragma once
 #include "epilogue.cuh"
-#include "quantised_params.cuh"
+#include "linear_params.cuh"
 
-constexpr int PANEL = 64, K_TILE = 128, STEP = 64, RUN = 16, RUNS = STEP / RUN;
+constexpr int K_TILE = 128, STEP = 64, RUN = 16;
 // The words of a lane's four quads. With 6 bits, the third words of a step come after the others.
 constexpr int WORDS = CODES == INT4 || CODES == TABLE ? 2 : CODES == INT6 ? 3 : 4, FIRST_WORDS = WORDS / 2 * 2;
 constexpr int STEP_BYTES = PANEL * 4 * WORDS * 4;
@@ -20,6 +20,35 @@ constexpr int STEP_BYTES = PANEL * 4 * WORDS * 4;
 DEVICE u32 code_slot(u32 row, u32 lane) { return (row ^ (row >> 1 ^ row >> 2) & 1) * 4 + lane % 4; }
 
 DEVICE u32 code_offset(u32 slot, int word) { return 4 * (word < FIRST_WORDS ? slot * FIRST_WORDS + word : PANEL * 4 * FIRST_WORDS + slot); }
+
+// A value that stays in its register. ptxas would otherwise work it out again for every k tile.
+DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
+
+// The two rows of the weights that a lane has, among those of a tile's two panels.
+struct Lines {
+    u32 at[2];
+
+    DEVICE Lines(const LinearParams& p, u32 warp) {
+        u32 line = 8 * warp + threadIdx.x % 32 / 4;
+        at[0] = p.has_halves ? line : 2 * line, at[1] = p.has_halves ? PANEL + line : 2 * line + 1;
+    }
+};
+
+// Where a lane finds the codes of one of those, from the start of a stage's weights.
+struct OwnCodes {
+    u32 first_words, third_word;
+
+    DEVICE OwnCodes(const Weights& w, u32 line) {
+        u32 start = line / PANEL * w.tile_bytes + w.codes, slot = code_slot(line % PANEL, threadIdx.x);
+        first_words = pinned(start + code_offset(slot, 0)), third_word = WORDS == 3 ? pinned(start + code_offset(slot, 2)) : 0;
+    }
+
+    DEVICE void load(const u8* tile, int step, u32 (&words)[WORDS]) const {
+        auto first = *reinterpret_cast<const Vector<u32, FIRST_WORDS>*>(tile + first_words + step * STEP_BYTES);
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) words[i] = i < FIRST_WORDS ? first.at[i] : *reinterpret_cast<const u32*>(tile + third_word + step * STEP_BYTES);
+    }
+};
 
 // Two 16-bit values in a word, and x y + z on such pairs, with one rounding.
 DEVICE u32 both_halves(u32 bits, int half) {
@@ -42,10 +71,11 @@ template <bool IS_SIGNED> DEVICE u32 widen_pair(u32 quad, int pair) {
 // Two finite FP8 numbers as f16. Those of E4M3 come out 2^8 times too small.
 DEVICE u32 fp8_pair(u32 quad, int pair, u32 is_e4m3) { return widen_pair<true>(quad, pair) * (256 >> is_e4m3) & (is_e4m3 ? 0xbf80bf80 : 0xff00ff00); }
 
+// The types of scales, which are finite.
 struct E8M0 { u8 bits; };
 struct E4M3 { u8 bits; };
-DEVICE float widen(E8M0 x) { return __uint_as_float(max(u32(x.bits) << 23, 1u << 22)); }
 DEVICE float widen(E4M3 x) { return 256 * widen(f16{u16(fp8_pair(x.bits, 0, true))}); }
+DEVICE float widen(E8M0 x) { return __uint_as_float(max(u32(x.bits) << 23, 1u << 22)); }
 DEVICE int widen(u8 x) { return x; }
 
 enum { SCALES, SUPER_SCALES, ZERO_POINTS };

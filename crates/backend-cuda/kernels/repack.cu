@@ -39,20 +39,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) repack(const __grid_consta
     constexpr int EACH = LINES / (THREADS / 32);
     int first = threadIdx.x / 32 * EACH, at = threadIdx.x % 32 * VECTOR;
     if (at >= length) return;
-    // Only activations are gathered.
-    if (sizeof(T) == 2 && p.order) {
-        u32 order[VECTOR];
-#pragma unroll
-        for (int j = 0; j < VECTOR; ++j) order[j] = p.order[left + min(at + j, length - 1)];
-#pragma unroll 1
-        for (int line = threadIdx.x / 32; line < lines; line += THREADS / 32) {
-            Vector<T, VECTOR> vector;
-#pragma unroll
-            for (int j = 0; j < VECTOR; ++j) vector.at[j] = from[line * p.line_stride + (order[j] - left) * p.step];
-            *reinterpret_cast<Vector<T, VECTOR>*>(to_line(line) + at) = vector;
-        }
-        return;
-    }
     // Inner vectors are read as five aligned words and shifted. Those at the ends of a line go by
     // elements, so that nothing outside it is read. All loads start before any is used.
     bool inner = p.step == 1 && left + at > 0 && at + VECTOR + 4 <= length;

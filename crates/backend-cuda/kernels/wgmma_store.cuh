@@ -219,7 +219,7 @@ struct Addend {
     DEVICE void fetch(const WgmmaParams& p, const Stager& s, u32& ahead, u8* buffer, Barrier arrival) const {
         __syncwarp();
         if (ahead && elect_one()) {
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            fence_for_boxes();
             arrival.expect(WARP_BUFFER);
             load_box(p.maps[2], box(s.form, __ffs(ahead) - 1), shared_address(buffer) + s.warp * WARP_BUFFER, arrival, 0, false);
         }

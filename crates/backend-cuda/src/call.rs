@@ -4,7 +4,7 @@ use crossgemm_api::backend::{Operand, Spec};
 use crossgemm_api::{Activation, DType, Error, Precision, Result};
 
 use crate::kernel::{Math, StorePath};
-use crate::params::{Epilogue, GATE_LINES, Input, Matrix};
+use crate::params::{Epilogue, GATE_LINES, Groups, Input, Matrix, Scales};
 use crate::shape::{Access, Loads, Shape, Store};
 
 /// Addresses, strides and options. A and B are both seen as side × k, so they can change places.
@@ -18,6 +18,10 @@ pub(crate) struct Call {
     /// Which input has lines of the gate and of up in two places.
     pub gated: [bool; 2],
     pub epilogue: Epilogue,
+    /// The type of B, if the inputs are scaled bytes, and their scales.
+    pub scaled: Option<Math>,
+    pub scales: Scales,
+    pub groups: Groups,
     /// Whether it stands as Cᵀ = Bᵀ·Aᵀ.
     pub swapped: bool,
     output: DType,
@@ -29,7 +33,9 @@ impl Call {
         let math = match (spec.a().dtype(), spec.precision()) {
             (DType::I8, _) => Math::I8,
             (DType::F32, Precision::Tf32) => Math::Tf32,
-            (dtype, Precision::Native | Precision::Tf32 | Precision::Int8) => Math::of(dtype)?,
+            (dtype, Precision::Native | Precision::Tf32 | Precision::Int8 | Precision::Fp8) => {
+                Math::of(dtype)?
+            }
             (_, other) => return Err(Error::unsupported(format!("no {other} precision"))),
         };
         let activation = match spec.activation() {
@@ -37,11 +43,12 @@ impl Call {
             | Activation::Relu
             | Activation::Gelu
             | Activation::Silu
-            | Activation::GeluTanh) => known,
+            | Activation::GeluTanh
+            | Activation::SwigluOai) => known,
             other => return Err(Error::unsupported(format!("no {other} activation"))),
         };
         let ([outer, inner, m, n], k) = (spec.extent(), spec.k());
-        let bias = |bias| Ok(Matrix { row_stride: 0, batch_strides: [0; 2], ..matrix(bias)? });
+        let bias = |bias| Ok(Matrix { row_stride: 0, ..matrix(bias)? });
         let epilogue = Epilogue {
             c: matrix(Some(spec.c()))?,
             residual: matrix(spec.residual())?,
@@ -58,8 +65,24 @@ impl Call {
         let size = math.size();
         let inputs =
             [input(strided(&spec.a()), [m, k], size, None), input(b, [n, k], size, up_bytes)];
+        let [[first, step, block], [up_first, ..]] =
+            [false, true].map(|up| spec.b_scale_columns(up));
+        let scales = Scales {
+            a: matrix(spec.a_scale())?,
+            b: matrix(spec.b_scale())?,
+            firsts: [first, up_first],
+            step: step as u32,
+            block_log2: block.max(1).ilog2(),
+        };
+        let groups = spec.group_ends().map(|ends| {
+            let count = u32::try_from(inner).map_err(|_| Error::unsupported("too many groups"))?;
+            Ok(Groups { ends: ends.ptr().addr(), stride: ends.layout().col_stride() as i64, count })
+        });
         Ok(Self {
             math,
+            scaled: spec.is_scaled().then(|| Math::of(spec.b().dtype())).transpose()?,
+            scales,
+            groups: groups.unwrap_or(Ok(Groups::default()))?,
             batch: [outer, inner],
             k,
             inputs,
@@ -98,8 +121,9 @@ impl Call {
         sides
     }
 
+    /// The matrices of C.
     pub fn items(&self) -> usize {
-        self.batch[0].saturating_mul(self.batch[1])
+        if self.groups.count > 0 { 1 } else { self.batch[0].saturating_mul(self.batch[1]) }
     }
 
     /// The lengths of the batch axes of input `index`: 1 where it is broadcast.
@@ -171,6 +195,7 @@ impl Call {
         let wide = self.output == self.math.dtype().accumulator();
         let one_addend = e.beta == 0.0 || e.residual.dtype == 0;
         let is_staged = bits.is_some()
+            && e.activation != Activation::SwigluOai as u32
             && (narrow || (wide && !transposed))
             && (e.gated == 0 || (narrow && transposed == self.swapped))
             && self.addend().is_none_or(|addend| {
@@ -243,7 +268,7 @@ impl Input {
     }
 }
 
-fn strided(operand: &Operand) -> Matrix {
+pub(crate) fn strided(operand: &Operand) -> Matrix {
     let layout = operand.layout();
     Matrix {
         data: operand.ptr().addr(),
@@ -265,7 +290,7 @@ fn matrix(operand: Option<Operand>) -> Result<Matrix> {
 }
 
 /// Whether TMA takes a stride: a multiple of 16 bytes, below 2⁴⁰ bytes.
-fn suits_tma(stride: i64, size: usize) -> bool {
+pub(crate) fn suits_tma(stride: i64, size: usize) -> bool {
     let vector = (16 / size) as i64;
     (1..vector << 36).contains(&stride) && stride % vector == 0
 }

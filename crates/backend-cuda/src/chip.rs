@@ -11,6 +11,7 @@ pub(crate) struct Arch(pub u32);
 impl Arch {
     pub const OLDEST: Self = Self(75);
     pub const AMPERE: Self = Self(80);
+    pub const ADA: Self = Self(89);
     pub const HOPPER: Self = Self(90);
 
     /// The target that its kernels are compiled for. Code runs on later minor versions too, so one

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Mutex, OnceLock};
 
 use crossgemm_accelerator::{lock, with_large_stack};
-use crossgemm_api::backend::{Buffer, Engine, Estimate, Memory, Problem, Queue, Spec};
+use crossgemm_api::backend::{Buffer, Engine, Estimate, Memory, Mixing, Problem, Queue, Spec};
 use crossgemm_api::quant::Reader;
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
@@ -12,7 +12,7 @@ use crate::call::Call;
 use crate::driver::{self, Context, Current, Device, Stream, check_process};
 use crate::host::{self, Copier, Resident};
 use crate::launch::{Launcher, Live, Planner, reproducible};
-use crate::{compiler, plan, quantised};
+use crate::{compiler, linear, plan};
 
 /// The time to open a context, and to load or compile a first kernel.
 const CONTEXT_SECONDS: f64 = 0.6;
@@ -100,6 +100,16 @@ impl Engine for Gpu {
         }
     }
 
+    fn mix(&self, layer: &Mixing) -> Result<&'static str> {
+        let (Started { live, .. }, current) = self.enter()?;
+        // SAFETY: a layer proves that its stream is alive and its operands are on this device.
+        unsafe {
+            let mut launcher = Launcher::new(live, &current, layer.down().stream());
+            launcher.compiles_ahead = true;
+            launcher.mix(layer)
+        }
+    }
+
     fn describe(&self) -> Facts {
         let (chip, driver) = (&self.planner.chip, self.device.driver_version);
         Facts::new()
@@ -114,7 +124,7 @@ impl Engine for Gpu {
     fn kernels(&self) -> Vec<&'static str> {
         let chip = &self.planner.chip;
         let mut names = plan::kernel_names(chip);
-        names.extend(quantised::kernel_names(chip));
+        names.extend(linear::kernel_names(chip));
         names
     }
 
@@ -125,15 +135,12 @@ impl Engine for Gpu {
         let planned =
             |spec: &Spec| Ok(self.planner.plan(&Call::new(spec)?.shape(), spec.kernel())?.seconds);
         let chip = &self.planner.chip;
-        let kernel = match spec.b_scheme() {
-            Some(scheme) => {
-                let choose = |work: &_| self.planner.quantised(work, spec.kernel());
-                quantised::describe(chip, &staged, scheme, choose)?.1
-            }
-            None if crossgemm_reproducible::applies(spec) => {
-                reproducible::seconds(&staged, planned)?
-            }
-            None => planned(&staged)?,
+        let kernel = if linear::applies(spec) {
+            linear::describe(chip, &staged, |work| self.planner.linear(work, spec.kernel()))?.1
+        } else if crossgemm_reproducible::applies(spec) {
+            reproducible::seconds(&staged, planned)?
+        } else {
+            planned(&staged)?
         };
         let startup = match self.started.get() {
             Some(started) if started.live.has_kernels() => 0.0,
@@ -167,7 +174,7 @@ impl Engine for Gpu {
     }
 
     fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
-        let packed = quantised::Weights::new(weights, |bytes| self.allocate(bytes))?;
+        let packed = linear::Weights::new(weights, |bytes| self.allocate(bytes))?;
         let bytes = packed.bytes;
         Ok((Box::new(packed), bytes))
     }

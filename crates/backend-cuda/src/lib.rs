@@ -12,9 +12,9 @@ mod engine;
 mod host;
 mod kernel;
 mod launch;
+mod linear;
 mod params;
 mod plan;
-mod quantised;
 mod shape;
 
 use std::path::Path;
@@ -51,7 +51,12 @@ impl Backend for Cuda {
         .union(Features::GATED)
         .union(Features::GELU_TANH)
         .union(Features::BATCH_INVARIANT)
-        .union(Features::QUANTISED);
+        .union(Features::QUANTISED)
+        .union(Features::SCALED)
+        .union(Features::GROUPED)
+        .union(Features::STACKED)
+        .union(Features::INTERLEAVED)
+        .union(Features::SWIGLU_OAI);
 
     type Engine = Gpu;
 
@@ -72,9 +77,9 @@ impl Backend for Cuda {
             return launch::reproducible::describe(spec, |int8| Self::plan(arch, int8));
         }
         let chip = Chip::typical(arch.unwrap_or("sm_90"))?;
-        if let Some(scheme) = spec.b_scheme() {
-            let choose = |work: &quantised::Work| work.choose(&chip, spec.kernel());
-            return Ok(quantised::describe(&chip, spec, scheme, choose)?.0);
+        if linear::applies(spec) {
+            let choose = |work: &linear::Work| work.choose(&chip, spec.kernel());
+            return Ok(linear::describe(&chip, spec, choose)?.0);
         }
         let shape = call::Call::new(spec)?.shape();
         Ok(plan::choose(&chip, &shape, spec.kernel())?.describe(&chip, &shape))

@@ -77,6 +77,32 @@ impl Matmul<4> {
     }
 }
 
+impl Matmul<6> {
+    /// The same with scales for A and B, which have at least two axes. Their batch axes are broadcast.
+    pub fn with_scales(
+        [a, b, c]: [&Strided; 3],
+        addend: &Strided,
+        scales: [&Strided; 2],
+    ) -> Result<Self> {
+        let matrix_axes = usize::from(a.shape().len() > 1) + usize::from(b.shape().len() > 1);
+        let like_c = |scale: &Strided| {
+            let batch = scale.axes().take(scale.shape().len().saturating_sub(2));
+            Strided::new(batch.chain(std::iter::repeat_n((1, 0), matrix_axes)))
+                .broadcast_to(c.shape())
+        };
+        let [of_a, of_b] = [like_c(scales[0])?, like_c(scales[1])?];
+        let mut matmul = Self::of([a, b, c, &addend.broadcast_to(c.shape())?, &of_a, &of_b])?;
+        for (layout, scale) in matmul.layouts[4..].iter_mut().zip(scales) {
+            let [(cols, across), (rows, down)] =
+                [0, 1].map(|later| scale.axes().rev().nth(later).unwrap_or((1, 0)));
+            *layout = Layout::strided(rows, cols, down, across)
+                .batched(layout.batch(), layout.batch_stride())
+                .outer_batched(layout.outer_batch(), layout.outer_stride());
+        }
+        Ok(matmul)
+    }
+}
+
 impl<const N: usize> Matmul<N> {
     #[inline(always)]
     fn of(arrays: [&Strided; N]) -> Result<Self> {

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use crossgemm_api::{DType, Layout, MatMut, MatRef, Matrix, Result, bf16, f16};
+use crossgemm_api::{DType, Layout, MatMut, MatRef, Matrix, Result, bf16, f8e4m3, f8e5m2, f16};
 
 use crate::placement::Spacing;
 
 /// Guards are whole multiples of this many bytes, so that they leave alignment as it is.
 const ALIGNMENT: usize = 256;
 
-const _: () = assert!(DType::ALL.len() == 6, "give the new type an arm in the matches below");
+const _: () = assert!(DType::ALL.len() == 8, "give the new type an arm in the matches below");
 
 /// The bits of `value`, rounded as an accumulator is rounded to `dtype`.
 pub(crate) fn encode(dtype: DType, value: f64) -> u64 {
@@ -20,6 +20,13 @@ pub(crate) fn encode(dtype: DType, value: f64) -> u64 {
         DType::I8 => (value as i8 as u8).into(),
         DType::I32 => (value as i32 as u32).into(),
         DType::F64 => value.to_bits(),
+        DType::F8E4M3 | DType::F8E5M2 if value.is_nan() => 0x7f,
+        // Cases give only values that FP8 holds, and the codes of magnitudes rise with them.
+        DType::F8E4M3 | DType::F8E5M2 => {
+            let codes: [u8; 0x7f] = std::array::from_fn(|code| code as u8);
+            let code = codes.partition_point(|&code| decode(dtype, code.into()) < value.abs());
+            code as u64 | u64::from(value < 0.0) << 7
+        }
         _ => unreachable!(),
     }
 }
@@ -32,6 +39,8 @@ pub(crate) fn decode(dtype: DType, bits: u64) -> f64 {
         DType::I8 => (bits as i8).into(),
         DType::I32 => (bits as i32).into(),
         DType::F64 => f64::from_bits(bits),
+        DType::F8E4M3 => f8e4m3::from_bits(bits as u8).to_f32().into(),
+        DType::F8E5M2 => f8e5m2::from_bits(bits as u8).to_f32().into(),
         _ => unreachable!(),
     }
 }
@@ -47,6 +56,7 @@ pub(crate) fn guard(dtype: DType) -> u64 {
         DType::BF16 => 0x7fa5,
         DType::F32 | DType::I32 => 0x7fa5_5aa5,
         DType::I8 => 0x65,
+        DType::F8E4M3 | DType::F8E5M2 => 0x7f,
         DType::F64 => 0x7ff5_5aa5_5aa5_5aa5,
         _ => unreachable!(),
     }

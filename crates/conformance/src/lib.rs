@@ -15,6 +15,7 @@ mod buffer;
 mod case;
 mod cases;
 mod check;
+mod compound;
 mod invariance;
 mod junit;
 mod outcome;

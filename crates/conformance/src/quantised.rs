@@ -87,20 +87,38 @@ impl Golden {
     }
 }
 
-/// A golden weight with so many rows.
-pub(crate) struct Repeated(pub &'static Golden, pub usize);
+/// A golden weight as so many matrices, of so many rows each.
+pub(crate) struct Repeated {
+    golden: &'static Golden,
+    shape: [usize; 2],
+    column_order: Option<Vec<u32>>,
+}
+
+impl Repeated {
+    pub fn new(golden: &'static Golden, shape: [usize; 2]) -> Self {
+        Self {
+            golden,
+            shape,
+            column_order: golden.column_order.as_ref().map(|it| it.repeat(shape[0])),
+        }
+    }
+}
 
 impl Source for Repeated {
     fn shape(&self) -> [usize; 2] {
-        [self.1, self.0.k]
+        [self.shape[0] * self.shape[1], self.golden.k]
+    }
+
+    fn matrices(&self) -> usize {
+        self.shape[0]
     }
 
     fn scheme(&self) -> Scheme {
-        self.0.scheme
+        self.golden.scheme
     }
 
     fn column_order(&self) -> Option<&[u32]> {
-        self.0.column_order.as_deref()
+        self.column_order.as_deref()
     }
 
     fn read(&self, first: usize, rows: Rows) -> Result<()> {
@@ -110,12 +128,12 @@ impl Source for Repeated {
                 to.copy_from_slice(&from[golden.row_at(row) * each..][..each]);
             }
         }
-        fill(self.0, first, &self.0.codes, rows.codes);
-        self.0
+        fill(self.golden, first, &self.golden.codes, rows.codes);
+        self.golden
             .numbers
             .iter()
             .zip(rows.numbers)
-            .for_each(|(from, to)| fill(self.0, first, from, to));
+            .for_each(|(from, to)| fill(self.golden, first, from, to));
         Ok(())
     }
 }

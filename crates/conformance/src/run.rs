@@ -10,6 +10,7 @@ use crossgemm_api::{Device, Error, ErrorKind};
 
 use crate::behaviour::Behaviour;
 use crate::case::{Case, Tier};
+use crate::compound::{self, Compound};
 use crate::outcome::{Failure, KernelOutcome, UNFORCED};
 use crate::suite::Event;
 use crate::trial::Trial;
@@ -60,15 +61,15 @@ impl<'a> Runner<'a> {
         (std::mem::take(&mut lock(&self.tallies)), lock(&self.call_lock).take())
     }
 
-    /// Runs `cases` on up to `jobs` threads, this one among them.
-    pub fn cases(&self, cases: &[Case], jobs: usize) {
+    /// Calls `run` for each of the `cases` on up to `jobs` threads, this one among them.
+    pub fn each<T: Sync>(&self, cases: &[T], jobs: usize, run: impl Fn(&Self, &T) + Sync) {
         let next = AtomicUsize::new(0);
         let work = || {
             while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
                 if self.lost.load(Ordering::Relaxed) {
                     return;
                 }
-                self.case(case);
+                run(self, case);
                 (self.observe)(Event::Finished);
             }
         };
@@ -89,25 +90,50 @@ impl<'a> Runner<'a> {
         (self.observe)(Event::Finished);
     }
 
-    fn case(&self, case: &Case) {
-        let name = case.name();
-        let mut trial = Trial::new(case, self.device);
+    pub fn case(&self, case: &Case) {
+        // A device may have limits of size, which only the huge cases reach.
+        let declared = self.device.library().features();
+        let is_promised = case.tier != Tier::Huge && declared.contains(case.features());
+        let (name, trial) = (case.name(), Trial::new(case, self.device));
+        self.each_kernel([case.group(), &name], is_promised, trial, |trial, kernel| {
+            self.attempt(case, &name, trial, kernel)
+        });
+    }
+
+    pub fn compound(&self, case: &Compound) {
+        let (name, trial) = (case.name(), compound::Trial::new(case, self.device));
+        let is_promised = case.is_required_of(self.device);
+        self.each_kernel([case.group(), &name], is_promised, trial, |trial, kernel| {
+            let (ran, c) = self.launch(&name, kernel, |forced| trial.launch(forced))?;
+            trial.check(&c).map_err(|fault| format!("{fault} (ran {ran})"))?;
+            match self.launch(&name, kernel, |forced| trial.is_repeated(forced, &c))? {
+                true => Ok(()),
+                false => Err(format!("a second run gave different bits (ran {ran})").into()),
+            }
+        });
+    }
+
+    /// Records an `attempt` with each kernel. The back end's own choice may not decline what `is_promised`.
+    fn each_kernel<T>(
+        &self,
+        [group, name]: [&str; 2],
+        is_promised: bool,
+        mut trial: Result<T, Error>,
+        attempt: impl Fn(&mut T, &str) -> Result<(), Miss>,
+    ) {
         for (index, kernel) in self.kernels.iter().enumerate() {
             let result = match &mut trial {
-                Ok(trial) => self.attempt(case, &name, trial, kernel),
+                Ok(trial) => attempt(trial, kernel),
                 Err(error) => Err(error.clone().context("cannot set the case up").into()),
             };
-            // A device may have limits of size, which only the huge cases reach.
-            let declared = self.device.library().features();
-            let promised = || case.tier != Tier::Huge && declared.contains(case.features());
             let result = match result {
-                Err(Miss::Declined(error)) if kernel == UNFORCED && promised() => {
+                Err(Miss::Declined(error)) if kernel == UNFORCED && is_promised => {
                     Err(format!("declined a case of the features that it declares ({error})")
                         .into())
                 }
                 other => other,
             };
-            self.record(index, case.group(), &name, result);
+            self.record(index, group, name, result);
         }
     }
 
@@ -119,7 +145,7 @@ impl<'a> Runner<'a> {
         kernel: &str,
     ) -> Result<(), Miss> {
         let mut run = || {
-            let ran = match self.launch(name, trial, kernel) {
+            let ran = match self.launch(name, kernel, |forced| trial.launch(forced)) {
                 Ok(ran) => ran,
                 // Most calls are declined, so only the small ones pay for this look.
                 Err(Miss::Declined(error)) if case.tier == Tier::Quick => {
@@ -139,7 +165,7 @@ impl<'a> Runner<'a> {
             trial.check().map_err(credit)?;
             if trial.has_rounding() {
                 trial.reset()?;
-                self.launch(name, trial, kernel)?;
+                self.launch(name, kernel, |forced| trial.launch(forced))?;
                 trial.fetch()?;
                 trial.check_repeat().map_err(credit)?;
             }
@@ -152,13 +178,19 @@ impl<'a> Runner<'a> {
         result.and(trial.reset().map_err(Miss::from))
     }
 
-    fn launch(&self, name: &str, trial: &mut Trial, kernel: &str) -> Result<&'static str, Miss> {
+    /// Makes a `call` with the name that forces `kernel`.
+    fn launch<T>(
+        &self,
+        name: &str,
+        kernel: &str,
+        call: impl FnOnce(&str) -> Result<T, Error>,
+    ) -> Result<T, Miss> {
         let mut call_lock = lock(&self.call_lock);
         if call_lock.is_some() {
             return Err(Miss::Failed("the device is lost".to_owned()));
         }
         (self.observe)(Event::Running { case: name, kernel });
-        let result = trial.launch(if kernel == UNFORCED { "" } else { kernel }).map_err(Miss::from);
+        let result = call(if kernel == UNFORCED { "" } else { kernel }).map_err(Miss::from);
         if let Err(Miss::Failed(message)) = &result {
             // The first wait may only be reporting this call's failure.
             if self.device.synchronize().is_err() && self.device.synchronize().is_err() {

@@ -35,7 +35,7 @@ pub(crate) struct Seeded {
 }
 
 /// SplitMix64's finaliser over a position, so that any element can be drawn by itself.
-fn hash(stream: u64, index: usize) -> u64 {
+pub(crate) fn hash(stream: u64, index: usize) -> u64 {
     let mut x = (index as u64 + (stream << 56)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -76,9 +76,9 @@ fn dot(a: &[f64], b: &[f64], compensate: bool) -> (f64, f64) {
     (sum + lost, magnitude)
 }
 
-const _: () = assert!(Activation::ALL.len() == 5, "give the new activation an arm below");
+const _: () = assert!(Activation::ALL.len() == 6, "give the new activation an arm below");
 
-fn activate(activation: Activation, x: f64) -> f64 {
+pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Relu => x.max(0.0),
         Activation::Gelu => 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2),
@@ -87,9 +87,15 @@ fn activate(activation: Activation, x: f64) -> f64 {
             let inner = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
             0.5 * x * (1.0 + inner.tanh())
         }
+        Activation::SwigluOai => x.min(7.0) / (1.0 + (-1.702 * x.min(7.0)).exp()),
         Activation::None => x,
         _ => unreachable!(),
     }
+}
+
+/// What the activation is multiplied by in a gated product.
+pub(crate) fn up_factor(activation: Activation, up: f64) -> f64 {
+    if activation == Activation::SwigluOai { up.clamp(-7.0, 7.0) + 1.0 } else { up }
 }
 
 impl Seeded {
@@ -189,7 +195,9 @@ impl Values for Seeded {
             && matches!(activation, Activation::None | Activation::Relu);
         let residual = self.residual(item, row, col);
         if self.case.gated {
-            let (up, of_up) = biased(self.case.n + col);
+            let (sum, of_sum) = biased(self.case.n + col);
+            let up = up_factor(activation, sum);
+            let of_up = of_sum + f64::from(activation == Activation::SwigluOai);
             magnitude *= up.abs() + bound_factor(&self.case) * of_up;
             magnitude += value.abs() * of_up;
             value *= up;

@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use crossgemm_api::Device;
-use crossgemm_api::backend::Memory;
+use crossgemm_api::backend::{Features, Memory};
 
 use crate::case::{Case, Tier};
+use crate::compound::{self, Compound};
 use crate::outcome::{Failure, Outcome, UNFORCED};
 use crate::run::Runner;
 use crate::{behaviour, cases};
@@ -94,7 +95,8 @@ impl Suite {
     /// The names of the cases that `device` would get.
     pub fn list(&self, device: Device) -> Vec<String> {
         let behaviours = self.behaviours().map(|behaviour| behaviour.name.to_owned());
-        self.select(device).0.iter().map(Case::name).chain(behaviours).collect()
+        let compounds = self.compounds(device).0.into_iter().map(|case| case.name());
+        self.select(device).0.iter().map(Case::name).chain(compounds).chain(behaviours).collect()
     }
 
     /// Runs the selection. It goes on after a failure, unless the device stops answering.
@@ -115,22 +117,25 @@ impl Suite {
         kernels.retain(|name| selects(&self.kernels, name));
         kernels.retain(|name| !self.skipped_kernels.iter().any(|skip| matches(skip, name)));
 
-        let (mut cases, left_out) = self.select(device);
+        let ((mut cases, left_out), (mut compounds, also_left_out)) =
+            (self.select(device), self.compounds(device));
         let mut behaviours: Vec<_> = self.behaviours().collect();
         if kernels.is_empty() {
             problems.push(format!("no kernel matches; there are {known}"));
-            (cases, behaviours) = Default::default();
+            (cases, compounds, behaviours) = Default::default();
         }
-        let count = cases.len() + behaviours.len();
+        let count = cases.len() + compounds.len() + behaviours.len();
         observe(Event::Started { cases: count });
 
         let (huge, cases): (Vec<_>, Vec<_>) = cases.into_iter().partition(|c| c.tier == Tier::Huge);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let runner = Runner::new(device, &kernels, observe);
         // More workers than this only queue for the device, each holding a case's memory.
-        runner.cases(&cases, if self.jobs == 0 { cores.min(32) } else { self.jobs });
+        let jobs = if self.jobs == 0 { cores.min(32) } else { self.jobs };
+        runner.each(&cases, jobs, Runner::case);
+        runner.each(&compounds, jobs, Runner::compound);
         behaviours.into_iter().for_each(|behaviour| runner.behaviour(behaviour, self.quick));
-        runner.cases(&huge, 1);
+        runner.each(&huge, 1, Runner::case);
 
         let (mut kernels, lost) = runner.finish();
         if let Some(failure) = lost {
@@ -139,12 +144,24 @@ impl Suite {
             kernels.iter_mut().for_each(|kernel| kernel.require_a_case());
         }
         let seconds = start.elapsed().as_secs_f64();
-        Outcome::new(device, kernels, [count, left_out], problems, seconds)
+        Outcome::new(device, kernels, [count, left_out + also_left_out], problems, seconds)
     }
 
     fn behaviours(&self) -> impl Iterator<Item = &'static behaviour::Behaviour> {
         let wanted = selects(&self.kernels, UNFORCED);
         behaviour::ALL.iter().filter(move |it| wanted && selects(&self.cases, it.name))
+    }
+
+    /// As [`Suite::select`]. The large ones are for devices that take groups themselves.
+    fn compounds(&self, device: Device) -> (Vec<Compound>, usize) {
+        let (mut cases, library) = (compound::all(), device.library());
+        cases.retain(|case| (case.is_quick || !self.quick) && selects(&self.cases, &case.name()));
+        let (wanted, most) =
+            (cases.len(), if library.is_explicit_only() { SIMULATOR_WORK } else { COMMON_WORK });
+        let is_fast = self.huge || library.features().contains(Features::GROUPED);
+        cases.retain(|case| is_fast || case.is_quick || case.work() <= most);
+        let left_out = wanted - cases.len();
+        (cases, left_out)
     }
 
     /// The cases, and the number of others that `device` is too slow for.

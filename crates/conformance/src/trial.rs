@@ -14,15 +14,15 @@ use crate::placement::Route;
 use crate::quantised::{Golden, Repeated};
 
 /// An input with its guards, and their copy on the device if it is resident.
-struct Input(Buffer, Option<DeviceMatrix>);
+pub(crate) struct Input(Buffer, Option<DeviceMatrix>);
 
 impl Input {
-    fn new(buffer: Buffer, device: Device, resident: bool) -> Result<Self> {
+    pub fn new(buffer: Buffer, device: Device, resident: bool) -> Result<Self> {
         let copy = resident.then(|| device.upload(buffer.whole()?)).transpose()?;
         Ok(Self(buffer, copy))
     }
 
-    fn view(&self) -> Result<MatRef<'_>> {
+    pub fn view(&self) -> Result<MatRef<'_>> {
         match self {
             Self(buffer, Some(copy)) => copy.view_as(buffer.offset, buffer.layout),
             Self(buffer, None) => buffer.view(),
@@ -30,14 +30,18 @@ impl Input {
     }
 }
 
-/// Packs `n` rows of a golden weight, which the device must read back as they are.
-fn pack_golden(golden: &'static Golden, n: usize, device: Device) -> Result<Weights> {
-    let weights = device.pack_quantised(&Repeated(golden, n))?;
+/// Packs so many matrices and rows of a golden weight, which the device must read back as they are.
+pub(crate) fn pack_golden(
+    golden: &'static Golden,
+    shape: [usize; 2],
+    device: Device,
+) -> Result<Weights> {
+    let weights = device.pack_quantised(&Repeated::new(golden, shape))?;
     let (values, k) = (weights.decode()?, golden.k);
     let differs = |&row: &usize| {
         values.as_slice()[row * k..][..k] != golden.values[golden.row_at(row) * k..][..k]
     };
-    match (0..n).find(differs) {
+    match (0..shape[0] * shape[1]).find(differs) {
         Some(row) => {
             Err(Error::invalid(format!("row {row} of the weights is read back with other values")))
         }
@@ -94,7 +98,7 @@ impl<'a> Trial<'a> {
             residual: residual.transpose()?,
             device,
             packed: match case.weights {
-                Some(golden) => Some(pack_golden(golden, case.width(), device)?),
+                Some(golden) => Some(pack_golden(golden, [1, case.width()], device)?),
                 None => route.is_packed().then(|| device.pack(b.view()?)).transpose()?,
             },
             stream: (route == Route::Stream).then(|| device.stream()).transpose()?,

@@ -9,6 +9,7 @@ use crossgemm_tensor_files::{Model, listing, read_json};
 use serde_json::Value;
 
 use crate::adapters::{self, Parts};
+use crate::experts::{self, Stored};
 use crate::{Tensor, Weight};
 
 /// Files that hold nothing but the quantisation's settings, for a `config.json` that lacks them.
@@ -72,9 +73,34 @@ impl<'a> Checkpoint<'a> {
 
     /// The weight that has this name in the unquantised model, or the GGUF tensor of this name. A name
     /// that ends in `[i]` picks one of a stack of experts.
+    ///
+    /// Other names give stacks, if no tensor has them:
+    /// - With `*` in the place of an expert's number, all the experts from 0 on.
+    /// - `….experts.gate_up_proj` and `….experts.down_proj`, as Transformers calls them in memory, find
+    ///   the experts' own tensors. Each expert then has the rows of its gate, and then those of up.
+    /// - GGUF's `….ffn_gate_up_exps.weight` joins `ffn_gate_exps` and `ffn_up_exps` likewise.
     pub fn weight(&self, name: &str) -> Result<Weight<'_>> {
-        self.find(name, |parts| adapters::weight(parts).map(Some))?
-            .ok_or_else(|| self.missing(name))
+        let one = |name: &str| {
+            self.find(name, |parts| adapters::weight(parts).map(Some))?
+                .ok_or_else(|| self.missing(name))
+        };
+        let exists = |name: &str| adapters::stored_names(name).any(|stored| self.has(&stored));
+        match experts::find(name, &exists) {
+            None => one(name),
+            Some(Stored::Apart(experts)) => {
+                let own = |parts: &Vec<String>| parts.iter().map(|part| one(part)).collect();
+                Weight::stack(&experts.iter().map(own).collect::<Result<Vec<_>>>()?)
+            }
+            Some(Stored::Stacks(stacks)) => {
+                let [gate, up] = [one(&stacks[0])?, one(&stacks[1])?];
+                let own = |expert| Ok(vec![gate.expert(expert)?, up.expert(expert)?]);
+                Weight::stack(
+                    &(0..gate.shape()[0].max(up.shape()[0]))
+                        .map(own)
+                        .collect::<Result<Vec<_>>>()?,
+                )
+            }
+        }
     }
 
     /// [`Checkpoint::weight`], or `None` if there is no quantised weight of this name.

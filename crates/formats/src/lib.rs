@@ -7,8 +7,10 @@
 mod adapters;
 mod checkpoint;
 mod codes;
+mod experts;
 mod named;
 mod quantise;
+mod stack;
 mod tensor;
 mod weight;
 

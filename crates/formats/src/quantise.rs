@@ -5,14 +5,14 @@ use crossgemm_api::{Error, Matrix, Result};
 
 use crate::codes::E2M1;
 use crate::named::TARGETS;
-use crate::weight::Floats;
+use crate::stack::Pieces;
 
 /// The rows of `fp8-block` that share their scales.
 const BLOCK_ROWS: usize = 128;
 
 /// The scales are worked out at the start, and the codes whenever rows are read.
 pub struct Quantiser<'a> {
-    values: Floats<'a>,
+    values: Pieces<'a>,
     shape: [usize; 2],
     scheme: Scheme,
     /// For each row and group, the least and greatest of its values and 0.
@@ -28,7 +28,7 @@ fn nearest(value: f32) -> i32 {
 
 impl<'a> Quantiser<'a> {
     /// `shape` counts the rows of all the matrices, each of which has `n`.
-    pub fn new(values: Floats<'a>, shape: [usize; 2], n: usize, format: &str) -> Result<Self> {
+    pub fn new(values: Pieces<'a>, shape: [usize; 2], n: usize, format: &str) -> Result<Self> {
         let (_, mut scheme) =
             *TARGETS.iter().find(|(name, _)| *name == format).ok_or_else(|| {
                 let known = TARGETS.map(|(name, _)| name).join(", ");

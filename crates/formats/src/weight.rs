@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use crossgemm_api::quant::{Reader, Rows, ScaleType, Scheme, Source};
+use crossgemm_api::quant::{Reader, ScaleType, Source};
 use crossgemm_api::{
     DType, Device, Element, Error, Layout, MatRef, Matrix, Result, Weights, float_mode,
 };
 use crossgemm_broadcast::Tuple;
 
 use crate::quantise::Quantiser;
+use crate::stack::{Expert, Pieces, Stack};
 
 /// An n×k weight as `nn.Linear` has it, or a stack of them. It borrows its tensors.
 #[derive(Clone)]
@@ -21,7 +22,8 @@ pub struct Weight<'a> {
 
 #[derive(Clone)]
 enum Form<'a> {
-    Dense(Floats<'a>),
+    /// Its rows, in one piece or in several of whole rows.
+    Dense(Vec<Floats<'a>>),
     /// The matrices of a stack are its rows, one after another.
     Quantised(Arc<dyn Source + 'a>),
 }
@@ -44,8 +46,13 @@ impl Floats<'_> {
     }
 }
 
+/// Whether a weight can hold this type with no scale.
+pub(crate) fn is_float(dtype: DType) -> bool {
+    dtype.size() > 1 && dtype != DType::I32
+}
+
 fn narrow_type(dtype: DType) -> Option<ScaleType> {
-    dtype.name().parse().ok().filter(|_| dtype.accumulator() == DType::F32)
+    dtype.name().parse().ok().filter(|_| is_float(dtype))
 }
 
 impl std::fmt::Debug for Weight<'_> {
@@ -62,9 +69,9 @@ impl<'a> Weight<'a> {
 
     /// [`Weight::dense`], from the elements' bytes, which need no alignment.
     pub fn from_bytes(bytes: &'a [u8], dtype: DType, shape: &[usize]) -> Result<Self> {
-        if dtype.accumulator() == DType::I32 {
+        if !is_float(dtype) {
             return Err(Error::invalid(format!(
-                "a weight holds floating-point numbers, not {dtype}"
+                "a weight holds f16, bf16, f32 or f64, not {dtype}"
             )));
         }
         if shape.iter().try_fold(dtype.size(), |all, &len| all.checked_mul(len))
@@ -73,7 +80,7 @@ impl<'a> Weight<'a> {
             let (count, shape) = (bytes.len() / dtype.size(), Tuple(shape));
             return Err(Error::invalid(format!("{count} elements do not have the shape {shape}")));
         }
-        Self::new(dtype.name(), shape, bytes.len(), Form::Dense(Floats(dtype, bytes)))
+        Self::new(dtype.name(), shape, bytes.len(), Form::Dense(vec![Floats(dtype, bytes)]))
     }
 
     pub(crate) fn quantised(
@@ -81,7 +88,37 @@ impl<'a> Weight<'a> {
         shape: &[usize],
         source: impl Source + 'a,
     ) -> Result<Self> {
+        let matrices = if let &[experts, _, _] = shape { experts } else { 1 };
+        let source = Stack::new(vec![Arc::new(source)], matrices)?;
         Self::new(format, shape, 0, Form::Quantised(Arc::new(source)))
+    }
+
+    /// Puts weights of one format and k one after another: for each expert in turn, its `parts`, such
+    /// as the gate and then up. The result is experts×n×k.
+    pub fn stack(experts: &[Vec<Self>]) -> Result<Self> {
+        let all = || experts.iter().flatten();
+        let first = all().next().ok_or_else(|| Error::invalid("there is no weight to stack"))?;
+        let rows = |parts: &Vec<Self>| parts.iter().map(|part| part.sides()[0]).sum::<usize>();
+        let shape = [experts.len(), rows(&experts[0]), first.sides()[1]];
+        let differs = |it: &&Self| it.format != first.format || it.shape[1..] != shape[2..];
+        if let Some(other) = all().find(differs) {
+            return Err(Error::invalid(format!(
+                "cannot stack a weight of {first:?} with one of {other:?}"
+            )));
+        }
+        if experts.iter().any(|parts| rows(parts) != shape[1]) {
+            return Err(Error::invalid("cannot stack experts with different numbers of rows"));
+        }
+        let (mut pieces, mut sources) = (Vec::new(), Vec::new());
+        all().for_each(|weight| match &weight.form {
+            Form::Dense(own) => pieces.extend(own),
+            Form::Quantised(source) => sources.push(source.clone()),
+        });
+        let form = match sources.is_empty() {
+            true => Form::Dense(pieces),
+            false => Form::Quantised(Arc::new(Stack::new(sources, shape[0])?)),
+        };
+        Self::new(&first.format, &shape, all().map(|weight| weight.bytes).sum(), form)
     }
 
     fn new(format: &str, shape: &[usize], bytes: usize, form: Form<'a>) -> Result<Self> {
@@ -102,15 +139,16 @@ impl<'a> Weight<'a> {
     /// | `fp8-block` | E4M3 | one for each block of 128×128 |
     /// | `mxfp4` | FP4 | a power of two for every 32 along k |
     pub fn quantise(&self, format: &str) -> Result<Self> {
-        let Form::Dense(floats) = self.form else {
+        let Form::Dense(pieces) = &self.form else {
             return Err(Error::invalid(format!(
                 "the weight is quantised already, as {}",
                 self.format
             )));
         };
         let (format, n) = (format.trim().to_lowercase(), self.shape[self.shape.len() - 2]);
-        let quantiser =
-            float_mode::with_default(|| Quantiser::new(floats, self.sides(), n, &format))?;
+        let quantiser = float_mode::with_default(|| {
+            Quantiser::new(Pieces::new(pieces), self.sides(), n, &format)
+        })?;
         let bytes = quantiser.bytes();
         Ok(Self { bytes, ..Self::quantised(&format, &self.shape, quantiser)? })
     }
@@ -123,8 +161,8 @@ impl<'a> Weight<'a> {
         };
         let bytes = self.bytes / experts;
         let form = match &self.form {
-            Form::Dense(Floats(dtype, all)) => {
-                Form::Dense(Floats(*dtype, &all[index * bytes..][..bytes]))
+            Form::Dense(pieces) => {
+                Form::Dense(Pieces::new(pieces).part(index * n * k, n * k).collect())
             }
             Form::Quantised(stack) => {
                 Form::Quantised(Arc::new(Expert { stack: stack.clone(), index, n }))
@@ -156,7 +194,7 @@ impl<'a> Weight<'a> {
 
     /// The type of a dense weight.
     pub fn dtype(&self) -> Option<DType> {
-        if let Form::Dense(Floats(dtype, _)) = self.form { Some(dtype) } else { None }
+        if let Form::Dense(pieces) = &self.form { Some(pieces[0].0) } else { None }
     }
 
     /// The codes and scales of a quantised one.
@@ -170,8 +208,8 @@ impl<'a> Weight<'a> {
         let mut values = Matrix::zeros(rows, k)?;
         float_mode::with_default(|| match &self.form {
             Form::Quantised(source) => Reader::new(&**source)?.decode(0, values.as_mut_slice()),
-            Form::Dense(floats) => {
-                floats.read(0, values.as_mut_slice());
+            Form::Dense(pieces) => {
+                Pieces::new(pieces).read(0, values.as_mut_slice());
                 Ok(())
             }
         })?;
@@ -179,7 +217,7 @@ impl<'a> Weight<'a> {
     }
 
     /// Copies it to `device` as the k×n B of products with an A of `T`. A quantised weight stays so, and
-    /// a dense one is rounded to `T`. The matrices of a stack lie side by side.
+    /// a dense one is rounded to `T`. A stack becomes a batch, for `Product::groups`.
     pub fn pack<T: Element>(&self, device: Device) -> Result<Weights<T>> {
         self.pack_with(device, T::DTYPE, |dense| device.pack(dense.typed()?))
     }
@@ -196,9 +234,15 @@ impl<'a> Weight<'a> {
         pack: impl FnOnce(MatRef) -> Result<Weights<T>>,
     ) -> Result<Weights<T>> {
         let [n, k] = self.sides();
-        let mut converted: Matrix<i8>;
+        let (mut converted, joined): (Matrix<i8>, Vec<u8>);
         let bytes = match (&self.form, narrow_type(dtype)) {
-            (Form::Dense(Floats(own, bytes)), _) if *own == dtype => *bytes,
+            (Form::Dense(pieces), _) if pieces[0].0 == dtype => match &pieces[..] {
+                [whole] => whole.1,
+                _ => {
+                    joined = Vec::from_iter(pieces.iter().map(|piece| piece.1)).concat();
+                    &joined
+                }
+            },
             (_, None) => {
                 let format = &self.format;
                 return Err(Error::invalid(format!(
@@ -206,7 +250,8 @@ impl<'a> Weight<'a> {
                 )));
             }
             (Form::Quantised(source), _) => return device.pack_quantised(&**source),
-            (Form::Dense(floats), Some(kind)) => {
+            (Form::Dense(pieces), Some(kind)) => {
+                let floats = Pieces::new(pieces);
                 converted = Matrix::zeros(n, k * dtype.size())?;
                 let (bytes, mut row) =
                     (bytemuck::cast_slice_mut(converted.as_mut_slice()), vec![0.0; k]);
@@ -217,33 +262,9 @@ impl<'a> Weight<'a> {
                 bytes
             }
         };
+        let rows = self.shape[self.shape.len() - 2];
+        let layout = Layout::col_major(k, rows).stacked(n / rows);
         // SAFETY: the bytes are n×k elements, and are borrowed until they are packed.
-        pack(unsafe {
-            MatRef::from_raw_unaligned(bytes.as_ptr().cast(), dtype, Layout::col_major(k, n))
-        }?)
-    }
-}
-
-struct Expert<'a> {
-    stack: Arc<dyn Source + 'a>,
-    index: usize,
-    n: usize,
-}
-
-impl Source for Expert<'_> {
-    fn shape(&self) -> [usize; 2] {
-        [self.n, self.stack.shape()[1]]
-    }
-
-    fn scheme(&self) -> Scheme {
-        self.stack.scheme()
-    }
-
-    fn column_order(&self) -> Option<&[u32]> {
-        self.stack.column_order()
-    }
-
-    fn read(&self, first: usize, rows: Rows) -> Result<()> {
-        self.stack.read(self.index * self.n + first, rows)
+        pack(unsafe { MatRef::from_raw_unaligned(bytes.as_ptr().cast(), dtype, layout) }?)
     }
 }

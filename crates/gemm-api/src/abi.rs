@@ -119,6 +119,27 @@ pub struct Problem {
     pub up_bias: Operand,
     pub batch_invariant: u64,
     pub b_scheme: *const Scheme,
+    pub b_item: u64,
+    pub interleaved: u64,
+    pub a_scale: Operand,
+    pub a_scale_outer_stride: i64,
+    pub b_scale: Operand,
+    pub b_scale_outer_stride: i64,
+    pub b_scale_block: u64,
+    pub b_scale_cols: u64,
+    pub b_column: u64,
+    pub up_column: u64,
+    pub group_ends: Operand,
+}
+
+#[repr(C)]
+pub struct Mixture {
+    pub size: u64,
+    pub gate_up: *const Problem,
+    pub down: *const Problem,
+    pub top_k: u64,
+    pub experts: Operand,
+    pub weights: Operand,
 }
 
 #[repr(C)]
@@ -155,6 +176,7 @@ pub struct Source {
     pub column_order: *const u32,
     pub context: *mut c_void,
     pub read: unsafe extern "C" fn(*mut c_void, u64, *const Rows, Message) -> Status,
+    pub matrices: u64,
 }
 
 #[repr(C)]
@@ -205,6 +227,7 @@ pub struct Table {
     pub features: u64,
     pub packed_read: Option<unsafe extern "C" fn(Handle, Handle, u64, *mut f32, u64, Message) -> Status>,
     pub quantised_create: Option<unsafe extern "C" fn(Handle, *const Source, *mut Handle, *mut u64, Message) -> Status>,
+    pub mix: Option<unsafe extern "C" fn(Handle, *const Mixture, *mut Str, Message) -> Status>,
 }
 
 // SAFETY: a table is immutable, and its pointers lead to static text and thread-safe functions.

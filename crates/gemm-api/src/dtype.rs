@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 
 use crate::backend::Features;
+use crate::{f8e4m3, f8e5m2};
 
 crate::options::named_enum! {
     /// The type of a matrix's elements.
@@ -19,6 +20,10 @@ crate::options::named_enum! {
         I8 = 5, "i8";
         /// 32-bit signed integer; the output of `i8` inputs.
         I32 = 6, "i32";
+        /// FP8 with 4 exponent bits, no infinity and a greatest value of 448; an input only.
+        F8E4M3 = 7, "f8e4m3";
+        /// FP8 with 5 exponent bits: the high byte of an f16. An input only.
+        F8E5M2 = 8, "f8e5m2";
     }
 }
 
@@ -33,6 +38,7 @@ impl DType {
             Self::F64 => (8, Self::F64, Self::F64),
             Self::I8 => (1, Self::I32, Self::I32),
             Self::I32 => (4, Self::I32, Self::I32),
+            Self::F8E4M3 | Self::F8E5M2 => (1, Self::F32, Self::F32),
         }
     }
 
@@ -66,15 +72,24 @@ pub(crate) struct Signature {
 const FLOATS: &[DType] = &[DType::F16, DType::BF16, DType::F32];
 
 /// Every product that there is.
-pub(crate) const SIGNATURES: [Signature; 5] = [
+pub(crate) const SIGNATURES: [Signature; 10] = [
     Signature { inputs: [DType::F32; 2], outputs: FLOATS, feature: Features::F32 },
     Signature { inputs: [DType::F64; 2], outputs: &[DType::F64], feature: Features::F64 },
     Signature { inputs: [DType::F16; 2], outputs: FLOATS, feature: Features::F16 },
     Signature { inputs: [DType::BF16; 2], outputs: FLOATS, feature: Features::BF16 },
     Signature { inputs: [DType::I8; 2], outputs: &[DType::I32], feature: Features::I8 },
+    Signature::scaled(DType::I8, DType::I8),
+    Signature::scaled(DType::F8E4M3, DType::F8E4M3),
+    Signature::scaled(DType::F8E4M3, DType::F8E5M2),
+    Signature::scaled(DType::F8E5M2, DType::F8E4M3),
+    Signature::scaled(DType::F8E5M2, DType::F8E5M2),
 ];
 
 impl Signature {
+    const fn scaled(a: DType, b: DType) -> Self {
+        Self { inputs: [a, b], outputs: FLOATS, feature: Features::SCALED }
+    }
+
     #[inline(always)]
     pub fn find(a: DType, b: DType, c: DType) -> Option<&'static Self> {
         SIGNATURES.iter().find(|row| row.inputs == [a, b] && row.outputs.contains(&c))
@@ -103,6 +118,7 @@ macro_rules! elements {
     )+};
 }
 elements!(f16: F16 => f16, bf16: BF16 => bf16, f32: F32 => f32, f64: F64 => f64, i8: I8 => i32, i32: I32 => i32);
+elements!(f8e4m3: F8E4M3 => f32, f8e5m2: F8E5M2 => f32);
 
 /// Stands in for the element type of a view whose [`DType`] is known only at run time.
 #[derive(Clone, Copy, Debug)]

@@ -11,9 +11,11 @@ mod error;
 mod facts;
 #[doc(hidden)]
 pub mod float_mode;
+mod fp8;
 mod front;
 mod layout;
 mod matrix;
+mod mixture;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod options;
@@ -27,12 +29,14 @@ mod view;
 pub use dtype::{DType, Dynamic, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use facts::{Facts, Value};
+pub use fp8::{f8e4m3, f8e5m2};
 #[doc(hidden)]
 pub use front::activate;
 pub use front::{Device, DeviceMatrix, Library, Report, Stream, Weights};
 pub use half::{bf16, f16};
 pub use layout::Layout;
 pub use matrix::Matrix;
+pub use mixture::Mixture;
 pub use options::{Activation, Precision};
 pub use product::Product;
 pub use view::{MatMut, MatRef};

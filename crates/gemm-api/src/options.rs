@@ -75,6 +75,9 @@ named_enum! {
         /// Allow A to be rounded to scaled 8-bit integers if B is quantised. Other products, and
         /// devices without that, compute as [`Precision::Native`].
         Int8 = 3, "int8";
+        /// Allow A to be rounded to scaled FP8 if B is quantised to FP8. Other products, and devices
+        /// without that, compute as [`Precision::Native`].
+        Fp8 = 4, "fp8";
     }
 }
 
@@ -93,5 +96,8 @@ named_enum! {
         Silu = 3, "silu";
         /// x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2, the approximation of GELU that GPT-2 and Gemma use.
         GeluTanh = 4, "gelu_tanh";
+        /// y/(1 + e^(−1.702·y)) with y = min(x, 7), as in gpt-oss. In a gated product it also clamps
+        /// up to ±7, and adds 1 to that.
+        SwigluOai = 5, "swiglu_oai";
     }
 }

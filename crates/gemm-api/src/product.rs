@@ -25,6 +25,16 @@ pub struct Product<'a> {
     pub(crate) threads: Option<usize>,
     pub(crate) kernel: &'a str,
     pub(crate) stream: Option<&'a Stream>,
+    pub(crate) extras: Option<Box<Extras<'a>>>,
+}
+
+/// The options that would make every product slower to move, the tiny ones too.
+#[derive(Debug, Default)]
+pub(crate) struct Extras<'a> {
+    pub a_scale: Option<View<'a>>,
+    pub b_scale: Option<View<'a>>,
+    pub group_ends: Option<View<'a>>,
+    pub interleaved: bool,
 }
 
 impl<'a> Product<'a> {
@@ -50,6 +60,7 @@ impl<'a> Product<'a> {
             threads: None,
             kernel: "",
             stream: None,
+            extras: None,
         }
     }
 
@@ -67,7 +78,8 @@ impl<'a> Product<'a> {
         self
     }
 
-    /// Adds a vector of n elements, 1×n or n×1, to every row.
+    /// Adds a vector of n elements, 1×n or n×1, to every row. With [groups](Self::groups) it may be a
+    /// matrix with a row for each.
     pub fn bias<T: 'a>(mut self, bias: impl Into<MatRef<'a, T>>) -> Self {
         let bias = bias.into();
         let is_column = matches!(bias.0.layout.shape, [1, 1, n, 1] if n == self.b.layout.cols());
@@ -88,6 +100,37 @@ impl<'a> Product<'a> {
     #[inline]
     pub fn gated(mut self) -> Self {
         self.gated = true;
+        self
+    }
+
+    /// As [`Product::gated`], where the columns of the gate and of up alternate, as in gpt-oss.
+    pub fn gated_interleaved(mut self) -> Self {
+        self.extras.get_or_insert_default().interleaved = true;
+        self.gated()
+    }
+
+    /// Multiplies an i8 or FP8 A by f32 scales: 1×1, m×1, or m×⌈k/128⌉ for blocks of 128 along k. They
+    /// are broadcast as an input is.
+    pub fn a_scale<T: 'a>(mut self, scale: impl Into<MatRef<'a, T>>) -> Self {
+        self.extras.get_or_insert_default().a_scale = Some(scale.into().0);
+        self
+    }
+
+    /// The same for B: 1×1, 1×n, ⌈k/128⌉×n, or ⌈k/128⌉×⌈n/128⌉ for blocks of 128×128.
+    pub fn b_scale<T: 'a>(mut self, scale: impl Into<MatRef<'a, T>>) -> Self {
+        self.extras.get_or_insert_default().b_scale = Some(scale.into().0);
+        self
+    }
+
+    /// Cuts the rows of A and C into groups, each of which meets its own matrix of the batch B. `ends`
+    /// is a vector of i32, with the row at which each group ends.
+    ///
+    /// Ends on the host must rise to m. Those on the device are not read back: each counts as no less
+    /// than the one before and no more than m, and the rows after the last are left as they are.
+    pub fn groups<T: 'a>(mut self, ends: impl Into<MatRef<'a, T>>) -> Self {
+        let ends = ends.into();
+        let row = if ends.layout().cols() == 1 { ends.t() } else { ends };
+        self.extras.get_or_insert_default().group_ends = Some(row.0);
         self
     }
 
@@ -178,14 +221,18 @@ impl<'a> Product<'a> {
 
     /// Every view of the product. Code that goes by this list cannot drop one.
     #[inline(always)]
-    pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> {
-        let Self { a, b, c, bias, residual, .. } = self;
+    pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> + Clone {
+        let Self { a, b, c, bias, residual, extras, .. } = self;
+        let extras = extras.as_deref();
         let views = [
             (Role::A, Some(a)),
             (Role::B, Some(b)),
             (Role::C, Some(c)),
             (Role::Bias, bias.as_ref()),
             (Role::Residual, residual.as_ref()),
+            (Role::AScale, extras.and_then(|it| it.a_scale.as_ref())),
+            (Role::BScale, extras.and_then(|it| it.b_scale.as_ref())),
+            (Role::GroupEnds, extras.and_then(|it| it.group_ends.as_ref())),
         ];
         views.into_iter().filter_map(|(role, view)| Some((role, view?)))
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::backend::{Memory, Operand, Role, Spec};
 use crate::dtype::{SIGNATURES, Signature};
+use crate::product::Extras;
 use crate::view::{Place, View, oversized};
 use crate::{Activation, DType, Error, ErrorKind, Layout, Product, Result};
 
@@ -45,29 +46,55 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
         }
         _ => b,
     };
+    let no_extras = Extras::default();
+    let Extras { a_scale, b_scale, group_ends, interleaved } =
+        product.extras.as_deref().unwrap_or(&no_extras);
+    // The items of a grouped call share one output.
+    let mut output = c.layout;
+    if let Some(ends) = group_ends {
+        output = set_groups(spec, operand(ends)?, product)?;
+    } else if b.layout.batch() > 1 && matches!(b.place, Place::Quantised(..)) {
+        return Err(Error::invalid(format!("the quantised experts {} need groups", b.layout)));
+    }
     spec.set(Role::A, operand(a)?);
     spec.set(Role::B, operand(b)?);
     spec.set(Role::C, operand(c)?);
+    spec.0.interleaved = (*interleaved).into();
     let (mut up, mut up_bias) = (None, None);
     if product.gated {
-        let [gate, second] = halves(b, Role::B, &c.layout)?;
-        shapes(&a.layout, &gate.layout, &c.layout)?;
+        let [gate, second] = halves(operand(b)?, Role::B, spec)?;
+        shapes(&a.layout, &gate.layout, &output)?;
         spec.set(Role::B, gate);
         up = Some(second);
     } else {
-        shapes(&a.layout, &b.layout, &c.layout)?;
+        shapes(&a.layout, &b.layout, &output)?;
     }
     types(spec)?;
+    if a.dtype == DType::I8 && c.dtype != DType::I32 && a_scale.is_none() && b_scale.is_none() {
+        let message =
+            format!("i8 inputs give i32 output, not {}, unless they have scales", c.dtype);
+        return Err(Error::invalid(message));
+    }
     if let Some(view) = &product.bias {
-        if product.gated {
-            let [gate, second] = halves(view, Role::Bias, &c.layout)?;
-            (*spec, up_bias) = (spec.with_bias(gate)?, Some(second));
-        } else {
-            set_bias(spec, operand(view)?)?;
+        let mut bias = operand(view)?;
+        if group_ends.is_some() && bias.layout.batch() == 1 {
+            // Its rows are the items.
+            bias.layout.shape.swap(1, 2);
+            bias.layout.strides.swap(1, 2);
         }
+        if product.gated {
+            let [gate, second] = halves(bias, Role::Bias, spec)?;
+            (bias, up_bias) = (gate, Some(second));
+        }
+        set_bias(spec, bias)?;
     }
     if let Some(up) = up {
         *spec = spec.with_up(up, up_bias)?;
+    }
+    for (role, scale) in [(Role::AScale, a_scale), (Role::BScale, b_scale)] {
+        if let Some(view) = scale {
+            *spec = spec.with_scale(role, operand(view)?)?;
+        }
     }
     if let Some(view) = &product.residual {
         set_residual(spec, operand(view)?)?;
@@ -80,6 +107,33 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
         apart(product, spec)?;
     }
     Ok(())
+}
+
+/// Makes each matrix of B a group, and gives the layout of the output with an item for each.
+fn set_groups(spec: &mut Spec, ends: Operand, product: &Product) -> Result<Layout> {
+    let (b, groups) = (product.b.layout, product.b.layout.batch());
+    if ends.dtype != DType::I32 || ends.memory == Memory::Packed {
+        return Err(Error::invalid(format!("the groups' ends must be i32, not {}", ends.dtype)));
+    }
+    if ends.layout.shape != [1, 1, 1, groups] || b.outer_batch() != 1 || groups == 0 {
+        return Err(Error::invalid(format!(
+            "there must be one end for each matrix of B, and at least one, but B is {b} and the ends \
+             are {}",
+            ends.layout
+        )));
+    }
+    let has_rows = |role: Role| matches!(role, Role::A | Role::C | Role::Residual | Role::AScale);
+    let is_batch =
+        |(role, view): &(Role, &View)| has_rows(*role) && view.layout.shape[..2] != [1, 1];
+    if let Some((role, view)) = product.views().find(is_batch) {
+        let (name, layout) = (role.row().name, view.layout);
+        return Err(Error::invalid(format!(
+            "with groups, {name} must be one matrix, not {layout}"
+        )));
+    }
+    spec.0.batch = groups as u64;
+    spec.set(Role::GroupEnds, ends);
+    Ok(product.c.layout.batched(groups, 0))
 }
 
 /// Refuses an input that may share memory with the output.
@@ -96,18 +150,24 @@ fn apart(product: &Product, spec: &Spec) -> Result<()> {
 }
 
 /// The gate's columns of a gated product's B or bias, and those of up.
-fn halves(view: &View, role: Role, c: &Layout) -> Result<[Operand; 2]> {
-    let (mut gate, layout, n) = (operand(view)?, view.layout, c.cols());
-    let is_vector = layout.shape[..3] == [1; 3];
-    if n.checked_mul(2) != Some(layout.cols()) || (role == Role::Bias && !is_vector) {
+fn halves(mut gate: Operand, role: Role, spec: &Spec) -> Result<[Operand; 2]> {
+    let (layout, n) = (gate.layout, spec.n());
+    if n.checked_mul(2) != Some(layout.cols()) || (role == Role::Bias && layout.rows() != 1) {
         return Err(Error::invalid(format!(
-            "{} is {layout}, but a gated product with an output of {c} needs twice its {n} columns",
-            role.row().name
+            "{} is {layout}, but a gated product with an output of {} needs twice its {n} columns",
+            role.row().name,
+            spec.c().layout
         )));
     }
     gate.layout.shape[3] = n;
-    let step = layout.col_stride().wrapping_mul(gate.dtype.size() as isize);
-    let bytes = if gate.memory == Memory::Packed { 0 } else { step.wrapping_mul(n as isize) };
+    if gate.memory == Memory::Packed {
+        return Ok([gate; 2]);
+    }
+    let mut bytes = layout.col_stride().wrapping_mul(gate.dtype.size() as isize);
+    match spec.is_interleaved() {
+        true => gate.layout.strides[3] = layout.col_stride().wrapping_mul(2),
+        false => bytes = bytes.wrapping_mul(n as isize),
+    }
     Ok([gate, gate.at(gate.first.wrapping_offset(bytes), gate.memory)])
 }
 
@@ -132,6 +192,7 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
         threads: _,
         kernel: "",
         stream: None,
+        extras: None,
     } = product
     else {
         return None;
@@ -188,7 +249,7 @@ fn are_apart_and_aligned(Product { a, b, c, bias, .. }: &Product) -> bool {
 }
 
 #[inline(always)]
-fn operand(view: &View) -> Result<Operand> {
+pub(crate) fn operand(view: &View) -> Result<Operand> {
     let memory = match view.place {
         Place::Host | Place::HostResident(_) => Memory::Host,
         Place::Device(..) => Memory::Device,
@@ -217,7 +278,7 @@ pub(crate) fn types(spec: &Spec) -> Result<()> {
 
 /// Checks the type of an A that meets quantised weights.
 pub(crate) fn quantised(a: DType) -> Result<()> {
-    if a.accumulator() == DType::F32 {
+    if matches!(a, DType::F16 | DType::BF16 | DType::F32) {
         return Ok(());
     }
     Err(Error::invalid(format!("quantised weights multiply f16, bf16 or f32, but A holds {a}")))
@@ -231,7 +292,7 @@ pub(crate) fn shapes(a: &Layout, b: &Layout, c: &Layout) -> Result<()> {
 
 /// Whether each batch axis of `input` is that of `output`, or has a length of 1.
 #[inline]
-fn broadcasts(input: &Layout, output: &Layout) -> bool {
+pub(crate) fn broadcasts(input: &Layout, output: &Layout) -> bool {
     [0, 1].into_iter().all(|axis| input.shape[axis] == 1 || input.shape[axis] == output.shape[axis])
 }
 
@@ -251,8 +312,8 @@ fn shape_error(a: &Layout, b: &Layout, c: &Layout) -> Error {
 
 #[cold]
 fn type_error(a: DType, b: DType, c: DType) -> Error {
-    let rows = SIGNATURES.iter().filter(|row| row.inputs == [a, b]);
-    let outputs: Vec<_> = rows.flat_map(|row| row.outputs).map(|output| output.name()).collect();
+    let row = SIGNATURES.iter().find(|row| row.inputs == [a, b]);
+    let outputs: Vec<_> = row.iter().flat_map(|row| row.outputs).map(|it| it.name()).collect();
     Error::invalid(match &outputs[..] {
         [] if a != b => format!("A holds {a} but B holds {b}; convert one of them"),
         [] => format!("{a} is an output type; integer inputs must be i8"),
@@ -266,7 +327,8 @@ fn type_error(a: DType, b: DType, c: DType) -> Error {
 /// Gives `spec` a bias, if it fits the output.
 #[inline(always)]
 pub(crate) fn set_bias(spec: &mut Spec, bias: Operand) -> Result<()> {
-    if !matches!(bias.layout.shape, [1, 1, 1, n] if n == spec.n()) {
+    let items = [1, spec.shape(Role::Bias)[1]];
+    if !matches!(bias.layout.shape, [1, own, 1, n] if n == spec.n() && items.contains(&own)) {
         let (layout, n) = (bias.layout, spec.n());
         return Err(Error::invalid(format!(
             "the bias is {layout}, but the output has {n} columns; it must be a vector of {n}"
@@ -334,13 +396,13 @@ fn integer_options(k: usize, scalars: [f64; 2], activation: Activation) -> Resul
     Ok(())
 }
 
-fn collide(input: &View, output: &View) -> bool {
+pub(crate) fn collide(input: &View, output: &View) -> bool {
     let (x, y) = (addresses(input), addresses(output));
     x.start < y.end && y.start < x.end && may_overlap(input, output)
 }
 
 #[cold]
-fn overlap_error(name: &str) -> Error {
+pub(crate) fn overlap_error(name: &str) -> Error {
     let message = format!("the output may overlap {name}; write it to separate memory");
     Error::new(ErrorKind::Overlap, message)
 }

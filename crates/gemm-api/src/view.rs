@@ -92,6 +92,10 @@ impl<'a> View<'a> {
         Ok(Self { first, dtype, layout, place, raw: false })
     }
 
+    pub fn quantised(&self) -> Option<&'a Quantised> {
+        if let Place::Quantised(_, weights) = self.place { Some(weights) } else { None }
+    }
+
     fn slice(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > self.layout.shape[axis] {
             let (name, layout) = (["batches", "items", "rows", "columns"][axis], self.layout);

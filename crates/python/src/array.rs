@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 
-use crossgemm::{DType, Device, Registry, Result};
+use crossgemm::{DType, Device, Layout, MatRef, Registry, Result};
 use crossgemm_broadcast::Strided;
 
 /// Host memory, or that of a GPU.
@@ -60,6 +60,35 @@ impl Array {
     pub fn at(&self, offset: isize) -> *mut c_void {
         let bytes = offset.wrapping_mul(self.dtype.size() as isize);
         std::ptr::with_exposed_provenance_mut(self.first.wrapping_add_signed(bytes))
+    }
+
+    /// The layout of an array of up to three axes: a batch, rows and columns.
+    pub fn layout(&self) -> Layout {
+        let mut axes = self.axes.axes().rev();
+        let [(cols, across), (rows, down), (batch, step)] =
+            [(); 3].map(|()| axes.next().unwrap_or((1, 0)));
+        Layout::strided(rows, cols, down, across).batched(batch, step)
+    }
+
+    /// A view of it from `offset` elements on.
+    ///
+    /// # Safety
+    ///
+    /// The array outlives the view, whose elements are among its own. `device` is that of its place.
+    #[inline]
+    pub unsafe fn view<'a>(
+        &self,
+        offset: isize,
+        layout: Layout,
+        device: Option<Device>,
+    ) -> Result<MatRef<'a>> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.place {
+                Place::Host => MatRef::from_raw_unaligned(self.at(offset), self.dtype, layout),
+                Place::Cuda(_) => MatRef::from_raw(self.at(offset), self.dtype, layout, device),
+            }
+        }
     }
 
     /// Whether the addresses are multiples of the elements' size. A host input need not be so.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crossgemm::{Activation, Device, Error, ErrorKind, Gemm, Layout, MatMut, MatRef};
+use crossgemm::{Activation, Device, Error, ErrorKind, Gemm, MatMut, MatRef};
 use crossgemm::{Precision, Product, Result, Stream, Weights};
 use crossgemm_broadcast::{Matmul, Strided};
 
@@ -14,6 +14,7 @@ pub(crate) struct Options<'a> {
     pub beta: f64,
     pub activation: Activation,
     pub gated: bool,
+    pub interleaved: bool,
     pub precision: Precision,
     pub batch_invariant: bool,
     pub threads: usize,
@@ -24,24 +25,28 @@ pub(crate) struct Options<'a> {
 /// All of a call but its output. The arrays are in one place.
 pub(crate) struct Call<'a> {
     pub a: &'a Array,
-    /// A matrix if it is packed or gated. If it is packed, this has no elements.
+    /// A matrix if it is packed or gated, and a stack if the rows are grouped. If it is packed, this has
+    /// no elements.
     pub b: &'a Array,
     pub packed: Option<&'a Weights>,
-    /// A vector.
+    /// A vector, or one for each group.
     pub bias: Option<&'a Array>,
     pub residual: Option<&'a Array>,
+    /// Those of a and b, which have at least two axes, and the groups' ends. These may be on the host.
+    pub scales: [Option<&'a Array>; 2],
+    pub offsets: Option<&'a Array>,
     pub options: &'a Options<'a>,
     /// The caller's current stream, for arrays on a GPU.
     pub stream: usize,
 }
 
 impl Call<'_> {
-    /// The axes of B that shape the output: for a gated call, those of the gate alone.
+    /// The axes of B that shape the output: those of one group's gate alone.
     #[inline]
     pub fn b_axes(&self) -> Cow<'_, Strided> {
-        match (self.options.gated, self.b.axes.shape(), self.b.axes.strides()) {
-            (true, &[k, n], &[down, across]) => {
-                Cow::Owned(Strided::new([(k, down), (n / 2, across)]))
+        match (self.b.axes.shape(), self.b.axes.strides()) {
+            (&[.., k, n], &[.., down, across]) if self.options.gated || self.offsets.is_some() => {
+                Cow::Owned(Strided::new([(k, down), (n >> u8::from(self.options.gated), across)]))
             }
             _ => Cow::Borrowed(&self.b.axes),
         }
@@ -58,6 +63,16 @@ impl Call<'_> {
         // SAFETY: the caller's promise.
         unsafe {
             match self.residual {
+                _ if self.scales.iter().any(Option::is_some) => {
+                    // The scales of a stack are not broadcast.
+                    let (none, own) = (
+                        Strided::default(),
+                        [self.scales[0], self.scales[1].filter(|_| self.offsets.is_none())],
+                    );
+                    let [addend, of_a, of_b] =
+                        [self.residual, own[0], own[1]].map(|it| it.map_or(&none, |it| &it.axes));
+                    self.execute(&Matmul::with_scales([a, b, &c.axes], addend, [of_a, of_b])?, c)
+                }
                 None => self.execute(&Matmul::new(a, b, &c.axes)?, c),
                 Some(residual) => {
                     self.execute(&Matmul::with_addend(a, b, &c.axes, &residual.axes)?, c)
@@ -70,14 +85,16 @@ impl Call<'_> {
     unsafe fn execute<const N: usize>(&self, matmul: &Matmul<N>, c: &Array) -> Result<()> {
         let (options, calls, mut layouts) = (self.options, matmul.offsets(), matmul.layouts());
         // A product compares its own operands, but cannot see those of the others.
-        let mut inputs = [self.a, self.b].into_iter().chain(self.bias).chain(self.residual);
+        let mut inputs = [self.a, self.b]
+            .into_iter()
+            .chain(self.bias)
+            .chain(self.residual)
+            .chain(self.scales.into_iter().flatten());
         if calls.len() > 1 && inputs.any(|input| input.is_near(c)) {
             return Err(Error::new(ErrorKind::Overlap, "the output may overlap an input"));
         }
-        if options.gated {
-            let gate = layouts[1];
-            layouts[1] =
-                Layout::strided(gate.rows(), 2 * gate.cols(), gate.row_stride(), gate.col_stride());
+        if options.gated || self.offsets.is_some() {
+            layouts[1] = self.b.layout();
         }
 
         let device = c.place.device()?;
@@ -87,12 +104,7 @@ impl Call<'_> {
         // SAFETY: the caller's promise.
         let stream = device.map(|device| unsafe { Stream::from_raw(device, self.stream) });
         // SAFETY: the caller's promise; each layout and offset stays within its array's axes.
-        let input = |array: &Array, offset, layout| unsafe {
-            match device {
-                None => MatRef::from_raw_unaligned(array.at(offset), array.dtype, layout),
-                Some(_) => MatRef::from_raw(array.at(offset), array.dtype, layout, device),
-            }
-        };
+        let input = |array: &Array, offset, layout| unsafe { array.view(offset, layout, device) };
         for offsets in calls {
             let a = input(self.a, offsets[0], layouts[0])?;
             let b = match self.packed {
@@ -108,11 +120,21 @@ impl Call<'_> {
                 .batch_invariant(options.batch_invariant)
                 .kernel(options.kernel);
             if options.gated {
-                product = product.gated();
+                product =
+                    if options.interleaved { product.gated_interleaved() } else { product.gated() };
             }
             if let Some(bias) = self.bias {
-                let layout = Layout::strided(1, bias.axes.shape()[0], 0, bias.axes.strides()[0]);
-                product = product.bias(input(bias, 0, layout)?);
+                product = product.bias(input(bias, 0, bias.layout())?);
+            }
+            if let (Some(scale), Some(&layout)) = (self.scales[0], layouts.get(4)) {
+                product = product.a_scale(input(scale, offsets[4], layout)?);
+            }
+            if let (Some(scale), Some(&layout)) = (self.scales[1], layouts.get(5)) {
+                let layout = if self.offsets.is_some() { scale.layout() } else { layout };
+                product = product.b_scale(input(scale, offsets[5], layout)?);
+            }
+            if let Some(ends) = self.offsets {
+                product = product.groups(input(ends, 0, ends.layout())?);
             }
             if let (Some(residual), Some(&layout)) = (self.residual, layouts.get(3)) {
                 product = product.residual(input(residual, offsets[3], layout)?);

@@ -91,6 +91,8 @@ fn element_type(DLDataType { code, bits, lanes }: DLDataType) -> Option<DType> {
         (DLDataTypeCode::FLOAT, 64, 1) => Some(DType::F64),
         (DLDataTypeCode::INT, 8, 1) => Some(DType::I8),
         (DLDataTypeCode::INT, 32, 1) => Some(DType::I32),
+        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => Some(DType::F8E4M3),
+        (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => Some(DType::F8E5M2),
         _ => None,
     }
 }

@@ -12,6 +12,7 @@ mod error;
 mod library;
 mod matmul;
 mod method;
+mod moe;
 mod ndarray;
 mod operands;
 mod pack;
@@ -32,5 +33,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(pack::load, module)?)?;
     module.add_function(wrap_pyfunction!(pack::pack, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
+    module.add_function(wrap_pyfunction!(matmul::grouped_linear, module)?)?;
+    module.add_function(wrap_pyfunction!(moe::moe, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::matmul, module)?)
 }

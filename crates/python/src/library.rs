@@ -6,7 +6,7 @@ use crossgemm::DType;
 use crossgemm_api::float_mode;
 use numpy::PyUntypedArray;
 use pyo3::call::PyCallArgs;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -154,6 +154,45 @@ impl<'py> Library<'py> {
             Ok(array) if role != "out" || array.is_aligned() => Ok(()),
             Ok(_) | Err(Unfit::Storage) => self.hold_copy(slot, object, role),
             Err(Unfit::Type) => Err(unknown_type(object, role)),
+        }
+    }
+
+    /// Holds an input that is never promoted. The adapter's method `take` gets one that is not plain.
+    pub fn input(&self, object: &Object<'py>, role: &str) -> PyResult<Held<'py>> {
+        let mut slot = None;
+        if self.is_watched() || !self.hold_plain(&mut slot, object, false) {
+            self.hold(&mut slot, &self.ask(intern!(object.py(), "take"), (object, role))?, role)?;
+        }
+        Ok(slot.expect("the slot is filled"))
+    }
+
+    /// Holds scales, or with `DType::I32` indices, for a call whose first array is `like`. They are in
+    /// its place or on the host, and may also be Python's numbers.
+    pub fn numbers(
+        &self,
+        object: &Object<'py>,
+        role: &str,
+        like: &Held<'py>,
+        dtype: DType,
+    ) -> PyResult<Held<'py>> {
+        let mut slot = None;
+        if self.is_watched()
+            || !self.hold_plain(&mut slot, object, false)
+            || held(&slot).array.dtype != dtype
+        {
+            let arguments = (object, role, &like.object, dtype.name());
+            let converted = self.ask(intern!(object.py(), "numbers"), arguments)?;
+            let own = Self::of(&converted)?;
+            own.hold(&mut slot, &converted, role)?;
+        }
+        let own = slot.expect("the slot is filled");
+        let places = [own.array.place, like.array.place];
+        match places[0] == Place::Host || places[0] == places[1] {
+            true => Ok(own),
+            false => Err(PyValueError::new_err(format!(
+                "{role} is on {}, but the inputs are on {}",
+                places[0], places[1]
+            ))),
         }
     }
 

@@ -40,7 +40,7 @@ pub(crate) fn view(array: &Bound<'_, PyUntypedArray>, view: &mut Array) -> Resul
 
 #[inline]
 fn element_type(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
-    let is_bf16 = || descr.typeobj().name().is_ok_and(|name| name == "bfloat16");
+    let is_named = |wanted: &str| descr.typeobj().name().is_ok_and(|name| name == wanted);
     let is_built_in = descr.num() < NPY_TYPES::NPY_USERDEF as c_int;
     match (is_built_in, descr.kind(), descr.itemsize()) {
         (true, b'f', 2) => Some(DType::F16),
@@ -48,7 +48,9 @@ fn element_type(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
         (true, b'f', 8) => Some(DType::F64),
         (true, b'i', 1) => Some(DType::I8),
         (true, b'i', 4) => Some(DType::I32),
-        (false, _, 2) if is_bf16() => Some(DType::BF16),
+        (false, _, 2) if is_named("bfloat16") => Some(DType::BF16),
+        (false, _, 1) if is_named("float8_e4m3fn") => Some(DType::F8E4M3),
+        (false, _, 1) if is_named("float8_e5m2") => Some(DType::F8E5M2),
         _ => None,
     }
 }

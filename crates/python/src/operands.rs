@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use crate::error::exception;
-use crate::library::{Library, Object, Slot};
+use crate::library::{Held, Library, Object, Slot};
 use crate::weights::Weights;
 
 /// The right operand as the caller gave it.
@@ -27,6 +27,9 @@ pub(crate) struct Given<'a, 'py> {
     pub residual: Option<&'a Object<'py>>,
     pub out: Option<&'a Object<'py>>,
     pub out_dtype: Option<DType>,
+    /// Those of a and of b.
+    pub scales: [Option<&'a Object<'py>>; 2],
+    pub offsets: Option<&'a Object<'py>>,
 }
 
 impl<'a, 'py> Given<'a, 'py> {
@@ -75,7 +78,8 @@ impl<'py> Operands<'py> {
     #[inline]
     pub fn need_promotion(&self) -> bool {
         let [Some(a), Some(b), ..] = &self.slots else { return false };
-        a.array.dtype != b.array.dtype || a.array.dtype == DType::I32
+        let is_fp8 = |it: &Held| matches!(it.array.dtype, DType::F8E4M3 | DType::F8E5M2);
+        (a.array.dtype != b.array.dtype && !(is_fp8(a) && is_fp8(b))) || a.array.dtype == DType::I32
     }
 
     /// Holds what the adapter makes of the arrays. Those that `are_plain` it only promotes.

@@ -33,7 +33,8 @@ fn device_of(name: Option<&Object<'_>>, home: Option<Device>) -> PyResult<Device
 /// path: a .gguf or .safetensors file, an index of shards or a model's folder. Or a mapping from names
 ///     to the arrays of a checkpoint, such as a state dict.
 /// name: the weight's name in the unquantised model, or the GGUF tensor's. With `[i]` at its end, it
-///     is one of a stack of experts.
+///     is one of a stack of experts. `experts.gate_up_proj` and `experts.down_proj`, or a `*` for the
+///     number, stack experts that are stored apart.
 /// device: such as "cpu" or "cuda:1".
 /// config: with a mapping, the model's quantization_config.
 #[pyfunction]
@@ -76,7 +77,8 @@ pub(crate) fn load(
 
 /// Copies an n×k weight into the form that `linear` multiplies fastest.
 ///
-/// weight: an array of any library, as `torch.nn.Linear` stores it.
+/// weight: an array of any library, as `torch.nn.Linear` stores it; or experts×n×k, for
+///     `grouped_linear` and `moe`.
 /// format: "int4", "int8", "fp8", "fp8-block" or "mxfp4" to quantise it to the nearest values. By
 ///     default it keeps its type.
 /// device: such as "cpu" or "cuda:1". By default, where the weight is.
@@ -94,9 +96,11 @@ pub(crate) fn pack(
     let (dtype, home) = (array.dtype, array.place.device().map_err(exception)?);
     let format = format.filter(|&format| format != dtype.name());
     let shape = array.axes.shape().to_vec();
-    if shape.len() != 2 && !(shape.len() == 3 && format.is_some()) {
+    if !(2..=3).contains(&shape.len()) {
         let shape = Tuple(&shape);
-        return Err(PyValueError::new_err(format!("weight must be an n×k matrix, not {shape}")));
+        return Err(PyValueError::new_err(format!(
+            "weight must be an n×k matrix or a stack of them, not {shape}"
+        )));
     }
     if dtype == DType::I32 {
         return Err(PyTypeError::new_err("weight holds int32, which crossgemm cannot multiply"));
@@ -108,9 +112,7 @@ pub(crate) fn pack(
     }
 
     let array = &held(&slot).array;
-    let (mut axes, one) = (array.axes.axes().rev(), (1, 0));
-    let [(k, across), (n, down), (experts, step)] = [(); 3].map(|()| axes.next().unwrap_or(one));
-    let layout = Layout::strided(n, k, down, across).batched(experts, step);
+    let layout = array.layout();
     // SAFETY: the array is held and in host memory, and the layout is its own.
     py.detach(|| unsafe {
         let view = MatRef::from_raw_unaligned(array.at(0), dtype, layout)?;

@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use crossgemm::formats::Weight;
 use crossgemm::{DType, Device, MatRef, Result};
-use crossgemm_broadcast::{Strided, Tuple};
+use crossgemm_broadcast::Strided;
 use numpy::PyArray1;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -17,7 +17,7 @@ use crate::library::Object;
 /// The types that a quantised or a loaded weight multiplies.
 const ACTIVATIONS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
 
-/// An n×k weight on one device, in the form that multiplies fastest there. `load` and `pack` make it.
+/// An n×k weight, or a stack of them, on one device, in the form that multiplies fastest there. `load` and `pack` make it.
 #[pyclass(frozen, module = "crossgemm")]
 pub(crate) struct Weights {
     packed: crossgemm::Weights,
@@ -60,12 +60,6 @@ impl Weights {
     /// The pack that multiplies `x`, and its shape and type as those of an array that is never read.
     #[inline]
     pub fn beside(&self, py: Python<'_>, x: &Array) -> PyResult<(&crossgemm::Weights, Array)> {
-        let &[n, k] = &self.shape[..] else {
-            let shape = Tuple(&self.shape);
-            return Err(PyValueError::new_err(format!(
-                "w is a stack of {shape}; load one of its matrices, with a name that ends in [index]"
-            )));
-        };
         let own = MatRef::from(&self.packed).dtype();
         let packed = match (&self.kind, ACTIVATIONS.iter().position(|&it| it == x.dtype)) {
             (Kind::Quantised, Some(_)) => &self.packed,
@@ -74,7 +68,7 @@ impl Weights {
                 Some(copy) => copy,
                 None => {
                     let convert = || {
-                        Weight::dense(self.packed.decode()?.as_slice(), &[n, k])?
+                        Weight::dense(self.packed.decode()?.as_slice(), &self.shape)?
                             .pack_as(self.device, x.dtype)
                     };
                     let copy = py.detach(convert).map_err(exception)?;
@@ -93,7 +87,10 @@ impl Weights {
                 )));
             }
         };
-        Ok((packed, Array { first: 0, axes: Strided::new([(n, 0), (k, 0)]), ..*x }))
+        Ok((
+            packed,
+            Array { first: 0, axes: Strided::new(self.shape.iter().map(|&len| (len, 0))), ..*x },
+        ))
     }
 }
 

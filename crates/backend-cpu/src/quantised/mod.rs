@@ -13,7 +13,7 @@ use crossgemm_api::quant::Scheme;
 use crossgemm_api::{Error, Facts, Precision, Result};
 use kernels::{Exact, Int8, PanelFn};
 use layout::{Layout, PANEL};
-pub use weights::Weights;
+pub use weights::{Stack, Weights, unpack};
 
 use crate::isa::Isa;
 use crate::job::Job;
@@ -119,7 +119,8 @@ impl Plan {
             (it.layout.k, Some(it.n), Some(it.layout.scheme))
                 == (job.k, job.n.checked_mul(job.halves()), problem.b_scheme())
         };
-        let weights = problem.packed_b().and_then(|packed| packed.downcast_ref()).filter(fits);
+        let stack = problem.packed_b().and_then(|packed| packed.downcast_ref::<Stack>());
+        let weights = stack.and_then(|stack| stack.get(problem.b_item())).filter(fits);
         let weights =
             weights.ok_or_else(|| Error::invalid("the weights are not the CPU's pack of B"))?;
         // SAFETY: the caller's promise, and the problem proves that the job's memory is valid.

@@ -21,6 +21,30 @@ pub struct Weights {
     memory: Buffer,
 }
 
+/// What `pack_quantised` makes: at least one matrix, all of one shape.
+pub type Stack = Vec<Weights>;
+
+/// [`Weights::unpack`] through a stack, whose matrices follow each other. It has the same contract.
+pub unsafe fn unpack(
+    stack: &Stack,
+    kernels: &Kernels,
+    mut first: usize,
+    mut values: &mut [f32],
+) -> Result<()> {
+    let (n, k) = (stack[0].n, stack[0].layout.k);
+    while values.len() >= k {
+        let weights = stack.get(first / n);
+        let weights =
+            weights.ok_or_else(|| Error::invalid(format!("the weights have no column {first}")))?;
+        let columns = (n - first % n).min(values.len() / k);
+        let (own, rest) = values.split_at_mut(columns * k);
+        // SAFETY: the caller's promise.
+        unsafe { weights.unpack(kernels, first % n, own)? };
+        (first, values) = (first + columns, rest);
+    }
+    Ok(())
+}
+
 impl Weights {
     pub fn new(reader: Reader, threads: usize) -> Result<Self> {
         let [n, k] = reader.shape();
@@ -67,7 +91,7 @@ impl Weights {
     /// # Safety
     ///
     /// The CPU runs the `kernels`.
-    pub unsafe fn unpack(&self, kernels: &Kernels, first: usize, values: &mut [f32]) -> Result<()> {
+    unsafe fn unpack(&self, kernels: &Kernels, first: usize, values: &mut [f32]) -> Result<()> {
         let (layout, k) = (&self.layout, self.layout.k);
         let columns = first..first.saturating_add(values.len() / k);
         let (Some(exact), true) = (&kernels.exact, columns.end <= self.n) else {

@@ -92,10 +92,8 @@ impl Function {
             )?;
             // An SM runs two kernels at once only if they split its L1 the same way.
             let carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-            if matches!(
-                entry.to_bytes(),
-                b"reduce" | b"repack" | b"quantised" | b"quantised_decode" | b"wgmma"
-            ) {
+            let overlapping = ["reduce", "repack", "quantised", "wgmma", "linear", "rows", "moe"];
+            if overlapping.iter().any(|name| entry.to_bytes().starts_with(name.as_bytes())) {
                 check(sys::cuFuncSetAttribute(raw, carveout, 100), doing)?;
             }
             let most = chip.shared_bytes as i32 - fixed;

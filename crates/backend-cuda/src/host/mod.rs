@@ -54,7 +54,7 @@ fn check_forced_kernel(launcher: &Launcher, panels: &Panels) -> Result<()> {
     // A plan depends on an address only through its alignment.
     const SCRATCH: usize = 256;
     let spec = panels.spec();
-    let is_plain = !crossgemm_reproducible::applies(spec) && spec.b_scheme().is_none();
+    let is_plain = !crossgemm_reproducible::applies(spec) && !crate::linear::applies(spec);
     let forced = spec.kernel().filter(|_| is_plain);
     if let Some(first) = forced.and_then(|_| panels.at(SCRATCH).next()) {
         launcher.live.planner(launcher.current)?.plan(&Call::new(&first.spec)?.shape(), forced)?;

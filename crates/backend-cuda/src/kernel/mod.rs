@@ -1,12 +1,12 @@
 //! The finite set of kernels: which exist, and the source and configuration of each.
 
+mod linear;
 mod ptx;
-mod quantised;
 mod source;
 mod tiles;
 
 use crossgemm_api::{DType, Error, Result};
-pub(crate) use quantised::{Codes, Decoder, FORMS, Form};
+pub(crate) use linear::{Codes, Decoder, FORMS, Form};
 #[cfg(test)]
 pub(crate) use source::HEADERS;
 pub(crate) use source::Source;
@@ -23,10 +23,13 @@ pub(crate) enum Math {
     F32,
     F64,
     I8,
+    E4M3,
+    E5M2,
 }
 
 impl Math {
-    pub const ALL: [Self; 6] = [Self::F16, Self::BF16, Self::Tf32, Self::F32, Self::F64, Self::I8];
+    pub const ALL: [Self; 8] =
+        [Self::F16, Self::BF16, Self::Tf32, Self::F32, Self::F64, Self::I8, Self::E4M3, Self::E5M2];
 
     pub fn of(dtype: DType) -> Result<Self> {
         let found = Self::ALL.into_iter().rfind(|math| math.dtype() == dtype);
@@ -41,6 +44,8 @@ impl Math {
             Self::Tf32 | Self::F32 => DType::F32,
             Self::F64 => DType::F64,
             Self::I8 => DType::I8,
+            Self::E4M3 => DType::F8E4M3,
+            Self::E5M2 => DType::F8E5M2,
         }
     }
 
@@ -84,6 +89,7 @@ pub(crate) enum Variant {
         store: StorePath,
     },
     Direct(DType),
+    DirectScaled,
     Survey,
     /// Adds splits of k that are of this type.
     Reduce(DType),
@@ -98,7 +104,7 @@ pub(crate) enum Variant {
     Combine {
         moduli: usize,
     },
-    Quantised {
+    Linear {
         form: &'static Form,
         math: Math,
         decoder: Decoder,
@@ -107,6 +113,14 @@ pub(crate) enum Variant {
         math: Math,
         codes: Codes,
     },
+    /// Copies or quantises the rows of A.
+    Rows {
+        from: DType,
+        to: DType,
+    },
+    /// The first and the last step of a mixture of experts.
+    MoeSort,
+    MoeSum(DType),
 }
 
 impl Variant {
@@ -145,13 +159,16 @@ impl Variant {
             );
         }
         for form in FORMS.iter().filter(|form| form.runs(chip)) {
-            for math in [Math::F16, Math::BF16] {
-                all.extend(Decoder::all(form, math).into_iter().map(|decoder| Self::Quantised {
-                    form,
-                    math,
-                    decoder,
-                }));
+            for math in Math::ALL.into_iter().filter(|math| math.size() <= 2) {
+                let decoders = Decoder::all(form, math).into_iter();
+                all.extend(decoders.map(|decoder| Self::Linear { form, math, decoder }));
             }
+        }
+        all.extend([Self::DirectScaled, Self::MoeSort]);
+        for from in [DType::F16, DType::BF16, DType::F32] {
+            let fp8 = (chip.arch >= Arch::ADA).then_some(DType::F8E4M3);
+            all.extend([from, DType::I8].into_iter().chain(fp8).map(|to| Self::Rows { from, to }));
+            all.push(Self::MoeSum(from));
         }
         all
     }
@@ -159,10 +176,9 @@ impl Variant {
     /// The kernels that the same weights are likely to need for other numbers of rows, likeliest
     /// first: the same instruction in other tiles and either orientation, and what those launch.
     pub fn siblings(self, chip: &Chip) -> Vec<Self> {
-        if let Self::Quantised { form: own, math, decoder } = self {
+        if let Self::Linear { form: own, math, decoder } = self {
             let others = FORMS.iter().filter(|&form| form != own && form.is_chosen(chip));
-            let in_form =
-                |form| Self::Quantised { form, math, decoder: decoder.in_form(form, math) };
+            let in_form = |form| Self::Linear { form, math, decoder: decoder.in_form(form, math) };
             return others.map(in_form).collect();
         }
         let Self::Tiled { tile: own, math, k_major: [a, b], store } = self else {

@@ -9,6 +9,8 @@ pub(super) fn types(math: Math) -> (&'static str, &'static str) {
         Math::F16 | Math::BF16 | Math::Tf32 | Math::F32 => (math.name(), "f32"),
         Math::F64 => ("f64", "f64"),
         Math::I8 => ("s8", "s32"),
+        Math::E4M3 => ("e4m3", "f32"),
+        Math::E5M2 => ("e5m2", "f32"),
     }
 }
 
@@ -17,10 +19,10 @@ fn depth(math: Math) -> usize {
     32 / math.size()
 }
 
-/// The name of the `mma.sync` instruction, as a C string.
-pub(super) fn mma(math: Math) -> String {
-    let ((input, sum), depth) = (types(math), depth(math));
-    format!("\"mma.sync.aligned.m16n8k{depth}.row.col.{sum}.{input}.{input}.{sum}\"")
+/// The name of the `mma.sync` instruction for operands of these types, as a C string.
+pub(super) fn mma([first, math]: [Math; 2]) -> String {
+    let (first, (input, sum), depth) = (types(first).0, types(math), depth(math));
+    format!("\"mma.sync.aligned.m16n8k{depth}.row.col.{sum}.{first}.{input}.{sum}\"")
 }
 
 /// The accumulators of a consumer thread, as the operands of [`multiply`].
@@ -42,25 +44,32 @@ pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2]) -> String {
         Math::F16 | Math::BF16 => {
             format!(", 1, 1, {}, {}", u8::from(!k_major[0]), u8::from(!k_major[1]))
         }
-        Math::Tf32 => ", 1, 1".to_owned(),
+        Math::Tf32 | Math::E4M3 | Math::E5M2 => ", 1, 1".to_owned(),
         Math::I8 | Math::F32 | Math::F64 => String::new(),
     };
     by_width(form.widths(math), [width, keep], |n, step, lines| {
         for strip in 0..form.strips {
             lines.push(descriptor("a", a, step * step_bytes[0] + strip * 64 * Wgmma::LINE));
             lines.extend((strip == 0).then(|| descriptor("b", b, step * step_bytes[1])));
-            lines.push(wgmma(math, n, strip * each, "a", step, &signs_and_transposes));
+            lines.push(wgmma([math; 2], n, strip * each, "a", step, &signs_and_transposes));
         }
     })
 }
 
 /// The same with A in registers. After the accumulators, its operands are the index of the width, the
 /// low half of B's descriptor, whether to keep the accumulators, and four registers for each step.
-pub(super) fn multiply_registers(form: &Form, math: Math) -> String {
-    let [width, b, keep, a] = [0, 1, 2, 3].map(|index| form.max_width() / 2 + index);
-    by_width(form.widths(), [width, keep], |n, step, lines| {
+pub(super) fn multiply_registers(form: &Form, maths: [Math; 2]) -> String {
+    let widths = form.instruction_widths(maths[1]);
+    let [width, b, keep, a] =
+        [0, 1, 2, 3].map(|index| widths.clone().max().unwrap_or(0) / 2 + index);
+    let signs_and_transposes = match maths[1] {
+        Math::I8 => "",
+        Math::E4M3 | Math::E5M2 => ", 1, 1",
+        _ => ", 1, 1, 0",
+    };
+    by_width(widths, [width, keep], |n, step, lines| {
         lines.push(descriptor("b", b, step * 32));
-        lines.push(wgmma(math, n, 0, &registers(a + 4 * step, 4), step, ", 1, 1, 0"));
+        lines.push(wgmma(maths, n, 0, &registers(a + 4 * step, 4), step, signs_and_transposes));
     })
 }
 
@@ -106,11 +115,11 @@ fn registers(first: u32, count: u32) -> String {
 }
 
 /// One instruction of width `n`, into the accumulators from operand `first` on.
-fn wgmma(math: Math, n: u32, first: u32, a: &str, step: u32, ending: &str) -> String {
+fn wgmma([of_a, math]: [Math; 2], n: u32, first: u32, a: &str, step: u32, ending: &str) -> String {
     let ((input, sum), depth, sums) = (types(math), depth(math), registers(first, n / 2));
-    let keep = if step == 0 { "keep" } else { "1" };
+    let (of_a, keep) = (types(of_a).0, if step == 0 { "keep" } else { "1" });
     format!(
-        "wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{sum}.{input}.{input} {sums}, \
+        "wgmma.mma_async.sync.aligned.m64n{n}k{depth}.{sum}.{of_a}.{input} {sums}, \
          {a}, b, {keep}{ending};"
     )
 }

@@ -33,11 +33,13 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "wgmma_rolled",
     "reproducible_params",
     "reproducible",
-    "quantised_params",
+    "linear_params",
     "quantised_layout",
-    "quantised_decoders",
-    "quantised_pipeline",
-    "quantised_store"
+    "linear_schedule",
+    "linear_pipeline",
+    "linear_store",
+    "linear_block",
+    "quantised_decoders"
 );
 
 #[derive(Debug)]
@@ -80,13 +82,16 @@ impl Source {
     }
 
     fn element(self, dtype: DType) -> Self {
-        let name = match dtype {
-            DType::F32 => "float",
-            DType::F64 => "double",
-            DType::I32 => "int",
-            other => other.name(),
-        };
-        self.define("ELEMENT", name)
+        self.define("ELEMENT", type_name(dtype))
+    }
+}
+
+fn type_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "float",
+        DType::F64 => "double",
+        DType::I32 => "int",
+        other => other.name(),
     }
 }
 
@@ -110,7 +115,17 @@ impl Variant {
                     .define("A_K_MAJOR", u8::from(k_major[0]))
                     .define("B_K_MAJOR", u8::from(k_major[1]))
             }
-            Self::Direct(dtype) => source!("direct", format!("direct-{dtype}")).element(dtype),
+            Self::Direct(dtype) => {
+                source!("direct", format!("direct-{dtype}")).element(dtype).define("SCALED", 0)
+            }
+            Self::DirectScaled => {
+                source!("direct", "direct-scaled".to_owned()).element(DType::I8).define("SCALED", 1)
+            }
+            Self::Rows { from, to } => source!("rows", format!("rows-{from}-{to}"))
+                .element(from)
+                .define("TARGET", type_name(to)),
+            Self::MoeSort => source!("moe_sort", "moe-sort".to_owned()).element(DType::I32),
+            Self::MoeSum(dtype) => source!("moe_sum", format!("moe-sum-{dtype}")).element(dtype),
             Self::Survey => source!("survey", "survey".to_owned()).element(DType::I32),
             Self::Reduce(dtype) => source!("reduce", format!("reduce-{dtype}")).element(dtype),
             Self::Repack { size, transposed } => {
@@ -133,7 +148,7 @@ impl Variant {
                     .element(if moduli > 8 { DType::F64 } else { DType::F32 })
                     .define("MODULI", moduli)
             }
-            Self::Quantised { form, math, decoder } => quantised(form, math, decoder),
+            Self::Linear { form, math, decoder } => linear(form, math, decoder),
             Self::QuantisedDecode { math, codes } => source!(
                 "quantised_decode",
                 format!("decode-{codes:?}-{}", math.name()).to_lowercase()
@@ -147,7 +162,7 @@ impl Variant {
 fn multistage(label: String, tile: &Tile, form: &Multistage, math: Math) -> Source {
     let source = match form.instruction {
         Instruction::Mma | Instruction::Wgmma => {
-            source!("mma", label).define("MMA", ptx::mma(math))
+            source!("mma", label).define("MMA", ptx::mma([math; 2]))
         }
         Instruction::Wmma => source!("wmma", label)
             .define("MMA_TYPE", ptx::types(math).0)
@@ -184,7 +199,7 @@ fn wgmma(label: String, form: &Wgmma, math: Math, k_major: [bool; 2]) -> Source 
         .define("BLOCKS_PER_SM", form.blocks())
 }
 
-fn quantised(form: &Form, math: Math, decoder: Decoder) -> Source {
+fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
     let (name, own_type) = match decoder {
         Decoder::Widening(codes) => (format!("{codes:?}"), "Widening".to_owned()),
         Decoder::Int4(it, groups) => {
@@ -194,19 +209,29 @@ fn quantised(form: &Form, math: Math, decoder: Decoder) -> Source {
             (format!("sums-{}", it.name()), format!("Int4Sums<{}>", it.name()))
         }
         Decoder::Mxfp4 => ("mxfp4".to_owned(), "Mxfp4".to_owned()),
+        Decoder::Strided(it) => (format!("strided-{}", it.name()), String::new()),
+        Decoder::Packed(it) => (format!("packed-{}", it.name()), String::new()),
     };
-    let label = format!("{}-{}-{}-{name}", form.name, form.max_width(), math.name());
-    let source = source!("quantised", label.to_lowercase())
+    let label = format!("{}-{}-{}-{name}", form.name, form.max_width(), math.name()).to_lowercase();
+    let source = match decoder.undecoded() {
+        Some(_) => source!("linear", label),
+        None => source!("quantised", label).define("DECODER", own_type),
+    };
+    let (maths, widths) =
+        ([decoder.undecoded().unwrap_or(math), math], form.instruction_widths(math));
+    let source = source
         .element(math.dtype())
         .define("CODES", format!("{:?}", decoder.codes()).to_uppercase())
-        .define("DECODER", own_type)
+        .define("PACKED", u8::from(!matches!(decoder, Decoder::Strided(_))))
+        .define("STEPS", decoder.steps())
         .define("TMA", u8::from(form.is_hopper))
+        .define("LEAST_WIDTH", widths.clone().next().unwrap_or(0))
         .define("MAX_WIDTH", form.max_width())
-        .define("BLOCKS_PER_SM", form.blocks);
+        .define("BLOCKS_PER_SM", form.blocks(math));
     match form.is_hopper {
         true => source
-            .define("MULTIPLY", ptx::multiply_registers(form, math))
-            .define("ACCUMULATORS(acc)", ptx::accumulators(1, form.max_width(), math)),
-        false => source.define("MMA", ptx::mma(math)),
+            .define("MULTIPLY", ptx::multiply_registers(form, maths))
+            .define("ACCUMULATORS(acc)", ptx::accumulators(1, widths.max().unwrap_or(0), math)),
+        false => source.define("MMA", ptx::mma(maths)).define("WEIGHT", maths[0].name()),
     }
 }

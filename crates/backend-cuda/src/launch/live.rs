@@ -11,8 +11,8 @@ use crate::chip::{Arch, Chip};
 use crate::compiler;
 use crate::driver::{Context, Current, Function, Geometry, ScratchPool};
 use crate::kernel::Variant;
+use crate::linear::{Tiling, Work};
 use crate::plan::{self, Plan};
-use crate::quantised::{Tiling, Work};
 use crate::shape::Shape;
 
 /// Plans that are remembered before all are forgotten.
@@ -35,7 +35,7 @@ pub(crate) struct Live {
 pub(crate) struct Planner {
     pub chip: Chip,
     plans: Memo<Shape, Plan>,
-    quantised: Memo<Work, Tiling>,
+    linear: Memo<Work, Tiling>,
 }
 
 #[derive(Debug)]
@@ -70,7 +70,7 @@ impl<K: Copy + Eq + Hash, V: Copy> Memo<K, V> {
 
 impl Planner {
     pub fn new(chip: Chip) -> Self {
-        Self { chip, plans: Memo::new(), quantised: Memo::new() }
+        Self { chip, plans: Memo::new(), linear: Memo::new() }
     }
 
     pub fn plan(&self, shape: &Shape, forced: Option<&str>) -> Result<Plan> {
@@ -78,9 +78,9 @@ impl Planner {
         if forced.is_some() { choose() } else { self.plans.get_or(shape, PLANS, choose) }
     }
 
-    pub fn quantised(&self, work: &Work, forced: Option<&str>) -> Result<Tiling> {
+    pub fn linear(&self, work: &Work, forced: Option<&str>) -> Result<Tiling> {
         let choose = || work.choose(&self.chip, forced);
-        if forced.is_some() { choose() } else { self.quantised.get_or(work, PLANS, choose) }
+        if forced.is_some() { choose() } else { self.linear.get_or(work, PLANS, choose) }
     }
 }
 

@@ -16,7 +16,8 @@ pub(crate) use repack::pitch_of;
 use crate::call::Call;
 use crate::driver::{Current, Geometry, Scratch};
 use crate::kernel::Variant;
-use crate::params::{Params, Raster};
+use crate::linear;
+use crate::params::{DirectParams, Params, Raster};
 use crate::plan::Plan;
 use crate::shape::Shape;
 
@@ -76,9 +77,9 @@ impl<'a> Launcher<'a> {
             // SAFETY: the caller's promise.
             return unsafe { self.multiply_reproducibly(spec) };
         }
-        if spec.b_scheme().is_some() {
+        if linear::applies(spec) {
             // SAFETY: the caller's promise.
-            return unsafe { self.multiply_quantised(spec) };
+            return unsafe { self.multiply_linear(spec) };
         }
         let call = Call::new(spec)?;
         let shape = call.shape();
@@ -116,13 +117,19 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    unsafe fn direct(&self, call: &Call) -> Result<()> {
-        let Call { inputs, epilogue, batch, k, .. } = *call;
-        let params = Params { inputs, epilogue, raster: Raster { k, ..Raster::default() }, batch };
+    /// # Safety
+    ///
+    /// The call's memory is valid.
+    pub unsafe fn direct(&self, call: &Call) -> Result<()> {
+        let Call { inputs, epilogue, k, scales, groups, math, scaled, .. } = *call;
+        let batch = if groups.count > 0 { [1, 1] } else { call.batch };
+        let product = Params { inputs, epilogue, raster: Raster { k, ..Raster::default() }, batch };
+        let dtypes = [math, scaled.unwrap_or(math)].map(|math| math.dtype() as u32);
         let blocks =
             (call.items() * epilogue.sides[0] * epilogue.sides[1]).div_ceil(256).min(1 << 20);
         let size = Geometry::plain(blocks as u32, 256);
+        let variant = scaled.map_or(Variant::Direct(math.dtype()), |_| Variant::DirectScaled);
         // SAFETY: the call's memory is valid, and the kernel loops over what the grid leaves.
-        unsafe { self.run(Variant::Direct(call.math.dtype()), size, &params) }
+        unsafe { self.run(variant, size, &DirectParams { product, scales, groups, dtypes }) }
     }
 }

@@ -16,18 +16,16 @@ pub(crate) fn pitch_of(length: usize, size: usize) -> usize {
 
 impl<'a> Launcher<'a> {
     /// Points input `index` of the call at a dense copy, whose lines run along k or across it.
-    /// The lines of a gated input, which must run along k, are interleaved there. Unless it is 0,
-    /// `order` is the address of the 16-bit element that each place of a line gets.
+    /// The lines of a gated input, which must run along k, are interleaved there.
     ///
     /// # Safety
     ///
-    /// The input's memory is valid, and the order has a place within a line for each.
+    /// The input's memory is valid.
     pub(crate) unsafe fn repack(
         &self,
         call: &mut Call,
         index: usize,
         k_major: bool,
-        order: usize,
     ) -> Result<Scratch<'a>> {
         let (input, size, gated) = (call.inputs[index], call.math.size(), call.gated[index]);
         let (side, k) = ((call.epilogue.sides[index], input.side_stride), (call.k, input.k_stride));
@@ -35,7 +33,7 @@ impl<'a> Launcher<'a> {
         let (pitch, batch) = (pitch_of(length, size), call.batch_of(index));
         let item_stride = pitch.saturating_mul(if gated { call.sides()[index] } else { lines });
 
-        let transposed = k_major != input.is_k_major() && order == 0;
+        let transposed = k_major != input.is_k_major();
         let tile = if transposed { [64, 64] } else { [32, 512 / size] };
         let [down, along] = [lines.div_ceil(tile[0]), length.div_ceil(tile[1])];
         let of_batch =
@@ -60,7 +58,6 @@ impl<'a> Launcher<'a> {
             let params = Repack {
                 from: start(input),
                 to: start(dense),
-                order,
                 batch_strides: input.batch_strides,
                 line_stride,
                 step,

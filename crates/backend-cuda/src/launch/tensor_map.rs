@@ -10,10 +10,20 @@ use crate::kernel::{Math, Wgmma};
 use crate::params::TensorMap;
 
 /// The length, stride and box of an axis of a tensor map.
-pub(super) type Axis = (u64, i64, u32);
+pub(crate) type Axis = (u64, i64, u32);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Options {
+    /// Whether the copy rounds to TF32, where the Tensor Core would truncate.
+    pub to_tf32: bool,
+    /// Whether L2 fetches pieces of 256 bytes.
+    pub promotes: bool,
+    /// Whether a box and its swizzle are 64 bytes wide, and not 128.
+    pub is_narrow: bool,
+}
 
 /// A broadcast axis has one item, and any stride that TMA takes.
-pub(super) fn batch_axis(items: usize, stride: i64, pitch: i64) -> Axis {
+pub(crate) fn batch_axis(items: usize, stride: i64, pitch: i64) -> Axis {
     if stride == 0 { (1, pitch, 1) } else { (items as u64, stride, 1) }
 }
 
@@ -29,22 +39,22 @@ pub(crate) fn k_major(call: &Call, index: usize, lines: u32, promotes: bool) -> 
         .map(|axis| batch_axis(call.batch[axis], input.batch_strides[axis], input.side_stride));
     let (axes, to_tf32) =
         ([(side, input.side_stride, lines), inner, outer], call.math == Math::Tf32);
-    encode(call.math.size(), to_tf32, promotes, input.data, call.k as u64, axes)
+    let options = Options { to_tf32, promotes, is_narrow: false };
+    encode(call.math.size(), options, input.data, call.k as u64, axes)
 }
 
-/// A map of lines of `length` elements of `size` bytes at `address`, along three further axes. A box is
-/// 128 bytes wide. With `to_tf32` the copy rounds, where the Tensor Core would truncate. If it
-/// `promotes`, L2 fetches pieces of 256 bytes.
-pub(super) fn encode(
+/// A map of lines of `length` elements of `size` bytes at `address`, along three further axes.
+pub(crate) fn encode(
     size: usize,
-    to_tf32: bool,
-    promotes: bool,
+    options: Options,
     address: usize,
     length: u64,
     axes: [Axis; 3],
 ) -> Result<TensorMap> {
+    let Options { to_tf32, promotes, is_narrow } = options;
     use sys::CUtensorMapDataType::*;
     use sys::CUtensorMapL2promotion::*;
+    use sys::CUtensorMapSwizzle::*;
     let dtype = match size {
         _ if to_tf32 => CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
         1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -54,7 +64,8 @@ pub(super) fn encode(
     };
     let lengths = [length, axes[0].0, axes[1].0, axes[2].0];
     let strides = axes.map(|axis| axis.1 as u64 * size as u64);
-    let sides = [Wgmma::LINE / size as u32, axes[0].2, axes[1].2, axes[2].2];
+    let sides =
+        [(Wgmma::LINE >> u8::from(is_narrow)) / size as u32, axes[0].2, axes[1].2, axes[2].2];
     // Memory is faster in pieces of 256 bytes, unless lines straddle them.
     let promotion = match promotes && strides[0].is_multiple_of(128) {
         true => CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -74,7 +85,7 @@ pub(super) fn encode(
             sides.as_ptr(),
             [1; 4].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            if is_narrow { CU_TENSOR_MAP_SWIZZLE_64B } else { CU_TENSOR_MAP_SWIZZLE_128B },
             promotion,
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         );

@@ -24,7 +24,7 @@ impl Launcher<'_> {
         let mut copies = [None, None];
         for index in (0..2).filter(|&index| tiling.repacked[index]) {
             // SAFETY: the call's memory is valid.
-            copies[index] = Some(unsafe { self.repack(&mut call, index, k_major[index], 0)? });
+            copies[index] = Some(unsafe { self.repack(&mut call, index, k_major[index])? });
         }
         let partials = (splits > 1).then(|| self.scratch(tiling.split_bytes(shape))).transpose()?;
         let epilogue =

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use crossgemm_api::Result;
 
 use super::Launcher;
-use super::tensor_map::{self, batch_axis, batch_masks};
+use super::tensor_map::{self, Options, batch_axis, batch_masks};
 use crate::call::Call;
 use crate::driver::{Geometry, Scratch};
 use crate::kernel::{Math, StorePath, Wgmma};
@@ -94,7 +94,8 @@ fn staged_store(
             .map(|axis| epilogue.sides[usize::from(axis)] as u64);
         let [outer, inner] =
             [0, 1].map(|axis| batch_axis(call.batch[axis], batch_strides[axis], row_stride));
-        tensor_map::encode(size, false, true, data, length, [(lines, row_stride, 16), inner, outer])
+        let options = Options { promotes: true, ..Options::default() };
+        tensor_map::encode(size, options, data, length, [(lines, row_stride, 16), inner, outer])
     });
     let store = params::Store {
         pitch: in_lines(epilogue.c).row_stride.wrapping_mul(size as i64),
@@ -127,8 +128,8 @@ fn load(call: &Call, store: Store, tiling: &Tiling, index: usize) -> Result<(Ten
     // A deep pipeline asks for the rest of a piece soon enough by itself.
     let promotes = !k_major || tiling.stages < 8;
     let encode = |length, axes| {
-        let to_tf32 = call.math == Math::Tf32;
-        tensor_map::encode(call.math.size(), to_tf32, promotes, input.data, length, axes)
+        let options = Options { to_tf32: call.math == Math::Tf32, promotes, is_narrow: false };
+        tensor_map::encode(call.math.size(), options, input.data, length, axes)
     };
     let map = match (k_major, gated) {
         (true, false) => tensor_map::k_major(call, index, share_lines, promotes),

@@ -1,7 +1,7 @@
 //! The kernels' parameters. Each structure is the twin of the one of its name in
 //! `kernels/params.cuh`, which says what the fields mean.
 
-pub(crate) mod quantised;
+pub(crate) mod linear;
 pub(crate) mod reproducible;
 #[cfg(test)]
 mod tests;
@@ -82,10 +82,17 @@ twins! {
 
     struct Params { inputs: [Input; 2], epilogue: Epilogue, raster: Raster, batch: [usize; 2] }
 
+    #[derive(Default)]
+    struct Scales { a: Matrix, b: Matrix, firsts: [usize; 2], step: u32, block_log2: u32 }
+
+    #[derive(Default)]
+    struct Groups { ends: usize, stride: i64, count: u32 }
+
+    struct DirectParams { product: Params, scales: Scales, groups: Groups, dtypes: [u32; 2] }
+
     struct Repack {
         from: usize,
         to: usize,
-        order: usize,
         batch_strides: [i64; 2],
         line_stride: i64,
         step: i64,

@@ -19,12 +19,12 @@ pub(crate) struct Twin {
 fn each_structure_and_code_matches_its_twin_in_the_kernels() {
     let header = |name| HEADERS.iter().find(|header| header.0 == name).unwrap().1;
     let declarations =
-        ["params.cuh", "reproducible_params.cuh", "quantised_params.cuh"].map(header).concat();
+        ["params.cuh", "reproducible_params.cuh", "linear_params.cuh"].map(header).concat();
     let mut source = declarations.replace("#include", "//").replace("#pragma", "//");
     let mut assert_equal = |theirs: String, ours: usize| {
         writeln!(source, "static_assert({theirs} == {ours}, \"{theirs}\");").unwrap();
     };
-    let twins: Vec<_> = TWINS.iter().chain(reproducible::TWINS).chain(quantised::TWINS).collect();
+    let twins: Vec<_> = TWINS.iter().chain(reproducible::TWINS).chain(linear::TWINS).collect();
     assert_eq!(twins.len(), declarations.matches("\nstruct ").count(), "a structure has no twin");
     let mut bindings = String::new();
     for Twin { name, size, fields } in twins {

@@ -13,8 +13,8 @@ use candidates::Candidates;
 use cost::FITTED;
 pub(crate) use cost::limited_by;
 use crossgemm_api::{Error, Facts, Result};
-pub(crate) use request::kernel_names;
-use request::{DIRECT, Kernel, Request, name_of};
+pub(crate) use request::{DIRECT, kernel_names};
+use request::{Kernel, Request, name_of};
 pub(crate) use tiling::Tiling;
 
 use crate::chip::Chip;

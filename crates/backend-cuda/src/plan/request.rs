@@ -7,7 +7,7 @@ use crossgemm_api::{Error, Result};
 use crate::chip::{Chip, MOST_CLUSTER_BLOCKS};
 use crate::kernel::{Family, Math, TILES, Tile};
 
-pub(super) const DIRECT: &str = "direct";
+pub(crate) const DIRECT: &str = "direct";
 
 /// The widths that stand for a `wgmma` kernel in the list of kernels. Any other can be forced too.
 const LISTED_WIDTHS: [u32; 3] = [128, 192, 256];

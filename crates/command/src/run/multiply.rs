@@ -132,9 +132,9 @@ impl Job<'_> {
         for (index, sum) in sums.iter_mut().enumerate() {
             let row = &products[index / n * n * self.widening()..];
             let biased = |col: usize| f64::from(row[col]) + at(bias, col);
-            let up = if self.formula.gated { biased(index % n + n) } else { 1.0 };
-            let gate = activate(self.formula.activation, biased(index % n) + self.beta * *sum);
-            *sum = gate * up + at(residual, index);
+            let (gate, up) = (biased(index % n), self.formula.gated.then(|| biased(index % n + n)));
+            *sum = activate(self.formula.activation, gate + self.beta * *sum, up)
+                + at(residual, index);
         }
         let strides = Strides::between(dense, to);
         strides.runs(strides.all()).try_for_each(|(from, to, len)| {

@@ -14,6 +14,7 @@ use crossgemm_tensor_files::refuse_codes;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use crate::weight::is_float;
 use crate::{Checkpoint, Tensor, Weight};
 
 /// Each gives `None` if the weight's tensors do not have its names or types.
@@ -38,6 +39,14 @@ pub fn weight_name(stored: &str) -> String {
     let renamed =
         ENDINGS.iter().find_map(|(codes, own)| Some([stored.strip_suffix(codes)?, own].concat()));
     renamed.unwrap_or_else(|| stored.to_owned())
+}
+
+/// The names that the tensor of the codes or values of the weight `name` may have.
+pub fn stored_names(name: &str) -> impl Iterator<Item = String> {
+    let renamed = ENDINGS
+        .iter()
+        .filter_map(move |(codes, own)| Some([name.strip_suffix(own)?, codes].concat()));
+    renamed.chain([name.to_owned()])
 }
 
 /// The tensors of one weight. It notes those that are taken.
@@ -132,7 +141,7 @@ pub fn weight<'a>(parts: &Parts<'a, '_>) -> Result<Weight<'a>> {
         return Ok(weight);
     }
     let tensor = parts.optional("*")?.ok_or_else(|| parts.checkpoint.missing(parts.name))?;
-    let dtype = tensor.dtype.parse::<DType>().ok().filter(|it| it.accumulator() != DType::I32);
+    let dtype = tensor.dtype.parse::<DType>().ok().filter(|&it| is_float(it));
     let dtype = dtype.ok_or_else(|| match parts.full_name("weight_scale") {
         Some(scale) => {
             tensor.unfit(format_args!("hold f16, bf16, f32 or f64, or have a `{scale}`"))

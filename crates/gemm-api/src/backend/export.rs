@@ -5,9 +5,10 @@
 //! valid for the call.
 
 use std::any::Any;
+use std::marker::PhantomData;
 use std::path::Path;
 
-use super::{Backend, Buffer, Engine, Problem, Queue, Spec, panics};
+use super::{Backend, Buffer, Engine, Mixing, Problem, Queue, Spec, panics};
 use crate::abi::{self, Handle, Message, Sink, Status, Str, Table};
 use crate::quant::{Reader, bridge};
 use crate::{Error, Facts, Result, Value};
@@ -46,6 +47,7 @@ pub(crate) fn table<B: Backend>() -> &'static Table {
             features: B::FEATURES.bits(),
             packed_read: Some(packed_read::<B::Engine>),
             quantised_create: Some(quantised_create::<B::Engine>),
+            mix: Some(mix::<B::Engine>),
         }
     }
 }
@@ -96,6 +98,11 @@ entries! {
             *kernel = Str::new(abi::UNTOUCHED);
         }
         *kernel = Str::new(outcome?);
+    }
+
+    fn mix<E: Engine>(engine: Handle, raw: *const abi::Mixture, kernel: *mut Str) {
+        let read = |problem| with_spec(problem, |spec| Ok(Spec(spec.0, PhantomData)));
+        *kernel = Str::new((*engine.cast::<E>()).mix(&Mixing::from_abi(&*raw, read)?)?);
     }
 
     fn describe<E: Engine>(engine: Handle, sink: *const Sink) {

@@ -1,6 +1,6 @@
 //! What a back end declares, and what a call needs.
 
-use super::{Role, Spec};
+use super::{Memory, Role, Spec};
 use crate::dtype::Signature;
 use crate::{Activation, Precision};
 
@@ -38,8 +38,22 @@ bitflags::bitflags! {
         /// [`Spec::batch_invariant`]. On other back ends the call is unsupported.
         const BATCH_INVARIANT = 1 << 12;
         /// [`Engine::pack_quantised`](super::Engine::pack_quantised), [`Spec::b_scheme`] and
-        /// [`Precision::Int8`]. Other back ends are given the weights decoded, a panel at a time.
+        /// the precisions `Int8` and `Fp8`. Other back ends are given the weights decoded, a panel at
+        /// a time.
         const QUANTISED = 1 << 13;
+        /// A and B of i8 or FP8 with their [scales](Spec::a_scale), into f16, bf16 or f32. Other back
+        /// ends are given the scaled values in f32, a panel at a time.
+        const SCALED = 1 << 14;
+        /// [`Spec::group_ends`], with every operand on the device. Otherwise the front end loops over
+        /// the groups.
+        const GROUPED = 1 << 15;
+        /// Quantised weights of [several matrices](crate::quant::Source::matrices), and
+        /// [`Spec::b_item`].
+        const STACKED = 1 << 16;
+        /// [`Spec::is_interleaved`] with a packed B. Otherwise the front end finishes a plain product.
+        const INTERLEAVED = 1 << 17;
+        /// [`Activation::SwigluOai`], likewise.
+        const SWIGLU_OAI = 1 << 18;
     }
 }
 
@@ -64,15 +78,19 @@ impl Spec<'_> {
             Activation::None => Features::empty(),
             Activation::Relu | Activation::Gelu | Activation::Silu => Features::EPILOGUE,
             Activation::GeluTanh => Features::GELU_TANH,
+            Activation::SwigluOai => Features::SWIGLU_OAI,
         };
         needs |= match self.precision() {
             Precision::Native | Precision::Tf32 => Features::empty(),
             Precision::Reproducible => Features::REPRODUCIBLE,
-            Precision::Int8 => Features::QUANTISED,
+            Precision::Int8 | Precision::Fp8 => Features::QUANTISED,
         };
         if !self.0.b_scheme.is_null() {
             needs |= Features::QUANTISED;
         }
+        needs.set(Features::STACKED, self.b_item() > 0);
+        needs
+            .set(Features::INTERLEAVED, self.is_interleaved() && self.b().memory == Memory::Packed);
         needs.set(Features::OUTER_BATCH, self.outer_batch() > 1);
         needs.set(Features::BATCH_INVARIANT, self.batch_invariant());
         needs.set(Features::UNALIGNED, self.has_misaligned());

@@ -6,10 +6,12 @@
 
 mod export;
 mod features;
+mod groups;
 mod operand;
 mod panics;
 mod problem;
 mod reshape;
+mod scales;
 mod spec;
 
 use std::any::Any;
@@ -19,6 +21,7 @@ use std::path::Path;
 pub use export::plugin_table;
 pub(crate) use export::{guarded, table};
 pub use features::Features;
+pub use groups::Mixing;
 pub use operand::{Memory, Operand, Role};
 pub use problem::Problem;
 pub use spec::Spec;
@@ -90,6 +93,13 @@ pub trait Engine: Send + Sync + 'static {
         None
     }
 
+    /// Queues a whole mixture-of-experts layer, and names a kernel. It gets only layers whose products
+    /// it declares the features for. If it declines, the host routes the tokens.
+    fn mix(&self, layer: &Mixing) -> Result<&'static str> {
+        let _ = layer;
+        Err(Error::unsupported("this device does not route tokens"))
+    }
+
     /// What the device is. The usual keys are `model`, `arch` and `memory_bytes`.
     fn describe(&self) -> Facts {
         Facts::new()
@@ -141,6 +151,7 @@ pub trait Engine: Send + Sync + 'static {
     }
 
     /// Writes whole columns of a B that it has packed, one after another from column `first` on.
+    /// With [`Features::STACKED`], the columns of each matrix follow those of the one before.
     fn unpack(
         &self,
         packed: &(dyn Any + Send + Sync),

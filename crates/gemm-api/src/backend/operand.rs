@@ -21,6 +21,12 @@ pub enum Role {
     Up,
     /// The bias of that second product.
     UpBias,
+    /// The scales of an 8-bit A.
+    AScale,
+    /// The scales of an 8-bit B, and of up.
+    BScale,
+    /// Where each group of rows ends.
+    GroupEnds,
 }
 
 /// The length of an operand's rows or columns.
@@ -29,7 +35,12 @@ pub(super) enum Side {
     M,
     N,
     K,
-    /// An operand with one row is the same for every item too.
+    /// The blocks of k that have scales of their own.
+    KBlocks,
+    /// Those of the columns of the whole weights, which a part of the call does not cut.
+    ColumnBlocks,
+    Groups,
+    /// An operand with one row is the same for every item too, unless it is a group's bias.
     One,
 }
 
@@ -42,14 +53,24 @@ pub(crate) struct RoleRow {
 
 impl Role {
     /// Every role, in the order of `role as usize`.
-    pub const ALL: &[Self] =
-        &[Self::A, Self::B, Self::C, Self::Bias, Self::Residual, Self::Up, Self::UpBias];
+    pub const ALL: &[Self] = &[
+        Self::A,
+        Self::B,
+        Self::C,
+        Self::Bias,
+        Self::Residual,
+        Self::Up,
+        Self::UpBias,
+        Self::AScale,
+        Self::BScale,
+        Self::GroupEnds,
+    ];
     /// The number of roles, which later releases raise.
     pub const COUNT: usize = Self::ALL.len();
 
     #[inline(always)]
     pub(crate) const fn row(self) -> RoleRow {
-        use Side::{K, M, N, One};
+        use Side::{ColumnBlocks, Groups, K, KBlocks, M, N, One};
         let (name, sides, feature) = match self {
             Self::A => ("A", [M, K], Features::empty()),
             Self::B => ("B", [K, N], Features::empty()),
@@ -58,6 +79,9 @@ impl Role {
             Self::Residual => ("the residual", [M, N], Features::RESIDUAL),
             Self::Up => ("B", [K, N], Features::GATED),
             Self::UpBias => ("the bias", [One, N], Features::GATED),
+            Self::AScale => ("A's scale", [M, KBlocks], Features::SCALED),
+            Self::BScale => ("B's scale", [KBlocks, ColumnBlocks], Features::SCALED),
+            Self::GroupEnds => ("the groups' ends", [One, Groups], Features::GROUPED),
         };
         RoleRow { name, sides, feature }
     }

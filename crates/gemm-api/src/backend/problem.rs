@@ -13,7 +13,8 @@ use super::{Memory, Spec};
 ///   the memory that its operand names, at an address aligned to its type (but see
 ///   [`Features::UNALIGNED`](super::Features::UNALIGNED));
 /// - no element of C shares an address with another, or with an input, unless that is a residual
-///   which [is C itself](Spec::adds_in_place);
+///   which [is C itself](Spec::adds_in_place) (the items of a [grouped](Spec::group_ends) call share
+///   one C);
 /// - the stream is alive and belongs to the device.
 ///
 /// It is not `Sync`, so that safe code cannot run it twice at once. Share the `Spec` with workers.

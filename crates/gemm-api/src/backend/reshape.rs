@@ -30,15 +30,23 @@ impl Spec<'_> {
     ///
     /// # Panics
     ///
-    /// If the box is not within C, or would cut packed weights.
+    /// If the box is not within C, or would cut the columns of packed weights.
     #[must_use]
     pub fn part(&self, ranges: [Range<usize>; 4]) -> Self {
         let whole = self.extent();
         let within =
             |(range, len): (&Range<usize>, usize)| range.start <= range.end && range.end <= len;
         assert!(ranges.iter().zip(whole).all(within), "{ranges:?} is not within {whole:?}");
-        self.reshaped(ranges.each_ref().map(Range::len), |role, operand| {
-            let varies = operand.varies(role);
+        let mut spec = *self;
+        if self.b().memory == Memory::Packed && self.varies(Role::B)[BATCH] {
+            spec.0.b_item += ranges[BATCH].start as u64;
+        }
+        let columns = (ranges[COLS].start * self.b_scale_columns(false)[1]) as u64;
+        (spec.0.b_column, spec.0.up_column) =
+            (spec.0.b_column + columns, spec.0.up_column + columns);
+        spec.reshaped(ranges.each_ref().map(Range::len), |role, operand| {
+            let mut varies = operand.varies(role);
+            varies[BATCH] &= operand.memory != Memory::Packed;
             for axis in (0..4).filter(|&axis| varies[axis] && ranges[axis].len() < whole[axis]) {
                 assert!(operand.memory != Memory::Packed, "packed weights cannot be cut");
                 let step = operand.layout.strides[axis].wrapping_mul(operand.dtype.size() as isize);
@@ -55,7 +63,7 @@ impl Spec<'_> {
         let shares_an_input =
             || self.a().layout.batch_stride() == 0 || self.b().layout.batch_stride() == 0;
         let may_fold = self.outer_batch() > 1 || (self.batch() > 1 && shares_an_input());
-        if !may_fold || self.is_empty() {
+        if !may_fold || self.is_empty() || self.has(Role::GroupEnds) {
             return None;
         }
         let (mut spec, mut changed) = (*self, false);
@@ -81,9 +89,9 @@ impl Spec<'_> {
                 !varies[from]
             }
         };
-        // A row's bits may depend on n.
-        let alters_bits = into == COLS && self.batch_invariant();
-        let Some(both) = outside.checked_mul(inside).filter(|_| outside > 1 && !alters_bits) else {
+        // A row's bits may depend on n, and B's scales go by its columns.
+        let keeps_n = into == COLS && (self.batch_invariant() || self.has(Role::BScale));
+        let Some(both) = outside.checked_mul(inside).filter(|_| outside > 1 && !keeps_n) else {
             return false;
         };
         if !self.operands().all(is_even) {

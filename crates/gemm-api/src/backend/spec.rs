@@ -15,7 +15,7 @@ use crate::{Activation, DType, Error, Precision, Result, abi, validate};
 /// of a length-1 axis is that of a dense matrix. Alpha is 0 exactly when k is.
 #[derive(Clone, Copy, Debug)]
 #[repr(transparent)]
-pub struct Spec<'a>(pub(crate) abi::Problem, PhantomData<&'a str>);
+pub struct Spec<'a>(pub(crate) abi::Problem, pub(super) PhantomData<&'a str>);
 
 // SAFETY: the only pointers that a spec reads through are shared borrows: a text and a scheme.
 unsafe impl Send for Spec<'_> {}
@@ -33,6 +33,9 @@ macro_rules! fields {
             Role::Residual => ($($raw)+.residual, Some($($raw)+.residual_outer_stride)),
             Role::Up => ($($raw)+.up, Some($($raw)+.up_outer_stride)),
             Role::UpBias => ($($raw)+.up_bias, None),
+            Role::AScale => ($($raw)+.a_scale, Some($($raw)+.a_scale_outer_stride)),
+            Role::BScale => ($($raw)+.b_scale, Some($($raw)+.b_scale_outer_stride)),
+            Role::GroupEnds => ($($raw)+.group_ends, None),
         }
     };
 }
@@ -89,6 +92,14 @@ impl<'a> Spec<'a> {
             Some(outer_place) => *outer_place = outer_stride,
             None => place.row_stride = 0,
         }
+    }
+
+    /// Takes an operand out of the call.
+    pub(crate) fn remove(&mut self, role: Role) {
+        let (operand, outer_stride) = fields!(role, &mut self.0);
+        // SAFETY: zeros are an absent operand.
+        *operand = unsafe { std::mem::zeroed() };
+        outer_stride.into_iter().for_each(|stride| *stride = 0);
     }
 
     /// Borrows a descriptor that came through the C table, if this release knows all its codes.
@@ -150,11 +161,11 @@ impl<'a> Spec<'a> {
 
     /// The same product with nothing but alpha applied to it, written to `sums`.
     pub(crate) fn without_epilogue(mut self, sums: Operand) -> Self {
-        for &role in Role::ALL.iter().filter(|role| !matches!(role, Role::A | Role::B)) {
-            let (operand, outer_stride) = fields!(role, &mut self.0);
-            // SAFETY: zeros are an absent operand.
-            *operand = unsafe { std::mem::zeroed() };
-            outer_stride.into_iter().for_each(|stride| *stride = 0);
+        for role in [Role::Bias, Role::Residual, Role::Up, Role::UpBias] {
+            self.remove(role);
+        }
+        if self.b().memory == Memory::Packed {
+            self.0.interleaved = 0;
         }
         self.0.beta = 0.0;
         self.set_extent(sums.layout.shape);
@@ -176,9 +187,11 @@ impl<'a> Spec<'a> {
     /// The call for dense weights, which the caller still has to set.
     #[must_use]
     pub fn without_b_scheme(mut self) -> Self {
-        self.0.b_scheme = std::ptr::null();
+        if !self.0.b_scheme.is_null() {
+            (self.0.b_scheme, self.0.b_item, self.0.interleaved) = (std::ptr::null(), 0, 0);
+        }
         match self.precision() {
-            Precision::Int8 => self.with_precision(Precision::Native),
+            Precision::Int8 | Precision::Fp8 => self.with_precision(Precision::Native),
             _ => self,
         }
     }
@@ -278,7 +291,8 @@ impl<'a> Spec<'a> {
     #[inline]
     pub fn flops(&self) -> f64 {
         let each = if self.up().is_some() { 4.0 } else { 2.0 };
-        self.extent().iter().fold(each, |flops, &len| flops * len as f64) * self.k() as f64
+        let lengths = &self.extent()[if self.has(Role::GroupEnds) { 2 } else { 0 }..];
+        lengths.iter().fold(each, |flops, &len| flops * len as f64) * self.k() as f64
     }
 
     /// The factor of A·B, to be rounded to the accumulator's type.
@@ -300,7 +314,7 @@ impl<'a> Spec<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn has(&self, role: Role) -> bool {
+    pub(crate) fn has(&self, role: Role) -> bool {
         fields!(role, &self.0).0.dtype != 0
     }
 
@@ -367,15 +381,21 @@ impl<'a> Spec<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn shape(&self, role: Role) -> [usize; 4] {
+    pub(crate) fn shape(&self, role: Role) -> [usize; 4] {
         let [rows, cols] = role.row().sides;
         let len = |side| match side {
             Side::M => self.m(),
             Side::N => self.n(),
             Side::K => self.k(),
+            Side::KBlocks => self.k().div_ceil(Self::SCALE_BLOCK),
+            Side::ColumnBlocks => self.0.b_scale_cols as usize,
+            Side::Groups => self.batch(),
             Side::One => 1,
         };
         match rows {
+            Side::One if cols == Side::N && self.has(Role::GroupEnds) => {
+                [1, self.batch(), 1, self.n()]
+            }
             Side::One => [1, 1, 1, len(cols)],
             _ => [self.outer_batch(), self.batch(), len(rows), len(cols)],
         }
@@ -387,15 +407,15 @@ impl<'a> Spec<'a> {
         self.present(Role::A)
     }
 
-    /// The right input, k×n, of the same type as A.
+    /// The right input, k×n, of the same type as A unless both are FP8.
     #[inline(always)]
     pub fn b(&self) -> Operand {
         self.present(Role::B)
     }
 
     /// How B is quantised, if it is. It is then what
-    /// [`Engine::pack_quantised`](super::Engine::pack_quantised) made, the same for every item, and
-    /// its type is the one that its values may be rounded to.
+    /// [`Engine::pack_quantised`](super::Engine::pack_quantised) made, the same for every item but
+    /// for a group, and its type is the one that its values may be rounded to.
     #[inline]
     pub fn b_scheme(&self) -> Option<Scheme> {
         // SAFETY: it is a `&'a abi::Scheme`, or came with the same promise through `from_abi`.
@@ -408,7 +428,7 @@ impl<'a> Spec<'a> {
         self.present(Role::C)
     }
 
-    /// The 1×n vector that is added to every row.
+    /// The 1×n vector that is added to every row. Each group may have its own.
     #[inline(always)]
     pub fn bias(&self) -> Option<Operand> {
         self.operand(Role::Bias)

@@ -17,7 +17,7 @@ pub(super) const SECONDS_PER_ELEMENT: f64 = 1e-8;
 
 /// The plain products that give the sums of `spec`: those of B and, beside them, those of up.
 pub(super) fn plain_products<'a>(spec: &Spec<'a>, first: *mut u8) -> Vec<Spec<'a>> {
-    let dtype = spec.a().dtype().accumulator();
+    let dtype = spec.c().dtype().accumulator();
     let both = Operand::new(dtype, Layout::dense(shape_of_sums(spec))).at(first, Memory::Host);
     let Some(up) = spec.up().filter(|up| up.memory != Memory::Packed) else {
         // A pack is multiplied whole.
@@ -26,7 +26,9 @@ pub(super) fn plain_products<'a>(spec: &Spec<'a>, first: *mut u8) -> Vec<Spec<'a
     let mut gate = both;
     gate.layout.shape[3] = spec.n();
     let beside = gate.at(first.wrapping_add(spec.n().wrapping_mul(dtype.size())), Memory::Host);
-    vec![spec.without_epilogue(gate), spec.without_epilogue(beside).with_operand(Role::B, up)]
+    let mut second = spec.without_epilogue(beside).with_operand(Role::B, up);
+    second.0.b_column = spec.0.up_column;
+    vec![spec.without_epilogue(gate), second]
 }
 
 fn shape_of_sums(spec: &Spec) -> [usize; 4] {
@@ -79,7 +81,7 @@ impl Panel<'_> {
     /// Its part of the new C. Nothing is written yet.
     unsafe fn compute(&self) -> Result<(Report, Dense)> {
         let (spec, n) = (&self.spec, self.spec.n());
-        let mut sums = Dense::new(spec.a().dtype().accumulator(), shape_of_sums(spec))?;
+        let mut sums = Dense::new(spec.c().dtype().accumulator(), shape_of_sums(spec))?;
         let mut report = Report::new(self.device, "none");
         for plain in plain_products(spec, sums.operand().first) {
             // SAFETY: A and B are the panel's, and C is the scratch memory.
@@ -96,29 +98,35 @@ impl Panel<'_> {
 
         let mut result = Dense::new(spec.c().dtype, spec.extent())?;
         let (beta, activation, width) = (spec.beta(), spec.activation(), sums.shape[3]);
+        let alternates = spec.is_interleaved() && spec.b().memory == Memory::Packed;
+        let (step, to_up) = if alternates { (2, 1) } else { (1, n) };
         for row in 0..spec.batch() * spec.m() {
             for col in 0..n {
-                let (index, sum) = (row * n + col, row * width + col);
+                let (index, sum) = (row * n + col, row * width + col * step);
                 let gate = sums.get(sum) + beta * or_zero(&old, index) + or_zero(&bias, col);
-                let up = if width > n { sums.get(sum + n) + or_zero(&up_bias, col) } else { 1.0 };
-                result.set(index, activate(activation, gate) * up + or_zero(&residual, index));
+                let up = (width > n).then(|| sums.get(sum + to_up) + or_zero(&up_bias, col));
+                result.set(index, activate(activation, gate, up) + or_zero(&residual, index));
             }
         }
         Ok((report, result))
     }
 }
 
-/// The activation in f64.
-pub fn activate(activation: Activation, x: f64) -> f64 {
-    let times_logistic = |of: f64| x / (1.0 + (-of).exp());
-    match activation {
-        Activation::None => x,
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::Relu => x,
-        Activation::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
-        Activation::Silu => times_logistic(x),
+/// The activation in f64, and its product with `up` if the call is gated.
+pub fn activate(activation: Activation, x: f64, up: Option<f64>) -> f64 {
+    let times_logistic = |x: f64, of: f64| x / (1.0 + (-of).exp());
+    let (gate, up) = match activation {
+        Activation::None => (x, up),
+        Activation::Relu => (if x < 0.0 { 0.0 } else { x }, up),
+        Activation::Gelu => (0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2), up),
+        Activation::Silu => (times_logistic(x, x), up),
         Activation::GeluTanh => {
-            times_logistic(SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))
+            (times_logistic(x, SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x)), up)
         }
-    }
+        Activation::SwigluOai => {
+            let x = x.clamp(f64::NEG_INFINITY, 7.0);
+            (times_logistic(x, 1.702 * x), up.map(|up| up.clamp(-7.0, 7.0) + 1.0))
+        }
+    };
+    gate * up.unwrap_or(1.0)
 }

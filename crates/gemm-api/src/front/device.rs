@@ -6,10 +6,10 @@ use once_cell::race::OnceBool;
 
 use super::call::{SendHandle, call, call_for_facts, call_with_sink};
 use super::storage::Storage;
-use super::{Library, decode, gate, stream};
+use super::{Library, Quantised, Stream, decode, gate, groups, stream};
 use crate::abi::{self, Handle, Str, Table};
-use crate::backend::{Engine, Estimate, Features, Problem, Spec};
-use crate::view::Place;
+use crate::backend::{Engine, Estimate, Features, Memory, Problem, Spec};
+use crate::view::View;
 use crate::{Error, Facts, Precision, Product, Result, validate};
 
 /// An open device, such as `cuda:0`. It is a cheap handle that lasts as long as the process.
@@ -150,17 +150,40 @@ impl Device {
     #[doc(hidden)]
     pub unsafe fn launch(self, product: &Product, spec: &Spec) -> Result<Report> {
         if product.device().is_some() {
-            self.admit(product)?;
+            self.admit(product.views().map(|(_, view)| view), &product.c, product.stream)?;
         }
-        if spec.is_empty() {
-            return Ok(Report::new(self, "none"));
-        }
+        let weights = product.b.quantised();
         // SAFETY: the product borrows the operands, exclusively for C; they are validated, and they
-        // are on the host or on this device. Folding changes no element's address.
+        // are on the host or on this device.
+        unsafe {
+            match spec.group_ends() {
+                Some(ends) if spec.is_empty() && ends.memory == Memory::Host => {
+                    groups::rows_of_groups(self, spec, ends).map(|_| Report::new(self, "none"))
+                }
+                _ if spec.is_empty() => Ok(Report::new(self, "none")),
+                Some(ends)
+                    if !self.library().takes_groups(spec)?
+                        || weights.is_some_and(|it| !it.is_packed()) =>
+                {
+                    groups::multiply(self, spec, ends, weights)
+                }
+                _ => self.compute(spec, weights),
+            }
+        }
+    }
+
+    /// Computes `spec`, whose B may be `weights`.
+    ///
+    /// # Safety
+    ///
+    /// All that a `Problem` proves holds for it on this device, but that the weights may not be packed.
+    #[inline]
+    pub(super) unsafe fn compute(self, spec: &Spec, weights: Option<&Quantised>) -> Result<Report> {
+        // SAFETY: the caller's promise. Folding changes no element's address.
         gate::folded_first(spec, |spec| unsafe {
-            match product.b.place {
-                Place::Quantised(_, weights)
-                    if !weights.is_packed()
+            match weights {
+                Some(own)
+                    if !own.is_packed()
                         || self.library().gate(spec)?.contains(Features::QUANTISED) =>
                 {
                     decode::multiply(self, spec, weights)
@@ -220,16 +243,20 @@ impl Device {
         }
     }
 
-    /// Checks that the product's resident parts are here, and orders it after their earlier uses.
-    fn admit(self, product: &Product) -> Result<()> {
-        let owners = product.views().filter_map(|(_, view)| view.device());
-        let mut owners = owners.chain(product.stream.map(|stream| stream.device()));
+    /// Checks that a call's resident parts are here, and orders it after their earlier uses.
+    pub(super) fn admit<'a>(
+        self,
+        views: impl Iterator<Item = &'a View<'a>> + Clone,
+        output: &View,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        let mut owners = views.clone().filter_map(View::device).chain(stream.map(Stream::device));
         if let Some(other) = owners.find(|owner| *owner != self) {
             return Err(Error::invalid(format!(
                 "the call runs on {self}, but one of its matrices or its stream is on {other}"
             )));
         }
-        stream::order(self, product)
+        stream::order(self, views, output, stream)
     }
 
     /// Waits for all the work queued on the device, and reports any failure of it.

@@ -4,15 +4,26 @@ use std::mem::offset_of;
 
 use super::{Device, Library, Report, aligned, compose, decode};
 use crate::abi;
-use crate::backend::{Features, Spec};
+use crate::backend::{Features, Memory, Spec};
 use crate::{Activation, Error, ErrorKind, Result};
 
 /// The epilogues that the front end can add to a plain product.
-const COMPOSED: Features = Features::RESIDUAL.union(Features::GATED).union(Features::GELU_TANH);
+const COMPOSED: Features = Features::RESIDUAL
+    .union(Features::GATED)
+    .union(Features::GELU_TANH)
+    .union(Features::INTERLEAVED)
+    .union(Features::SWIGLU_OAI);
+
+/// The inputs that it can decode.
+const DECODED: Features = Features::QUANTISED.union(Features::SCALED);
 
 /// The features that the front end can make up for.
-const SUPPLIED: Features =
-    COMPOSED.union(Features::QUANTISED).union(Features::UNALIGNED).union(Features::OUTER_BATCH);
+const SUPPLIED: Features = COMPOSED
+    .union(DECODED)
+    .union(Features::GROUPED)
+    .union(Features::STACKED)
+    .union(Features::UNALIGNED)
+    .union(Features::OUTER_BATCH);
 
 /// What a back end would be given for a call.
 pub(super) struct StandIn<'a> {
@@ -52,7 +63,7 @@ impl Library {
             lacking |= needs & COMPOSED;
         }
         if needs.contains(Features::REPRODUCIBLE) {
-            lacking |= needs & Features::QUANTISED;
+            lacking |= needs & (DECODED | Features::GROUPED);
         }
         let known = self.table().problem_size as usize;
         let too_old = (known < offset_of!(abi::Problem, activation) && spec.bias().is_some())
@@ -72,11 +83,22 @@ impl Library {
         Error::unsupported(format!("{}: {why}", self.name()))
     }
 
+    /// Whether the back end gets a grouped call whole.
+    pub(super) fn takes_groups(self, spec: &Spec) -> Result<bool> {
+        Ok(self.gate(spec)?.is_empty() && spec.operands().all(|(_, it)| it.memory != Memory::Host))
+    }
+
     /// What plans and estimates are asked about.
     pub(super) fn stand_in<'a>(self, spec: &Spec<'a>) -> Result<StandIn<'a>> {
         let (lacking, mut spec, mut calls) = (self.gate(spec)?, *spec, 1);
-        if lacking.contains(Features::QUANTISED) {
-            if spec.b_scheme().is_none() {
+        if spec.group_ends().is_some() && !self.takes_groups(&spec)? {
+            let groups = spec.batch().min(spec.m()).max(1);
+            let each = self.stand_in(&spec.group(0, 0..spec.m() / groups))?;
+            let composing = each.composing.map(|seconds| seconds * groups as f64);
+            return Ok(StandIn { calls: each.calls * groups, composing, ..each });
+        }
+        if lacking.intersects(DECODED) {
+            if spec.b_scheme().is_none() && !lacking.contains(Features::SCALED) {
                 return self.stand_in(&spec.without_b_scheme());
             }
             let dense = self.stand_in(&decode::dense_call(&spec))?;
@@ -115,8 +137,10 @@ impl Device {
         // SAFETY: the caller's promise covers every part of the call. A call with a host operand
         // returns only when it is done, so the copies outlive it.
         unsafe {
-            if lacking.contains(Features::QUANTISED) {
-                // Only the precision is left: `launch` has decoded any weights.
+            if lacking.contains(Features::SCALED) {
+                decode::multiply(self, spec, None)
+            } else if lacking.contains(Features::QUANTISED) {
+                // Only the precision is left: `compute` has decoded any weights.
                 self.multiply(&spec.without_b_scheme())
             } else if lacking.intersects(COMPOSED) {
                 compose::multiply(self, spec)

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Device;
 use super::call::{SendHandle, call, if_supported};
+use crate::Result;
 use crate::view::{Place, View};
-use crate::{Product, Result};
 
 /// An ordered queue of work on one device. Dropping it waits for that work.
 ///
@@ -99,10 +99,15 @@ pub(crate) struct Usage {
 const NOBODY: usize = 0;
 const SEVERAL: usize = usize::MAX;
 
-/// Records the product's use of its resident matrices, after waiting for the device if another
+/// Records a call's use of its resident matrices, after waiting for the device if another
 /// stream may still be writing one of them, or reading its output.
-pub(super) fn order(device: Device, product: &Product) -> Result<()> {
-    let this = match product.stream {
+pub(super) fn order<'a>(
+    device: Device,
+    views: impl Iterator<Item = &'a View<'a>> + Clone,
+    output: &View,
+    stream: Option<&Stream>,
+) -> Result<()> {
+    let this = match stream {
         Some(Stream { origin: Origin::Borrowed, .. }) => return Ok(()),
         stream => stream.map_or(0, Stream::raw).saturating_add(1),
     };
@@ -110,8 +115,8 @@ pub(super) fn order(device: Device, product: &Product) -> Result<()> {
         if let Place::Device(_, usage) = view.place { usage } else { None }
     }
     let elsewhere = |user: &AtomicUsize| ![NOBODY, this].contains(&user.load(Ordering::Acquire));
-    let all = || product.views().filter_map(|(_, view)| usage(view));
-    let output = usage(&product.c);
+    let all = || views.clone().filter_map(usage);
+    let output = usage(output);
 
     if all().any(|usage| elsewhere(&usage.writer)) || output.is_some_and(|c| elsewhere(&c.reader)) {
         device.synchronize()?;

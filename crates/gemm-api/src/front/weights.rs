@@ -92,14 +92,18 @@ impl Device {
     }
 
     /// Prepares quantised n×k weights for use as the k×n B of many products. They stay quantised.
+    /// Several [matrices](Source::matrices) become a batch, for [groups](crate::Product::groups).
     ///
     /// A [`Product`](crate::Product) multiplies them by f16, bf16 or f32 whatever `T` is, which only
     /// lets them stand beside an A of that type in `Gemm::run`.
     pub fn pack_quantised<T>(self, weights: &dyn Source) -> Result<Weights<T>> {
         let (reader, table) = (Reader::new(weights)?, self.table());
         let ([n, k], scheme) = (reader.shape(), reader.scheme().into());
-        let (layout, mut handle, mut bytes) = (whole(k, n, 1), std::ptr::null_mut(), 0);
-        let is_declared = self.library().features().contains(Features::QUANTISED);
+        let matrices = reader.matrices();
+        let (layout, mut handle, mut bytes) =
+            (whole(k, n / matrices, matrices), std::ptr::null_mut(), 0);
+        let stack = if matrices > 1 { Features::STACKED } else { Features::empty() };
+        let is_declared = self.library().features().contains(Features::QUANTISED | stack);
         let created = table.quantised_create.filter(|_| is_declared).map(|create| {
             if_supported(bridge::lend(&reader, |source| {
                 // SAFETY: the engine is this table's, and the source lasts for the call.
@@ -136,20 +140,24 @@ impl<T> Weights<T> {
         }
     }
 
-    /// The values of one matrix as f32, transposed: n×k, as `nn.Linear` has them.
+    /// The values as f32, transposed: each matrix is n×k, as `nn.Linear` has it.
     pub fn decode(&self) -> Result<Matrix<f32>> {
         let layout = MatRef::from(self).layout();
-        let (k, n) = (layout.rows(), layout.cols());
-        if layout.shape[..2] != [1, 1] {
+        let (batch, k, n) = (layout.batch(), layout.rows(), layout.cols());
+        let is_readable = match &self.0 {
+            Form::Packed(it, _) => it.device.library().features().contains(Features::STACKED),
+            _ => true,
+        };
+        if layout.outer_batch() != 1 || (batch != 1 && !is_readable) {
             return Err(Error::invalid(format!("only one matrix can be decoded, not {layout}")));
         }
-        let mut matrix = Matrix::zeros(n, k)?;
+        let mut matrix = Matrix::batch_zeros(batch, n, k)?;
         let values = matrix.as_mut_slice();
         float_mode::with_default(|| match &self.0 {
             Form::Packed(packed, _) => packed.read(0, values),
             Form::Quantised(weights) => weights.decode(0, values),
             Form::Resident(resident) => {
-                let mut copy = Dense::new(resident.view().dtype(), [1, 1, n, k])?;
+                let mut copy = Dense::new(resident.view().dtype(), [1, batch, n, k])?;
                 let Operand { first, dtype, layout, .. } = copy.operand();
                 let view =
                     View { first, dtype, layout: layout.t(), place: Place::Host, raw: false };
@@ -179,7 +187,7 @@ impl Quantised {
         matches!(self.store, Store::Packed(_))
     }
 
-    /// Writes whole rows of the n×k weights, from row `first` on.
+    /// Writes whole rows of the n×k weights, from row `first` of the whole stack on.
     pub(super) fn decode(&self, first: usize, values: &mut [f32]) -> Result<()> {
         match &self.store {
             Store::Packed(packed) => packed.read(first, values),

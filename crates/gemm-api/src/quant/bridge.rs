@@ -90,6 +90,7 @@ pub(crate) fn lend<T>(reader: &Reader, body: impl FnOnce(&abi::Source) -> T) -> 
         column_order: reader.column_order().map_or(std::ptr::null(), <[u32]>::as_ptr),
         context: std::ptr::from_ref(reader).cast_mut().cast(),
         read,
+        matrices: reader.matrices() as u64,
     })
 }
 
@@ -121,15 +122,19 @@ impl Source for Borrowed<'_> {
         [self.raw.n, self.raw.k].map(|side| side as usize)
     }
 
+    fn matrices(&self) -> usize {
+        self.raw.matrices as usize
+    }
+
     fn scheme(&self) -> Scheme {
         self.scheme
     }
 
     fn column_order(&self) -> Option<&[u32]> {
-        let abi::Source { column_order, k, .. } = *self.raw;
-        // SAFETY: an order has k entries, which last as long as the source.
+        let abi::Source { column_order, k, matrices, .. } = *self.raw;
+        // SAFETY: an order has k entries for each matrix, which last as long as the source.
         (!column_order.is_null())
-            .then(|| unsafe { slice::from_raw_parts(column_order, k as usize) })
+            .then(|| unsafe { slice::from_raw_parts(column_order, (matrices * k) as usize) })
     }
 
     fn read(&self, first: usize, Rows { count, codes, numbers }: Rows) -> Result<()> {

@@ -7,6 +7,7 @@ use crate::Result;
 #[derive(Debug)]
 pub(crate) struct Compact {
     shape: [usize; 2],
+    matrices: usize,
     scheme: Scheme,
     column_order: Option<Vec<u32>>,
     /// Row after row. Codes of up to 4 bits share a byte, the first in its low half.
@@ -20,7 +21,8 @@ impl Compact {
         let (shape @ [n, k], scheme) = (reader.shape(), reader.scheme());
         let (column_order, (codes, numbers)) =
             (reader.column_order().map(Vec::from), Default::default());
-        let mut copy = Self { shape, scheme, column_order, codes, numbers };
+        let mut copy =
+            Self { shape, matrices: reader.matrices(), scheme, column_order, codes, numbers };
         let (row_bytes, kinds) = (copy.row_bytes(), scheme.numbers(k));
         resize(&mut copy.codes, n * row_bytes)?;
         for (bytes, (kind, each)) in copy.numbers.iter_mut().zip(kinds) {
@@ -58,6 +60,10 @@ impl Compact {
 impl Source for Compact {
     fn shape(&self) -> [usize; 2] {
         self.shape
+    }
+
+    fn matrices(&self) -> usize {
+        self.matrices
     }
 
     fn scheme(&self) -> Scheme {

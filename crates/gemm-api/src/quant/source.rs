@@ -10,11 +10,16 @@ pub trait Source: Send + Sync {
     /// n and k.
     fn shape(&self) -> [usize; 2];
 
+    /// How many matrices it stacks, such as the experts of a layer. Each has an equal share of the rows.
+    fn matrices(&self) -> usize {
+        1
+    }
+
     /// Its encoding.
     fn scheme(&self) -> Scheme;
 
     /// The column of the matrix that each place of a row holds, where groups are not runs of
-    /// columns. Activations are gathered in the same order.
+    /// columns. Activations are gathered in the same order. A stack has k entries for each matrix.
     fn column_order(&self) -> Option<&[u32]> {
         None
     }
@@ -35,7 +40,19 @@ pub struct Rows<'a> {
     pub numbers: [&'a mut [f32]; 4],
 }
 
-impl Rows<'_> {
+impl<'a> Rows<'a> {
+    /// Takes off its first `count` rows, or all that it has.
+    pub fn split_off(&mut self, count: usize) -> Self {
+        fn front<'a, T>(all: &mut &'a mut [T], count: usize, of: usize) -> &'a mut [T] {
+            let length = all.len() / of.max(1) * count;
+            all.split_off_mut(..length).unwrap_or_default()
+        }
+        let (count, of) = (count.min(self.count), self.count);
+        self.count -= count;
+        let numbers = self.numbers.each_mut().map(|numbers| front(numbers, count, of));
+        Self { count, codes: front(&mut self.codes, count, of), numbers }
+    }
+
     /// Declines FP8 codes that stand for an infinity or a NaN, for kernels that would misread them.
     pub fn require_finite(&self, scheme: Scheme) -> Result<()> {
         let is_fp8 = matches!(scheme.codebook, Codebook::E4M3 | Codebook::E5M2);
@@ -54,7 +71,10 @@ impl Rows<'_> {
 #[derive(Clone)]
 pub struct Reader<'a> {
     source: &'a dyn Source,
+    /// The source's row that is its first.
+    top: usize,
     shape: [usize; 2],
+    matrices: usize,
     scheme: Scheme,
     column_order: Option<&'a [u32]>,
     codes: Vec<u8>,
@@ -83,16 +103,39 @@ impl<'a> Reader<'a> {
             return Err(Error::invalid(format!("a quantised matrix cannot be {n}×{k}")));
         }
         scheme.check(k)?;
-        let column_order = source.column_order();
-        if let Some(order) = column_order {
+        let (matrices, column_order) = (source.matrices(), source.column_order());
+        if matrices == 0 || !n.is_multiple_of(matrices) {
+            return Err(Error::invalid(format!("{n} rows do not make {matrices} matrices")));
+        }
+        let is_permutation = |order: &[u32]| {
             let mut sorted = order.to_vec();
             sorted.sort_unstable();
-            if !sorted.into_iter().map(|column| column as usize).eq(0..k) {
-                return Err(Error::invalid("the order of the columns does not have each one once"));
-            }
+            sorted.into_iter().map(|column| column as usize).eq(0..k)
+        };
+        if column_order
+            .is_some_and(|it| it.len() != matrices * k || !it.chunks(k).all(is_permutation))
+        {
+            return Err(Error::invalid("the order of the columns does not have each one once"));
         }
         let (codes, numbers) = Default::default();
-        Ok(Self { source, shape, scheme, column_order, codes, numbers })
+        Ok(Self { source, top: 0, shape, matrices, scheme, column_order, codes, numbers })
+    }
+
+    /// As [`Source::matrices`].
+    pub fn matrices(&self) -> usize {
+        self.matrices
+    }
+
+    /// A reader for each matrix of the stack.
+    pub fn split(&self) -> impl Iterator<Item = Self> {
+        let shape @ [n, k] = [self.shape[0] / self.matrices, self.shape[1]];
+        (0..self.matrices).map(move |index| Self {
+            top: self.top + index * n,
+            shape,
+            matrices: 1,
+            column_order: self.column_order.map(|order| &order[index * k..][..k]),
+            ..self.clone()
+        })
     }
 
     /// n and k, neither of which is 0.
@@ -105,7 +148,7 @@ impl<'a> Reader<'a> {
         self.scheme
     }
 
-    /// As [`Source::column_order`]; a permutation of 0..k.
+    /// As [`Source::column_order`]; a permutation of 0..k for each matrix.
     pub fn column_order(&self) -> Option<&'a [u32]> {
         self.column_order
     }
@@ -133,7 +176,7 @@ impl<'a> Reader<'a> {
             )));
         }
         let numbers = rows.numbers.each_mut().map(|numbers| &mut **numbers);
-        self.source.read(first, Rows { count, codes: rows.codes, numbers })?;
+        self.source.read(self.top + first, Rows { count, codes: rows.codes, numbers })?;
 
         // Without an early exit, these loops are vectorised.
         let all = |numbers: &[f32], holds: fn(f32, f32) -> bool, limit| {
@@ -159,13 +202,15 @@ impl<'a> Reader<'a> {
     /// Writes the values of whole rows from row `first` on, with the columns in the matrix's own
     /// order. This is the definition that back ends are held to.
     pub fn decode(&mut self, first: usize, values: &mut [f32]) -> Result<()> {
-        let ([_, k], scheme, order) = (self.shape, self.scheme, self.column_order);
+        let ([n, k], scheme, orders) = (self.shape, self.scheme, self.column_order);
+        let each = n / self.matrices;
         let [(_, groups), _, (_, super_groups), _] = scheme.numbers(k);
         let codebook: [f32; 256] = std::array::from_fn(|code| scheme.value(code as u8));
         for (index, values) in values.chunks_mut(Self::ROWS * k).enumerate() {
             let Rows { codes, numbers: [scales, shifts, super_scales, super_offsets], .. } =
                 self.read(first + index * Self::ROWS, values.len() / k)?;
             for (row, (codes, values)) in codes.chunks(k).zip(values.chunks_mut(k)).enumerate() {
+                let order = orders.map(|it| &it[(first + index * Self::ROWS + row) / each * k..]);
                 for (group, codes) in codes.chunks(scheme.group).enumerate() {
                     let (own, start) = (row * groups + group, group * scheme.group);
                     let (mut scale, mut shift) = (scales[own], *shifts.get(own).unwrap_or(&0.0));

@@ -39,19 +39,22 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
         layout!(Problem = crossgemm_problem:
             size batch m n k alpha beta a b c kernel stream threads precision bias activation
             outer_batch a_outer_stride b_outer_stride c_outer_stride residual residual_outer_stride
-            up up_outer_stride up_bias batch_invariant b_scheme),
+            up up_outer_stride up_bias batch_invariant b_scheme b_item interleaved a_scale
+            a_scale_outer_stride b_scale b_scale_outer_stride b_scale_block b_scale_cols b_column
+            up_column group_ends),
+        layout!(abi::Mixture = crossgemm_mixture: size gate_up down top_k experts weights),
         layout!(abi::Scheme = crossgemm_scheme:
             size bits codebook table group scale_type shift super_group super_scale_type
             super_divides),
         layout!(abi::Rows = crossgemm_rows: count codes scales shifts super_scales super_offsets),
-        layout!(abi::Source = crossgemm_source: size n k scheme column_order context read),
+        layout!(abi::Source = crossgemm_source: size n k scheme column_order context read matrices),
         layout!(Estimate = crossgemm_estimate: seconds startup_seconds),
         layout!(Sink = crossgemm_sink: context emit),
         layout!(Table = crossgemm_backend:
             size abi_version problem_size name version flags probe_seconds device_count open gemm
             describe kernels estimate plan warm synchronize buffer_create buffer_write buffer_read
             buffer_destroy stream_create stream_synchronize stream_destroy packed_create
-            packed_destroy features packed_read quantised_create),
+            packed_destroy features packed_read quantised_create mix),
     ]
     .concat();
     let mut constant = |name: String, value: u32| {

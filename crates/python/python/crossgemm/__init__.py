@@ -6,6 +6,17 @@
 array([3., 7.])
 """
 
-from ._native import Weights, __version__, devices, linear, load, matmul, pack, warm
+from ._native import Weights, __version__, devices, grouped_linear, linear, load, matmul, moe, pack, warm
 
-__all__ = ["Weights", "__version__", "devices", "linear", "load", "matmul", "pack", "warm"]
+__all__ = [
+    "Weights",
+    "__version__",
+    "devices",
+    "grouped_linear",
+    "linear",
+    "load",
+    "matmul",
+    "moe",
+    "pack",
+    "warm",
+]

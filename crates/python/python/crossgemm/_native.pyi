@@ -15,7 +15,18 @@ from typing import (
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Weights", "__version__", "devices", "linear", "load", "matmul", "pack", "warm"]
+__all__ = [
+    "Weights",
+    "__version__",
+    "devices",
+    "grouped_linear",
+    "linear",
+    "load",
+    "matmul",
+    "moe",
+    "pack",
+    "warm",
+]
 __version__: str
 
 @type_check_only
@@ -35,8 +46,8 @@ class _Device(TypedDict):
 
 _Out = TypeVar("_Out", bound=NDArray[Any] | _Tensor)
 _Kind = TypeVar("_Kind", bound=_Tensor)
-_Precision: TypeAlias = Literal["native", "tf32", "int8", "reproducible"]
-_Activation: TypeAlias = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+_Precision: TypeAlias = Literal["native", "tf32", "int8", "fp8", "reproducible"]
+_Activation: TypeAlias = Literal["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu_oai"]
 
 @overload
 def matmul(
@@ -55,6 +66,8 @@ def matmul(
     batch_invariant: bool = False,
     threads: int | None = None,
     kernel: str | None = None,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
 ) -> _Out: ...
 @overload
 def matmul(
@@ -73,6 +86,8 @@ def matmul(
     batch_invariant: bool = False,
     threads: int | None = None,
     kernel: str | None = None,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
 ) -> _Kind: ...
 @overload
 def matmul(
@@ -91,6 +106,8 @@ def matmul(
     batch_invariant: bool = False,
     threads: int | None = None,
     kernel: str | None = None,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
 ) -> Any: ...
 
 @final
@@ -130,6 +147,9 @@ def linear(
     out_dtype: object = None,
     backend: str | None = None,
     threads: int | None = None,
+    interleaved: bool = False,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
 ) -> _Out: ...
 @overload
 def linear(
@@ -146,6 +166,9 @@ def linear(
     out_dtype: object = None,
     backend: str | None = None,
     threads: int | None = None,
+    interleaved: bool = False,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
 ) -> _Kind: ...
 @overload
 def linear(
@@ -160,6 +183,45 @@ def linear(
     batch_invariant: bool = False,
     out: None = None,
     out_dtype: object = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    interleaved: bool = False,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
+) -> Any: ...
+def grouped_linear(
+    x: ArrayLike | _Tensor,
+    w: ArrayLike | _Tensor | Weights,
+    offsets: ArrayLike | _Tensor,
+    bias: ArrayLike | _Tensor | None = None,
+    *,
+    activation: _Activation | None = None,
+    gated: bool = False,
+    residual: ArrayLike | _Tensor | None = None,
+    precision: _Precision | None = None,
+    batch_invariant: bool = False,
+    out: NDArray[Any] | _Tensor | None = None,
+    out_dtype: object = None,
+    backend: str | None = None,
+    threads: int | None = None,
+    interleaved: bool = False,
+    a_scale: ArrayLike | _Tensor | None = None,
+    b_scale: ArrayLike | _Tensor | None = None,
+) -> Any: ...
+def moe(
+    x: ArrayLike | _Tensor,
+    gate_up: ArrayLike | _Tensor | Weights,
+    down: ArrayLike | _Tensor | Weights,
+    experts: ArrayLike | _Tensor,
+    weights: ArrayLike | _Tensor,
+    activation: _Activation | None = "silu",
+    *,
+    interleaved: bool = False,
+    gate_up_bias: ArrayLike | _Tensor | None = None,
+    down_bias: ArrayLike | _Tensor | None = None,
+    precision: _Precision | None = None,
+    batch_invariant: bool = False,
+    out: NDArray[Any] | _Tensor | None = None,
     backend: str | None = None,
     threads: int | None = None,
 ) -> Any: ...

@@ -110,6 +110,7 @@ fn measure_as<T: Number<Output: Number>>(
     let rounding_inputs = match (args.method.precision, T::DTYPE) {
         (Precision::Tf32, DType::F32) => 4.0 * f16::ROUNDING,
         (Precision::Int8, _) if packed.is_some() => 0.02,
+        (Precision::Fp8, _) if packed.is_some() => 0.07,
         (Precision::Reproducible, _) => 2.0 * T::ROUNDING,
         _ if packed.is_some() => T::ROUNDING,
         _ => 0.0,
@@ -126,11 +127,14 @@ fn measure_as<T: Number<Output: Number>>(
             // No activation is steeper than 1.2, and a device may approximate it.
             error = 1.2 * error + (64.0 * summing + T::ROUNDING) * x.abs();
         }
-        let gate = activate(activation, x);
+        let (gate, exact) =
+            (activate(activation, x, None), activate(activation, x, gated.then_some(up)));
         let added = added.get((item * shape.m + row) * shape.n + col).map_or(0.0, |it| it.value());
         (
-            gate * up + added,
-            error * (up.abs() + up_error) + gate.abs() * up_error + summing * added.abs(),
+            exact + added,
+            error * (up.abs() + up_error + f64::from(activation == Activation::SwigluOai))
+                + gate.abs() * up_error
+                + summing * added.abs(),
         )
     })?;
     Ok(timing)

@@ -17,7 +17,10 @@ DTYPES = {
     "f64": "float64",
     "i8": "int8",
     "i32": "int32",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
 }
+FP8 = ("f8e4m3", "f8e5m2")
 
 
 class Prepared(NamedTuple):
@@ -45,13 +48,53 @@ class Library(ABC):
         if labels := {role: it for role, array in given.items() if (it := self.labels(array))}:
             left = arrays[inputs(arrays)[0]]
             check_labels(labels, left.ndim, arrays["b"].ndim if "b" in arrays else 2)
-        if len(inputs(arrays)) == 1:
+        are_fp8 = all(is_fp8(arrays[role].dtype) for role in inputs(arrays))
+        if len(inputs(arrays)) == 1 or are_fp8:
             return Prepared(arrays, dtype)
         return self.promote(arrays, dtype, reproducible)
 
     @abstractmethod
     def adopt(self, array: Any, role: str) -> Any:
         """An input as an array of this library whose memory holds its values."""
+
+    def take(self, array: Any, role: str) -> Any:
+        """`prepare`, for an input that stays in its type."""
+        return self.adopt(array, role)
+
+    def numbers(self, given: Any, role: str, like: Any, dtype: str) -> Any:
+        """Scales as f32, or indices as i32, for a call whose first array is `like`."""
+        from . import library_of
+
+        own = library_of(type(given))
+        array = own.take(given, role)
+        name = str(array.dtype).removeprefix("torch.")
+        if own is not self and own.is_on_gpu(array):
+            raise self.stranger(given, role)
+        if dtype == "f32":
+            # A number goes to the inputs' device, so that the call need not wait.
+            is_number = array.ndim == 0 and not own.is_on_gpu(array)
+            return self.full(like, float(array)) if is_number else own.convert(array, dtype)
+        if not name.startswith(("int", "uint")) and 0 not in array.shape:
+            raise TypeError(f"{role} must hold integers, not {name}")
+        if name == "int64" and own.is_on_gpu(array) and array.ndim and 0 not in array.shape:
+            return own.low_words(array)
+        if name in ("int64", "uint32", "uint64"):
+            # One that is too large must stay wrong.
+            array = array.clip(None if name[0] == "u" else -(2**31), 2**31 - 1)
+        return own.convert(array, dtype)
+
+    def is_on_gpu(self, array: Any) -> bool:
+        return not isinstance(array, np.ndarray)
+
+    def low_words(self, array: Any) -> Any:
+        """The low 32 bits of each int64, with no copy if they are contiguous."""
+        return array.astype(array.dtype, order="C", copy=False).view("int32")[..., ::2]
+
+    def full(self, like: Any, value: float) -> Any:
+        """One f32 beside `like`."""
+        array = self.empty(like, (), "f32")
+        array[...] = value
+        return array
 
     def adopt_output(self, out: Any) -> Any:
         """Refuses what cannot be `out`, and notes that it is about to change."""
@@ -113,6 +156,11 @@ def inputs(arrays: dict[str, Any]) -> list[str]:
     return [role for role in arrays if role in ("a", "b", "x", "w")]
 
 
+@cache
+def is_fp8(dtype: Any) -> bool:
+    return str(dtype).endswith(tuple(DTYPES[name] for name in FP8))
+
+
 def kind_of(array: object) -> str:
     return f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
 
@@ -144,7 +192,7 @@ def common_type(a: Any, b: Any) -> str:
 def multipliable(common: Any, a: Any, b: Any) -> str:
     """crossgemm's name for what the types `a` and `b` have in `common`."""
     name = short_name(common)
-    if name is None or name == "i32":
+    if name is None or name in ("i32", *FP8):
         raise TypeError(
             f"cannot multiply {a} by {b}; convert them to float16, bfloat16, "
             "float32, float64 or int8"
@@ -153,13 +201,14 @@ def multipliable(common: Any, a: Any, b: Any) -> str:
 
 
 def numpy_type(dtype: str) -> Any:
-    if dtype != "bf16":
+    if dtype not in ("bf16", *FP8):
         return DTYPES[dtype]
     try:
         import ml_dtypes
     except ImportError as error:
-        raise TypeError("NumPy has no bfloat16 of its own; `pip install ml_dtypes`") from error
-    return ml_dtypes.bfloat16
+        message = f"NumPy has no {DTYPES[dtype]} of its own; `pip install ml_dtypes`"
+        raise TypeError(message) from error
+    return getattr(ml_dtypes, DTYPES[dtype])
 
 
 def short_name(dtype: Any) -> str | None:

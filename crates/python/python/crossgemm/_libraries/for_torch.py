@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from .base import DTYPES, Library, Prepared, inputs, kind_of, multipliable
+from .base import DTYPES, Library, Prepared, inputs, is_fp8, kind_of, multipliable
 from .labels import Label
 from .subclasses import acts_as, are_close, bypassed, overridden, trials
 
@@ -23,9 +23,21 @@ class PyTorch(Library):
     array_type, name = torch.Tensor, "torch.Tensor"
 
     def prepare(self, given: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
-        if tracer := active_tracer():
-            raise RuntimeError(f"{tracer} is tracing, and would miss the product; {CUSTOM_OP}")
+        refuse_tracer()
         return super().prepare(given, dtype, reproducible)
+
+    def take(self, array: Any, role: str) -> Any:
+        refuse_tracer()
+        return super().take(array, role)
+
+    def is_on_gpu(self, array: Any) -> bool:
+        return bool(array.is_cuda)
+
+    def low_words(self, array: Any) -> Any:
+        return array.contiguous().reshape(-1).view(torch.int32)[::2].view(array.shape)
+
+    def full(self, like: Any, value: float) -> Any:
+        return like.new_full((), value, dtype=torch.float32)
 
     def adopt(self, array: Any, role: str) -> Any:
         if not isinstance(array, torch.Tensor):
@@ -122,7 +134,14 @@ class PyTorch(Library):
 
 @cache
 def common_type(a: torch.dtype, b: torch.dtype) -> str:
+    if is_fp8(a) or is_fp8(b):
+        raise TypeError(f"cannot multiply {a} by {b}; convert one, or pack or load the weight")
     return multipliable(torch.promote_types(a, b), a, b)
+
+
+def refuse_tracer() -> None:
+    if tracer := active_tracer():
+        raise RuntimeError(f"{tracer} is tracing, and would miss the product; {CUSTOM_OP}")
 
 
 def active_tracer() -> str | None:

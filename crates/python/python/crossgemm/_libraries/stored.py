@@ -40,6 +40,9 @@ def stored(name: str, array: Any) -> Stored:
 def layer(tensors: Mapping[str, Any], name: str, config: Any) -> tuple[list[Stored], str]:
     """The tensors that may belong to the weight `name`, and the configuration as JSON."""
     prefix = re.sub(r"(weight)?(\[\d+\])?$", "", name, count=1)
+    if not any(key.startswith(prefix) for key in tensors):
+        # The experts of a stack may be stored apart, under other names.
+        prefix = re.split(r"\*|(?<=\.)mlp\.experts\.|(?<=experts\.)|ffn_gate_up", name)[0]
     parts = [stored(key, tensors[key]) for key in tensors if key.startswith(prefix)]
     settings = config.to_dict() if hasattr(config, "to_dict") else config
     return parts, json.dumps(settings, default=str)

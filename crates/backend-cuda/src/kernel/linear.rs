@@ -1,4 +1,4 @@
-//! The forms of `quantised.cu`, and its decoders.
+//! The forms of the linear kernels, and their ways to read weights.
 
 use super::Math;
 use crate::chip::{Arch, Chip};
@@ -35,12 +35,24 @@ pub(crate) enum Decoder {
     /// For one group in a k tile, whose scale it applies to the sums.
     Int4Sums(Math),
     Mxfp4,
+    /// Weights of this type go to the instruction as they are, in `linear.cu`: from any strided matrix,
+    /// or from the layout of quantised weights.
+    Strided(Math),
+    Packed(Math),
 }
 
 impl Decoder {
     /// Those that a form has for activations of this type.
     pub fn all(form: &Form, math: Math) -> Vec<Self> {
+        let fp8 = [Math::E4M3, Math::E5M2];
+        match math {
+            Math::I8 => return vec![Self::Strided(math), Self::Packed(math)],
+            Math::E4M3 => return [fp8.map(Self::Strided), fp8.map(Self::Packed)].concat(),
+            Math::E5M2 => return fp8.map(Self::Strided).to_vec(),
+            _ => {}
+        }
         let mut all = Vec::from(Codes::ALL.map(Self::Widening));
+        all.push(Self::Strided(math));
         for scales in [Math::F16, Math::BF16] {
             let in_pairs = scales == Math::F16 || math == Math::BF16;
             all.extend(in_pairs.then_some(Self::Int4(scales, 4)));
@@ -72,7 +84,19 @@ impl Decoder {
             Self::Widening(codes) => codes,
             Self::Int4(..) | Self::Int4Sums(_) => Codes::Int4,
             Self::Mxfp4 => Codes::Table,
+            Self::Packed(Math::I8) => Codes::Int8,
+            Self::Packed(_) | Self::Strided(_) => Codes::Fp8,
         }
+    }
+
+    /// The type of the weights, if they need no decoding.
+    pub fn undecoded(self) -> Option<Math> {
+        if let Self::Strided(math) | Self::Packed(math) = self { Some(math) } else { None }
+    }
+
+    /// The lines of 128 bytes that a k tile has of each row of A.
+    pub fn steps(self) -> u32 {
+        if self.undecoded().is_some() { 1 } else { 2 }
     }
 }
 
@@ -84,15 +108,14 @@ pub(crate) struct Form {
     pub is_hopper: bool,
     /// The least, the greatest and the step.
     widths: [u32; 3],
-    /// The most blocks on one SM.
-    pub blocks: u32,
+    blocks: u32,
 }
 
 pub(crate) static FORMS: [Form; 4] = [
-    Form { name: "quantised-wgmma", is_hopper: true, widths: [16, 32, 16], blocks: 2 },
-    Form { name: "quantised-wgmma", is_hopper: true, widths: [48, 64, 16], blocks: 2 },
-    Form { name: "quantised-wgmma", is_hopper: true, widths: [80, 256, 16], blocks: 1 },
-    Form { name: "quantised-mma", is_hopper: false, widths: [8, 64, 8], blocks: 2 },
+    Form { name: "linear-wgmma", is_hopper: true, widths: [16, 32, 16], blocks: 2 },
+    Form { name: "linear-wgmma", is_hopper: true, widths: [48, 64, 16], blocks: 2 },
+    Form { name: "linear-wgmma", is_hopper: true, widths: [80, 256, 16], blocks: 1 },
+    Form { name: "linear-mma", is_hopper: false, widths: [8, 64, 8], blocks: 2 },
 ];
 
 impl Form {
@@ -109,6 +132,21 @@ impl Form {
 
     pub fn widths(&self) -> impl Iterator<Item = u32> + Clone + use<> {
         (self.widths[0]..=self.widths[1]).step_by(self.widths[2] as usize)
+    }
+
+    /// The widths of its instruction: for a tile's first 128 rows and for the others, if sums are promoted.
+    pub fn instruction_widths(
+        &self,
+        math: Math,
+    ) -> std::iter::StepBy<std::ops::RangeInclusive<u32>> {
+        let [least, most, step] = self.widths;
+        let widths = if math.size() == 1 && most > 128 { step..=128 } else { least..=most };
+        widths.step_by(step as usize)
+    }
+
+    /// The most blocks on one SM. `mma.sync` needs many registers to widen bytes.
+    pub fn blocks(&self, math: Math) -> u32 {
+        if math.size() == 1 && !self.is_hopper { 1 } else { self.blocks }
     }
 
     pub fn max_width(&self) -> u32 {

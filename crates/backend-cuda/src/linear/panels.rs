@@ -14,7 +14,7 @@ use crate::driver::Geometry;
 use crate::host::Copier;
 use crate::kernel::{Math, Variant};
 use crate::launch::Launcher;
-use crate::params::quantised::DecodeParams;
+use crate::params::linear::DecodeParams;
 use crate::plan;
 
 /// The most scratch memory for a panel of decoded weights, unless 256 columns take more.
@@ -28,23 +28,30 @@ fn row_bytes(spec: &Spec) -> usize {
     spec.k().next_multiple_of(STEP) * spec.a().dtype().size()
 }
 
-/// The columns of C in each panel. They depend on nothing but the weights, as batch invariance needs.
-fn columns(spec: &Spec) -> usize {
-    let (n, halves) = (spec.n(), 1 + spec.up().iter().len());
-    let most = (PANEL_BYTES / halves / row_bytes(spec).max(1) / 256).max(1) * 256;
-    n.div_ceil(n.div_ceil(most)).next_multiple_of(256).min(n)
+/// The matrices that each panel is taken from.
+fn matrices(spec: &Spec) -> usize {
+    spec.group_ends().map_or(1, |_| spec.batch())
 }
 
-/// The dense call for some `columns` of C, whose weights are decoded at `address`: the gate's, then up's.
+/// The columns of C in each panel. They depend on nothing but the weights, as batch invariance needs.
+fn columns(spec: &Spec) -> usize {
+    let (n, lines) = (spec.n(), (1 + spec.up().iter().len()) * matrices(spec));
+    let grain = if matrices(spec) > 1 { 8 } else { 256 };
+    let most = (PANEL_BYTES / lines / row_bytes(spec).max(1) / grain).max(1) * grain;
+    n.div_ceil(n.div_ceil(most)).next_multiple_of(grain).min(n)
+}
+
+/// The dense call for some `columns` of C, whose weights are decoded at `address`: the gates', then up's.
 fn panel<'a>(spec: &Spec<'a>, columns: Range<usize>, address: usize) -> Spec<'a> {
     let ([outer, batch, m, _], dtype) = (spec.extent(), spec.a().dtype());
     let decoded = |spec: Spec<'a>| {
-        let pitch = (row_bytes(&spec) / dtype.size()) as isize;
-        let lines = crossgemm_api::Layout::strided(spec.k(), spec.n(), 1, pitch);
+        let (pitch, count) = (row_bytes(&spec) / dtype.size(), matrices(&spec));
+        let lines = crossgemm_api::Layout::strided(spec.k(), spec.n(), 1, pitch as isize);
+        let lines = lines.batched(count, (spec.n() * pitch) as isize);
         let roles = [Role::B, Role::Up].into_iter().filter(|&role| spec.operand(role).is_some());
         roles.enumerate().fold(spec, |dense, (half, role)| {
-            let first =
-                std::ptr::without_provenance_mut(address + half * spec.n() * row_bytes(&spec));
+            let first = address + half * count * spec.n() * row_bytes(&spec);
+            let first = std::ptr::without_provenance_mut(first);
             dense.with_operand(role, Operand::new(dtype, lines).at(first, Memory::Device))
         })
     };
@@ -55,9 +62,10 @@ fn panel<'a>(spec: &Spec<'a>, columns: Range<usize>, address: usize) -> Spec<'a>
 /// The facts of the dense plan, and the time with each panel written and read once.
 pub(super) fn describe(chip: &Chip, spec: &Spec, layout: &Layout) -> Result<(Facts, f64)> {
     let shape = Call::new(&panel(spec, 0..columns(spec), 256))?.shape();
-    let (dense, panels) =
-        (plan::choose(chip, &shape, spec.kernel())?, spec.n().div_ceil(columns(spec)));
-    let decoding = 2.0 * layout.n as f64 * row_bytes(spec) as f64 / chip.bandwidth;
+    let forced = spec.kernel().or(spec.group_ends().map(|_| plan::DIRECT));
+    let (dense, panels) = (plan::choose(chip, &shape, forced)?, spec.n().div_ceil(columns(spec)));
+    let decoding =
+        2.0 * (matrices(spec) * layout.n) as f64 * row_bytes(spec) as f64 / chip.bandwidth;
     let seconds = decoding + panels as f64 * dense.seconds;
     let facts = dense.describe(chip, &shape).with("decoded_panels", panels);
     Ok((facts.with("modelled_seconds", seconds), seconds))
@@ -74,15 +82,19 @@ impl Launcher<'_> {
     ) -> Result<&'static str> {
         let (n, columns, halves) = (spec.n(), columns(spec), 1 + spec.up().iter().len());
         Output::watch(|output| {
-            let (memory, mut name) = (self.scratch(halves * columns * row_bytes(spec))?, "none");
+            let column_bytes = layout.matrices * row_bytes(spec);
+            let (memory, mut name) = (self.scratch(halves * columns * column_bytes)?, "none");
+            let (step, to_up) = if spec.is_interleaved() { (2, 1) } else { (1, n) };
             for left in (0..n).step_by(columns) {
                 let width = columns.min(n - left);
                 // SAFETY: the caller's promise, and the scratch memory holds both halves' rows.
                 let outcome = unsafe {
                     for half in (0..halves).filter(|_| spec.k() > 0) {
-                        let (first, to) =
-                            (half * n + left, memory.address + half * width * row_bytes(spec));
-                        self.decode(layout, first..first + width, spec.a().dtype(), to)?;
+                        let (first, to) = (
+                            half * to_up + left * step,
+                            memory.address + half * width * column_bytes,
+                        );
+                        self.decode(layout, [first, step, width], spec.a().dtype(), to)?;
                     }
                     self.multiply(&panel(spec, left..left + width, memory.address))
                 };
@@ -95,51 +107,54 @@ impl Launcher<'_> {
         })
     }
 
-    /// The `rows` are within the weights, and `to` has room for them in whole steps of `dtype`.
+    /// Decodes so many `rows` of each matrix, `step` apart. They are within the weights, and `to` has room
+    /// for them in whole steps of `dtype`.
     unsafe fn decode(
         &self,
         layout: &Layout,
-        rows: Range<usize>,
+        [first, step, rows]: [usize; 3],
         dtype: DType,
         to: usize,
     ) -> Result<()> {
-        let (weights, first) = (layout.params, rows.start as u32);
-        let warps = rows.len().div_ceil(8) * (weights.k as usize).div_ceil(STEP);
-        let params = DecodeParams { weights, to, first, rows: rows.len() as u32 };
+        let warps = layout.matrices * rows.div_ceil(8) * (layout.params.k as usize).div_ceil(STEP);
+        let [first, step, rows, matrices] =
+            [first, step, rows, layout.matrices].map(|it| it as u32);
+        let params = DecodeParams { weights: layout.params, to, first, step, rows, matrices };
         let variant = Variant::QuantisedDecode { math: Math::of(dtype)?, codes: layout.codes };
         // SAFETY: the caller's promise.
         unsafe { self.run(variant, Geometry::plain(warps.div_ceil(8) as u32, 256), &params) }
     }
 
-    /// Writes whole rows of the weights, from row `first` on.
+    /// Writes whole rows of the weights, from row `first` of the stack on.
     pub(crate) fn unpack(
         &self,
         copier: &Copier,
         weights: &Weights,
-        first: usize,
-        values: &mut [f32],
+        mut first: usize,
+        mut values: &mut [f32],
     ) -> Result<()> {
-        let (weights, k) = (&weights.layout, weights.layout.params.k as usize);
+        let (n, k) = (weights.layout.n, weights.layout.params.k as usize);
         let pitch = k.next_multiple_of(STEP);
-        if first > weights.n || values.len() / k > weights.n - first {
-            return Err(Error::invalid(format!("the weights have only {} rows", weights.n)));
-        }
         let most = (UNPACKED / pitch).min(values.len() / k).max(1);
         let (memory, mut padded) = (self.scratch(4 * most * pitch)?, vec![0f32; most * pitch]);
-        for (top, values) in (first..).step_by(most).zip(values.chunks_mut(most * k)) {
-            let rows = values.len() / k;
+        while values.len() >= k {
+            let matrix = weights.layout.part(first / n, 1);
+            let matrix =
+                matrix.ok_or_else(|| Error::invalid(format!("the weights have no row {first}")))?;
+            let rows = most.min(values.len() / k).min(n - first % n);
             let host = Operand::new(DType::F32, crossgemm_api::Layout::row_major(1, rows * pitch))
                 .at(padded.as_mut_ptr().cast(), Memory::Host);
             // SAFETY: the rows are within the weights, and both memories have room for them.
             unsafe {
-                self.decode(weights, top..top + rows, DType::F32, memory.address)?;
+                self.decode(&matrix, [first % n, 1, rows], DType::F32, memory.address)?;
                 self.finish()?;
                 copier.download(&[(Staging::of(host, UNPADDED), memory.address)], 0)?;
             }
-            values
-                .chunks_exact_mut(k)
+            let (own, rest) = values.split_at_mut(rows * k);
+            own.chunks_exact_mut(k)
                 .zip(padded.chunks(pitch))
                 .for_each(|(to, from)| to.copy_from_slice(&from[..k]));
+            (first, values) = (first + rows, rest);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use crossgemm_api::quant::{Codebook, Reader, Rows, ScaleType, Scheme, Shift, wor
 use crossgemm_api::{Error, Result};
 
 use crate::kernel::{Codes, Decoder, Math};
-use crate::params::quantised::{self as params, Numbers};
+use crate::params::linear::{self as params, Numbers};
 
 /// The rows of a panel, and the columns of a k tile, of a step and of a run.
 pub(super) const PANEL: usize = 64;
@@ -26,11 +26,12 @@ const MOST_BOOST: u32 = 8;
 /// The greatest biased exponent of a scale that the decoders can multiply by 2²⁴.
 const MOST_EXPONENT: u32 = 254 - 24;
 
-/// How n×k weights lie in memory.
+/// How n×k weights lie in memory, and a stack of them one after another.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Layout {
     pub scheme: Scheme,
     pub n: usize,
+    pub matrices: usize,
     pub codes: Codes,
     pub params: params::Weights,
     /// For each kind of number, where its array starts in a k tile.
@@ -92,6 +93,7 @@ impl Layout {
             data: 0,
             order: 0,
             panel_bytes: k.div_ceil(K_TILE) * end + k.div_ceil(STEP) * step_bytes,
+            matrix_bytes: 0,
             k: k as u32,
             panels: n.div_ceil(PANEL) as u32,
             tile_bytes: (end + 2 * step_bytes) as u32,
@@ -106,7 +108,34 @@ impl Layout {
             zero: -scheme.value(0),
             table: std::array::from_fn(|code| scheme.value(code as u8)),
         };
-        Ok(Self { scheme, n, codes, params, arrays, exponent: 0 })
+        Ok(Self { scheme, n, matrices: 1, codes, params, arrays, exponent: 0 })
+    }
+
+    /// So many matrices from number `first` on, if it has those.
+    pub fn part(mut self, first: usize, matrices: usize) -> Option<Self> {
+        let bytes = self.params.panels as usize * self.params.panel_bytes;
+        first.checked_add(matrices).filter(|&end| end <= self.matrices)?;
+        self.params.data += first * bytes;
+        self.params.order +=
+            if self.params.order == 0 { 0 } else { 4 * first * self.params.k as usize };
+        self.params.matrix_bytes = if matrices > 1 { bytes } else { 0 };
+        Some(Self { matrices, ..self })
+    }
+
+    /// The type of the codes, if they can go to a matrix instruction with one scale for each k tile.
+    pub fn undecoded(&self) -> Option<Math> {
+        let Scheme { codebook, bits, shift, scale_type, super_groups, .. } = self.scheme;
+        let is_plain = (bits, shift, self.params.numbers[0].each_log2) == (8, Shift::None, 0)
+            && matches!(scale_type, ScaleType::F32 | ScaleType::F16 | ScaleType::BF16)
+            && super_groups.is_none()
+            && self.exponent <= MOST_EXPONENT;
+        match codebook {
+            Codebook::Signed => Some(Math::I8),
+            Codebook::E4M3 => Some(Math::E4M3),
+            Codebook::E5M2 => Some(Math::E5M2),
+            _ => None,
+        }
+        .filter(|_| is_plain)
     }
 
     /// The columns of a group and of a super-group.
@@ -213,29 +242,31 @@ impl Layout {
 
 impl Weights {
     pub fn new(
-        mut reader: Reader,
+        stack: Reader,
         allocate: impl FnOnce(usize) -> Result<Box<dyn Buffer>>,
     ) -> Result<Self> {
-        let ([n, k], scheme) = (reader.shape(), reader.scheme());
-        let mut layout = Layout::new(scheme, [n, k])?;
-        let order = reader.column_order().unwrap_or_default();
+        let ([rows, k], scheme, matrices) = (stack.shape(), stack.scheme(), stack.matrices());
+        let (n, order) = (rows / matrices, stack.column_order().unwrap_or_default());
+        let mut layout = Layout { matrices, ..Layout::new(scheme, [n, k])? };
         let order = Vec::from_iter(order.iter().flat_map(|it| it.to_le_bytes()));
         let params::Weights { panel_bytes, panels, .. } = layout.params;
-        let all_panels = panels as usize * panel_bytes;
+        let all_panels = matrices * panels as usize * panel_bytes;
         let mut memory = allocate(all_panels + order.len())?;
 
         let (mut staged, mut sent) = (Vec::new(), 0);
-        for first in (0..n).step_by(PANEL) {
-            let (rows, start) = (reader.read(first, PANEL.min(n - first))?, staged.len());
-            rows.require_finite(scheme)?;
-            let exponents = rows.numbers[0].iter().map(|it| it.to_bits() >> 23 & 0xff);
-            layout.exponent = exponents.fold(layout.exponent, u32::max);
-            staged.resize(start + panel_bytes, 0);
-            (0..rows.count).for_each(|row| layout.pack_row(&rows, row, &mut staged[start..]));
-            if staged.len() >= UPLOAD_BYTES || first + rows.count == n {
-                memory.write(sent, &staged)?;
-                sent += staged.len();
-                staged.clear();
+        for mut reader in stack.split() {
+            for first in (0..n).step_by(PANEL) {
+                let (rows, start) = (reader.read(first, PANEL.min(n - first))?, staged.len());
+                rows.require_finite(scheme)?;
+                let exponents = rows.numbers[0].iter().map(|it| it.to_bits() >> 23 & 0xff);
+                layout.exponent = exponents.fold(layout.exponent, u32::max);
+                staged.resize(start + panel_bytes, 0);
+                (0..rows.count).for_each(|row| layout.pack_row(&rows, row, &mut staged[start..]));
+                if staged.len() >= UPLOAD_BYTES || sent + staged.len() == all_panels {
+                    memory.write(sent, &staged)?;
+                    sent += staged.len();
+                    staged.clear();
+                }
             }
         }
         layout.params.data = memory.address();

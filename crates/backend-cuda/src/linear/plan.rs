@@ -1,47 +1,27 @@
-//! How the kernel that decodes in registers cuts a product into tiles.
+//! How a linear kernel cuts a product into tiles.
 
 use crossgemm_api::backend::Spec;
-use crossgemm_api::quant::Scheme;
-use crossgemm_api::{DType, Error, Facts, Result};
+use crossgemm_api::{Error, Facts, Result};
 
-use super::panels;
-use super::weights::{K_TILE, Layout, PANEL};
+use super::weights::{Layout, PANEL};
+use super::{Work, panels};
+use crate::call::Call;
 use crate::chip::Chip;
-use crate::kernel::{Codes, Decoder, FORMS, Form, Math};
-use crate::plan::{LIMIT, limited_by};
+use crate::kernel::{Decoder, FORMS, Form, Wgmma};
+use crate::plan::{self, DIRECT, LIMIT, limited_by};
 
 /// Routes that small products would not take by themselves, for the conformance suite.
-const ROUTES: [&str; 6] = [
-    "quantised-wgmma/width=32/cluster=2/split=3",
-    "quantised-wgmma/width=64/blocks=2/split=0",
-    "quantised-wgmma/width=112/cluster=2/split=0",
-    "quantised-wgmma/width=208/cluster=1/split=1",
-    "quantised-mma/width=16/split=0",
-    "quantised-mma/width=56/split=1",
+const ROUTES: [&str; 7] = [
+    "linear-wgmma/width=32/cluster=2/split=3",
+    "linear-wgmma/width=64/blocks=2/split=0",
+    "linear-wgmma/width=112/cluster=2/split=0",
+    "linear-wgmma/width=208/cluster=1/split=1",
+    "linear-wgmma/width=256/cluster=2/split=1",
+    "linear-mma/width=16/split=0",
+    "linear-mma/width=56/split=1",
 ];
 
-/// With more rows, a decoded panel is faster than `mma.sync` in tiles that decode for every 64.
-const MOST_MMA_ROWS: usize = 256;
 const MOST_STAGES: u32 = 16;
-
-/// What the plan depends on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Work {
-    decoder: Decoder,
-    math: Math,
-    items: usize,
-    m: usize,
-    /// The pairs of panels, their k tiles, and the bytes of one panel's.
-    across: usize,
-    pub(super) k_tiles: u32,
-    tile_bytes: u32,
-    /// A warp's shared memory for the groups of a k tile.
-    pub(super) group_bytes: u32,
-    batch_invariant: bool,
-    /// Whether it may use scratch memory, and clusters.
-    pub(super) scratch: bool,
-    pub(super) clusters: bool,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tiling {
@@ -51,13 +31,15 @@ pub(crate) struct Tiling {
     pub(super) width: u32,
     pub(super) cluster: u32,
     pub(super) stages: u32,
-    /// The tiles of whole clusters: down m, across n, and of the whole batch.
+    /// The tiles of whole clusters: down m, across n, and of the whole batch. With groups they are a guess.
     pub(super) tiles: [u32; 3],
     /// The clusters that are launched.
     pub(super) clusters: u32,
     /// The tiles that they share, and the k tiles of those that each takes.
     pub(super) shared_tiles: u32,
     pub(super) quota: u32,
+    /// With groups, the k tiles that a cut of k must save.
+    pub(super) least_saving: u32,
     seconds: f64,
 }
 
@@ -91,63 +73,16 @@ impl Request {
     }
 }
 
-fn forms_named(text: &str) -> impl Iterator<Item = &'static Form> {
+pub(super) fn forms_named(text: &str) -> impl Iterator<Item = &'static Form> {
     FORMS.iter().filter(move |form| text.split('/').next() == Some(form.name))
 }
 
 pub(crate) fn kernel_names(chip: &Chip) -> impl Iterator<Item = &'static str> {
-    let names = ["quantised-wgmma", "quantised-mma"].into_iter().chain(ROUTES);
+    let names = ["linear-wgmma", "linear-mma"].into_iter().chain(ROUTES);
     names.filter(|name| forms_named(name).any(|form| form.runs(chip)))
 }
 
 impl Work {
-    /// `None` for a call whose weights are decoded into panels.
-    pub(super) fn new(chip: &Chip, spec: &Spec, layout: &Layout) -> Result<Option<Self>> {
-        let ([outer, inner, m, n], dtype) = (spec.extent(), spec.a().dtype());
-        let math = Math::of(dtype)?;
-        let decoder = layout.decoder(math, spec.batch_invariant()).filter(|_| {
-            matches!(dtype, DType::F16 | DType::BF16)
-                && spec.k() > 0
-                && m < LIMIT
-                && (spec.up().is_none() || n.is_multiple_of(PANEL))
-        });
-        let is_wanted = match spec.kernel() {
-            Some(name) if forms_named(name).next().is_none() => false,
-            Some(name) if decoder.is_none() => return Err(cannot_run(chip, Some(name))),
-            Some(_) => true,
-            None => FORMS.iter().any(|form| {
-                form.is_chosen(chip)
-                    && (form.is_hopper || m <= MOST_MMA_ROWS || spec.batch_invariant())
-            }),
-        };
-        let Some(decoder) = decoder.filter(|_| is_wanted) else { return Ok(None) };
-        let weights = &layout.params;
-        let entry_bytes = match decoder.in_form(&FORMS[1], math) {
-            Decoder::Widening(Codes::Table | Codes::Fp8) => 8,
-            Decoder::Widening(_) => 16,
-            Decoder::Int4(..) | Decoder::Int4Sums(_) | Decoder::Mxfp4 => 0,
-        };
-        Ok(Some(Self {
-            decoder,
-            math,
-            items: outer.saturating_mul(inner),
-            m,
-            across: weights.panels.div_ceil(2) as usize,
-            k_tiles: weights.k.div_ceil(K_TILE as u32),
-            tile_bytes: weights.tile_bytes,
-            group_bytes: (8 * entry_bytes) << weights.numbers[0].each_log2.max(2),
-            batch_invariant: spec.batch_invariant(),
-            scratch: true,
-            clusters: true,
-        }))
-    }
-
-    /// A block's shared memory, as `quantised_pipeline.cuh` divides it.
-    pub(super) fn shared_bytes(&self, width: u32, stages: u32) -> u32 {
-        let stage = width * 2 * K_TILE as u32 + 2 * self.tile_bytes + 16;
-        stages * stage + 16 + Form::CONSUMER_WARPS * self.group_bytes
-    }
-
     /// The tiling with the lowest modelled time.
     pub fn choose(&self, chip: &Chip, forced: Option<&str>) -> Result<Tiling> {
         let request = forced.map_or(Ok(Request::default()), Request::parse)?;
@@ -158,9 +93,12 @@ impl Work {
             None => form.is_chosen(chip),
         }) {
             let most_cluster = if form.is_hopper && self.clusters { 2 } else { 1 };
-            for width in form.widths().filter(|&width| allows(request.width, width)) {
+            let widths = form.widths().filter(|width| self.groups == 0 || width.is_power_of_two());
+            for width in widths.filter(|&width| allows(request.width, width)) {
                 for cluster in [1, 2].into_iter().filter(|&it| it <= most_cluster) {
-                    for blocks in (1..=form.blocks).filter(|&it| allows(request.blocks, it)) {
+                    for blocks in
+                        (1..=form.blocks(self.math)).filter(|&it| allows(request.blocks, it))
+                    {
                         let whole = self.whole_tiles(chip, form, width, cluster, blocks);
                         let whole = whole.filter(|_| allows(request.cluster, cluster));
                         for mut tiling in whole.iter().flat_map(|it| self.cuts(it, request.split)) {
@@ -189,14 +127,19 @@ impl Work {
     ) -> Option<Tiling> {
         // A narrow tile leaves room for a second block, if only one of the next kernel.
         let stages_in = |bytes: u32| {
-            (2..=MOST_STAGES).rev().find(|&stages| self.shared_bytes(width, stages) <= bytes)
+            (2..=MOST_STAGES)
+                .rev()
+                .find(|&stages| self.shared_memory(form, width, stages).end <= bytes)
         };
-        let shared = stages_in(chip.shared_bytes_each(form.blocks)).filter(|&stages| stages > 2);
+        let shared =
+            stages_in(chip.shared_bytes_each(form.blocks(self.math))).filter(|&stages| stages > 2);
         let stages = shared.or_else(|| stages_in(chip.shared_bytes_each(blocks)))?;
-        let [down, across] = [self.m.div_ceil(width as usize), self.across.div_ceil(cluster as _)];
+        let [whole, across] = [self.m.div_ceil(width as usize), self.across.div_ceil(cluster as _)];
+        let most = (whole + self.groups as usize).saturating_mul(across).saturating_mul(self.items);
+        let down = if self.groups > 0 { self.likely_strips(width).ceil() as usize } else { whole };
         let all = down.saturating_mul(across).saturating_mul(self.items);
         let clusters = chip.clusters[cluster as usize - 1] * blocks;
-        (all < LIMIT && clusters > 0).then_some(Tiling {
+        (most < LIMIT && clusters > 0).then_some(Tiling {
             name: form.name,
             form,
             decoder: self.decoder.in_form(form, self.math),
@@ -207,8 +150,21 @@ impl Work {
             clusters,
             shared_tiles: 0,
             quota: 1,
+            least_saving: u32::MAX,
             seconds: 0.0,
         })
+    }
+
+    /// The groups that are likely to have rows.
+    pub(super) fn likely_groups(&self) -> f64 {
+        let (groups, m) = (f64::from(self.groups.max(1)), self.m as f64);
+        (groups * (1.0 - (-m / groups).exp())).max(1.0)
+    }
+
+    /// The rows of tiles that those make, if their sizes fall off as in a geometric distribution.
+    fn likely_strips(&self, width: u32) -> f64 {
+        let goes_on = 1.0 - self.likely_groups() / self.m as f64;
+        self.likely_groups() / (1.0 - goes_on.max(0.0).powi(width as i32))
     }
 
     /// The ways to deal with the tiles that do not fill a wave: cut into so many `parts` each, or with
@@ -219,7 +175,19 @@ impl Work {
         let all = [1, 0, 2, 3, 4, 6, 8, 12, 16].into_iter();
         let wanted =
             all.filter(move |&own| parts.is_none_or(|it| it == own) && (own == 1 || may_cut));
-        wanted.map(move |parts| {
+        // The kernel decides for grouped rows, by the rule of `make_schedule`.
+        let least_saving = match parts {
+            Some(1) => u32::MAX,
+            Some(_) => 1,
+            None if may_cut => (self.fix_up(whole.width, 4.0) / self.k_tile(whole)).ceil() as u32,
+            None => u32::MAX,
+        };
+        wanted.take(if self.groups > 0 { 1 } else { usize::MAX }).map(move |parts| {
+            if self.groups > 0 {
+                let quota = self.k_tiles.div_ceil((clusters / rest.max(1)).min(8));
+                let shared_tiles = if self.k_tiles - quota >= least_saving { rest } else { 0 };
+                return Tiling { shared_tiles, quota, least_saving, ..*whole };
+            }
             let even = (rest * self.k_tiles).div_ceil(clusters).max(1);
             let quota = if parts == 0 { even } else { self.k_tiles.div_ceil(parts).max(even) };
             match rest == 0 || quota == self.k_tiles {
@@ -233,65 +201,101 @@ impl Work {
         })
     }
 
-    /// The constants are a least-squares fit to 2200 forced tilings of 106 products on an H200, timed by
-    /// `gpu-ratios quantised --kernel`. There the choice is on average 1.3% behind the best.
-    fn seconds(&self, chip: &Chip, tiling: &Tiling) -> f64 {
-        let Tiling { cluster, clusters, shared_tiles, quota, stages, tiles, .. } = *tiling;
-        let (width, k_tiles) = (f64::from(tiling.width), f64::from(self.k_tiles));
-        let is_paired = clusters * cluster > chip.sms;
-        let decoding: f64 = match tiling.decoder {
+    /// The cycles of a k tile. The constants here and below are a least-squares fit to 2200 forced tilings
+    /// of 106 quantised products on an H200, timed by `gpu-ratios quantised --kernel`. There the choice is
+    /// on average 1.3% behind the best. Those for undecoded weights are estimates.
+    fn k_tile(&self, tiling: &Tiling) -> f64 {
+        let reading: f64 = match tiling.decoder {
+            Decoder::Strided(_) | Decoder::Packed(_) => 500.0,
             Decoder::Int4Sums(_) | Decoder::Mxfp4 => 675.0,
             Decoder::Int4(_, 1) => 960.0,
             Decoder::Int4(..) => 1160.0,
             Decoder::Widening(_) => 1330.0,
         };
-        // Two blocks on an SM fill each other's gaps, and two stages do not cover a load.
-        let k_tile = decoding.hypot(7.5 * width) * if is_paired { 1.74 } else { 1.0 }
-            + if stages < 3 { 435.0 } else { 0.0 };
-        let store = 44.0 * width;
+        // Two stages do not cover a load.
+        reading.hypot(3.75 * f64::from(self.decoder.steps()) * self.rows(tiling))
+            + if tiling.stages < 3 { 435.0 } else { 0.0 }
+    }
+
+    /// The rows that a tile multiplies, on average.
+    fn rows(&self, tiling: &Tiling) -> f64 {
+        let least = tiling.form.widths().next().unwrap_or(0);
+        let share = self.m as f64 / f64::from(tiling.tiles[0]) + 8.0;
+        if self.groups > 0 {
+            share.clamp(least.into(), tiling.width.into())
+        } else {
+            tiling.width.into()
+        }
+    }
+
+    /// The cycles to add up a tile whose k was cut into `parts`.
+    fn fix_up(&self, width: u32, parts: f64) -> f64 {
+        3740.0 + parts * (340.0 + 8.0 * f64::from(width))
+    }
+
+    fn seconds(&self, chip: &Chip, tiling: &Tiling) -> f64 {
+        let Tiling { cluster, clusters, shared_tiles, quota, tiles, .. } = *tiling;
+        let (rows, k_tiles) = (self.rows(tiling), f64::from(self.k_tiles));
+        let busy_clusters = if shared_tiles > 0 { clusters } else { clusters.min(tiles[2]) };
+        let is_paired = busy_clusters * cluster > chip.sms;
+        // Two blocks on an SM fill each other's gaps.
+        let k_tile = self.k_tile(tiling) * if is_paired { 1.74 } else { 1.0 };
+        let store = rows * if self.is_staged(tiling.form) { 10.0 } else { 44.0 };
         let waves = f64::from((tiles[2] - shared_tiles).div_ceil(clusters));
         let mut busy = waves * (k_tiles * k_tile + store);
         let mut ends =
             100.0 + 200.0 * f64::from(cluster - 1) + if is_paired { 1220.0 } else { 0.0 };
         if shared_tiles > 0 {
-            // A quota that straddles two tiles has two fix-ups.
-            let straddles = f64::from(u8::from(!self.k_tiles.is_multiple_of(quota)));
-            let parts = f64::from(self.k_tiles.div_ceil(quota)) + straddles;
             busy += f64::from(quota) * k_tile + store;
-            ends += 3740.0 * (1.0 + straddles) + parts * (340.0 + 8.0 * width);
+            ends += self.fix_up(tiling.width, f64::from(self.k_tiles.div_ceil(quota)));
+            // A quota that straddles two tiles has two fix-ups.
+            if !self.k_tiles.is_multiple_of(quota) {
+                ends += self.fix_up(tiling.width, 1.0);
+            }
         }
-        let bytes = 2.0 * self.across as f64 * k_tiles * f64::from(self.tile_bytes);
+        let matrix_bytes = 2.0 * self.across as f64 * k_tiles * f64::from(self.tile_bytes);
+        let memory = 1.24 * self.likely_groups() * matrix_bytes / chip.bandwidth;
         // At the power limit the clock falls, and less so if blocks share their loads.
-        let effort =
-            f64::from(tiles[2]) * f64::from(cluster) * k_tiles * width / f64::from(chip.sms);
-        let power = effort * if cluster > 1 { 10.2 } else { 10.45 };
-        ends / chip.hertz
-            + limited_by([busy / chip.hertz, power / chip.hertz, 1.24 * bytes / chip.bandwidth])
+        let steps = f64::from(tiles[2] * cluster) * k_tiles * f64::from(self.decoder.steps());
+        let power = steps * rows / f64::from(chip.sms) * if cluster > 1 { 5.1 } else { 5.225 };
+        ends / chip.hertz + limited_by([busy / chip.hertz, power / chip.hertz, memory])
     }
 }
 
-fn cannot_run(chip: &Chip, forced: Option<&str>) -> Error {
+pub(super) fn cannot_run(chip: &Chip, forced: Option<&str>) -> Error {
     let kernel = forced.map_or("no kernel can".into(), |name| format!("the kernel {name} cannot"));
     Error::unsupported(format!("{kernel} run this product on {}", chip.arch))
+}
+
+/// The one other kernel that takes scales and groups, unless the call forces another.
+pub(super) fn direct_kernel(chip: &Chip, spec: &Spec) -> Result<&'static str> {
+    let other = spec.kernel().filter(|&name| name != DIRECT);
+    other.map_or(Ok(DIRECT), |_| Err(cannot_run(chip, other)))
 }
 
 /// The facts of a call's plan, and its modelled time.
 pub(crate) fn describe(
     chip: &Chip,
     spec: &Spec,
-    scheme: Scheme,
     choose: impl FnOnce(&Work) -> Result<Tiling>,
 ) -> Result<(Facts, f64)> {
     let rows = spec.n().saturating_mul(1 + spec.up().iter().len());
-    let layout = Layout::new(scheme, [rows, spec.k()])?;
-    let Some(work) = Work::new(chip, spec, &layout)? else {
-        return panels::describe(chip, spec, &layout);
+    let layout = spec.b_scheme().map(|scheme| Layout::new(scheme, [rows, spec.k()])).transpose()?;
+    let call = Call::new(spec)?;
+    let Some(work) = Work::new(chip, spec, &call, layout.as_ref())? else {
+        if let Some(layout) = layout {
+            return panels::describe(chip, spec, &layout);
+        }
+        let (shape, forced) = (call.shape(), Some(direct_kernel(chip, spec)?));
+        let direct = plan::choose(chip, &shape, forced)?;
+        return Ok((direct.describe(chip, &shape), direct.seconds));
     };
-    let tiling = choose(&work)?;
+    let (tiling, depth) =
+        (choose(&work)?, work.decoder.steps() * Wgmma::LINE / work.math.size() as u32);
     let facts = Facts::new()
         .with("arch", chip.arch.to_string())
         .with("kernel", tiling.name)
-        .with("tile", format!("{}x{}x{K_TILE}", tiling.width, 2 * PANEL))
+        .with("tile", format!("{}x{}x{depth}", tiling.width, 2 * PANEL))
         .with("stages", tiling.stages)
         .with("cluster", format!("1x{}", tiling.cluster))
         .with("blocks", tiling.clusters * tiling.cluster)
@@ -303,12 +307,16 @@ pub(crate) fn describe(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernel::Math;
 
     fn work(m: usize, across: usize, k_tiles: u32, batch_invariant: bool) -> Work {
         Work {
             decoder: Decoder::Int4Sums(Math::F16),
             math: Math::BF16,
             items: 1,
+            groups: 0,
+            is_usual: true,
+            may_stage: true,
             m,
             across,
             k_tiles,
@@ -330,7 +338,9 @@ mod tests {
                     assert!((it.tiles[0] * it.width) as usize >= m);
                     assert!((it.tiles[1] * it.cluster) as usize >= across);
                     assert!(it.clusters * it.quota >= it.shared_tiles * k_tiles);
-                    assert!(work.shared_bytes(it.width, it.stages) <= chip.shared_bytes);
+                    assert!(
+                        work.shared_memory(it.form, it.width, it.stages).end <= chip.shared_bytes
+                    );
                 }
             }
         }

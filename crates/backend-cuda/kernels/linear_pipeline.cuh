@@ -1,0 +1,202 @@
+// The pipeline of the linear kernels in shared memory, and the producers that fill it.
+// Configuration: STEPS, the lines of 128 bytes that a k tile has of each row of A; PACKED, if the weights are
+// quantised ones; and TMA, or else the producers use `cp.async`.
+#pragma once
+#include "linear_schedule.cuh"
+#include "quantised_layout.cuh"
+
+constexpr int CONSUMER_WARPS = 8;
+// A step of a row is one line of the 128-byte swizzle.
+constexpr int LINE = 128, STEP_DEPTH = LINE / sizeof(T), DEPTH = STEPS * STEP_DEPTH;
+constexpr bool IS_SCALED = sizeof(T) == 1;
+
+// Shared memory has every stage's k tile of A, then every stage's of both panels, the buffers of a staged
+// store, scales, a spare barrier, a full and an empty one for each stage, and the schedule.
+//
+// This is a stage, and its phase. It only adds as it goes, since the loops have few cycles to spare.
+struct Pipeline {
+    u32 activations, weights, barrier;  // addresses
+    u32 stages_left, parity = 0;        // of this lap
+
+    DEVICE Pipeline(const LinearParams& p)
+        : activations(shared_address(shared_memory)), weights(activations + p.weights_start), barrier(activations + p.barriers_start), stages_left(p.stages) {}
+
+    DEVICE Barrier full() const { return {barrier}; }
+    DEVICE Barrier empty() const { return {barrier + 8}; }
+
+    // The scales of 8-bit inputs: one for each row of the tile, then a pair for each line of the panels.
+    DEVICE u32 scales(const LinearParams& p) const {
+        u32 start = shared_address(shared_memory);
+        return start + p.scales_start + (barrier - start - p.barriers_start) * (p.scale_bytes / 16);
+    }
+
+    // Calls `body` for each of the next stages, at least one.
+    template <class Body> DEVICE void each_stage(const LinearParams& p, u32 count, Body body) {
+#pragma unroll 1
+        do {
+            u32 in_lap = min(count, stages_left), end = barrier + 16 * in_lap;
+            count -= in_lap, stages_left -= in_lap;
+#pragma unroll 1
+            do {
+                body();
+                activations += STEPS * p.step_bytes, weights += 2 * p.weights.tile_bytes, barrier += 16;
+            } while (barrier != end);
+            if (stages_left == 0) weights = activations, activations -= p.weights_start, barrier -= 16 * p.stages, stages_left = p.stages, parity ^= 1;
+        } while (count);
+    }
+
+    // Calls `fill(corner, k_tile, is_last)` for each k tile of the block's segments, once its stage is empty.
+    template <class Fill> DEVICE void produce(const LinearParams& p, Fill fill) {
+#pragma unroll 1
+        for (Segment segment(p); !segment.is_done(p); segment.advance(p)) {
+            Corner corner(p, segment.tile);
+            u32 k_tile = segment.begin;
+            each_stage(p, segment.end - segment.begin, [&] {
+                empty().wait(parity ^ 1);
+                fill(corner, k_tile, k_tile + 1 == segment.end);
+                ++k_tile;
+            });
+        }
+    }
+};
+
+// Past packed weights the last panel stands in, and makes sums that nobody stores.
+DEVICE const u8* packed_panel(const LinearParams& p, const Corner& corner, u32 second) {
+    const Weights& w = p.weights;
+    u32 panel = p.has_halves ? corner.across + second * (w.panels / 2) : 2 * corner.across + second;
+    return w.data + corner.inner * w.matrix_bytes + min(panel, w.panels - 1) * w.panel_bytes;
+}
+
+// A packed k tile that lacks its second step gets the first one twice. That meets zeros of A.
+DEVICE u32 stored_bytes(const Weights& w, u32 k_tile) { return w.tile_bytes - (k_tile * K_TILE + STEP < w.k ? 0 : STEP_BYTES); }
+
+// Whether A has a scale for each k tile.
+DEVICE bool has_block_scales(const LinearParams& p) { return p.scales.a.col_stride != 0; }
+
+// A warp copies a stage's scales. Those of the rows lie as a lane's accumulators have them, in fours.
+// If they do not change along k, only the end of a segment needs them.
+DEVICE void copy_scales(const LinearParams& p, const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) {
+    auto copy = [&](u32 index, const float* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(pipe.scales(p) + 4 * index), "l"(from) : "memory"); };
+    u32 lane = threadIdx.x % 32, place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+    const float* from = scale_at(p.scales.a, corner.item(), corner.row + lane, k_tile);
+#pragma unroll 1
+    for (u32 top = 0; top + lane < corner.rows && (is_last || has_block_scales(p)); top += 32, from += 32 * p.scales.a.row_stride) copy(top + place, from);
+#pragma unroll 1
+    for (u32 index = lane; !PACKED && index < (p.shares_scale ? 2 : 2 * PANEL); index += 32) {
+        u32 col = min((corner.across * 2 * PANEL + index) >> p.epilogue.gated, u32(p.epilogue.sides[1]) - 1);
+        copy(MAX_WIDTH + index, b_scale_at(p.scales, corner.item(), k_tile, col, index & p.epilogue.gated));
+    }
+}
+
+// A warp calls `copy(pipe, corner, k_tile, is_last)` for each stage, which is full when those copies have ended.
+template <class Copy> DEVICE void produce_by_copies(const LinearParams& p, Copy copy) {
+    Pipeline pipe(p);
+    pipe.produce(p, [&](const Corner& corner, u32 k_tile, bool is_last) {
+        copy(pipe, corner, k_tile, is_last);
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(pipe.full().address) : "memory");
+    });
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// No kernel writes packed weights, so their producer fills the pipeline while the kernel before still runs.
+#if TMA
+// One thread of each of two warps, and a warp for the scales.
+constexpr int PRODUCERS = 2 + 32 * IS_SCALED;
+
+DEVICE void produce_weights(const LinearParams& p) {
+    if (!elect_one()) return;
+    Pipeline pipe(p);
+    u32 bytes = p.weights.tile_bytes;
+    auto box = [&](const Corner& corner, u32 k_tile) { return corner.box(p, 1, k_tile * DEPTH, corner.across * PANEL); };
+    // Other weights can at least be asked of L2.
+    if (!PACKED && !p.groups.count) {
+        Segment first(p);
+        Corner corner(p, first.tile);
+#pragma unroll 1
+        for (u32 i = 2 * first.begin; p.read_once && i < 2 * min(first.end, first.begin + p.stages); ++i) prefetch_box(p.maps[1 + i % 2], box(corner, i / 2));
+        await_earlier_kernels();
+    }
+    pipe.produce(p, [&](const Corner& corner, u32 k_tile, bool) {
+        pipe.full().expect(2 * bytes);
+#pragma unroll
+        for (u32 second = 0; second < 2; ++second) {
+            u32 to = pipe.weights + second * bytes, stored = stored_bytes(p.weights, k_tile);
+            const u8* from = packed_panel(p, corner, second) + k_tile * bytes;
+            if (!PACKED) load_box(p.maps[1 + second], box(corner, k_tile), to, pipe.full(), 0, p.read_once);
+            if (PACKED) load_bytes(from, stored, to, pipe.full(), p.read_once);
+            if (PACKED && stored < bytes) load_bytes(from + p.weights.codes, STEP_BYTES, to + stored, pipe.full(), p.read_once);
+        }
+    });
+}
+
+// The blocks of a cluster take turns with the boxes.
+DEVICE void produce_activations(const LinearParams& p) {
+    if (!elect_one()) return;
+    prefetch_map(p.maps[0]);
+    Pipeline pipe(p);
+    pipe.produce(p, [&, is_first = true](const Corner& corner, u32 k_tile, bool) mutable {
+        if (is_first) follow_earlier_kernels();
+        is_first = false;
+        u32 blocks = p.cluster_log2 ? 3 : 0, lines = 0;
+#pragma unroll 1
+        for (u32 turn = cluster_rank(p); lines < corner.rows; lines += p.box_lines, turn ^= p.cluster_log2)
+#pragma unroll
+            for (u32 step = 0; step < STEPS && turn == 0; ++step)
+                load_box(p.maps[0], corner.box(p, 0, k_tile * DEPTH + step * STEP_DEPTH, corner.row + lines), pipe.activations + step * p.step_bytes + lines * LINE, pipe.full(), u16(blocks), false);
+        pipe.full().expect(STEPS * lines * LINE);
+    });
+    // The block must outlive the last arrivals from the rest of its cluster.
+    if (p.cluster_log2) pipe.each_stage(p, p.stages, [&] { pipe.empty().wait(pipe.parity ^ 1); });
+}
+
+DEVICE void produce_scales(const LinearParams& p) {
+    await_earlier_kernels();
+    produce_by_copies(p, [&](const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) { copy_scales(p, pipe, corner, k_tile, is_last); });
+}
+#else
+// Every thread of two warps.
+constexpr int PRODUCERS = 64;
+
+// Copies `bytes` of 16, and zeros for the rest.
+DEVICE void copy_vector(u32 to, const void* from, u32 bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// A warp copies a k tile of so many `lines` of an input, from line `top` on. Steps are `step_bytes` apart.
+DEVICE void copy_lines(const LinearParams& p, const Input& input, const Corner& corner, u32 top, int lines, u32 k_tile, u32 to) {
+    constexpr int PIECES = 8 * STEPS, VECTOR = 16 / sizeof(T);
+    u32 piece = threadIdx.x % PIECES, column = k_tile * DEPTH + VECTOR * piece, bytes = sizeof(T) * max(0, min(int(p.raster.k - column), VECTOR));
+    const T* from = static_cast<const T*>(input.data) + corner.item().offset(input.batch_strides) + top * input.side_stride + (bytes ? column : 0);
+#pragma unroll 4
+    for (int line = threadIdx.x % 32 / PIECES; line < lines; line += 32 / PIECES)
+        copy_vector(to + piece / 8 * p.step_bytes + line * LINE + (piece ^ line) % 8 * 16, from + line * input.side_stride, bytes);
+}
+
+DEVICE void produce_weights(const LinearParams& p) {
+    if (!PACKED) await_earlier_kernels();
+    produce_by_copies(p, [&](const Pipeline& pipe, const Corner& corner, u32 k_tile, bool) {
+        u32 bytes = p.weights.tile_bytes, stored = stored_bytes(p.weights, k_tile), to = pipe.weights, top = corner.across * PANEL;
+        if constexpr (PACKED) {
+            const u8 *first = packed_panel(p, corner, 0) + k_tile * bytes, *second = packed_panel(p, corner, 1) + k_tile * bytes;
+#pragma unroll 2
+            for (u32 byte = threadIdx.x % 32 * 16; byte < bytes; byte += 32 * 16) {
+                u32 from = byte < stored ? byte : byte - STEP_BYTES;
+                copy_vector(to + byte, first + from, 16), copy_vector(to + bytes + byte, second + from, 16);
+            }
+        } else {
+#pragma unroll 1
+            for (u32 i = 0; i < 2; ++i) copy_lines(p, p.panels[i], corner, top, min(int(p.panel_lines[i] - top), PANEL), k_tile, to + i * bytes);
+        }
+    });
+}
+
+DEVICE void produce_activations(const LinearParams& p) {
+    follow_earlier_kernels();
+    produce_by_copies(p, [&](const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) {
+        copy_lines(p, p.a, corner, corner.row, corner.rows, k_tile, pipe.activations);
+        if (IS_SCALED) copy_scales(p, pipe, corner, k_tile, is_last);
+    });
+}
+
+DEVICE void produce_scales(const LinearParams&) {}
+#endif

@@ -1,0 +1,69 @@
+//! Copying the rows of A into the order and the type that a linear kernel reads.
+
+use crossgemm_api::Result;
+
+use crate::call::Call;
+use crate::driver::{Geometry, Scratch};
+use crate::kernel::{Math, Variant};
+use crate::launch::{Launcher, pitch_of};
+use crate::params::linear::RowsParams;
+use crate::params::{Input, Matrix};
+
+/// The elements that a thread of `rows.cu` writes at a time.
+const RUN: usize = 16;
+
+/// The pitch of rows of `length` elements in scratch memory.
+pub(super) fn row_pitch(length: usize, math: Math) -> usize {
+    pitch_of(length.next_multiple_of(RUN), math.size())
+}
+
+impl<'a> Launcher<'a> {
+    /// Points the call's A at a copy in `math`, which has scales if that is another type. Unless it is 0,
+    /// `order` is the address of the column that each place of a row gets, for each group.
+    ///
+    /// # Safety
+    ///
+    /// A's memory and the order are valid, and A has fewer than 2³¹ rows in all.
+    pub(super) unsafe fn prepare_rows(
+        &self,
+        call: &mut Call,
+        math: Math,
+        order: usize,
+    ) -> Result<Scratch<'a>> {
+        let ([outer, inner], m, pitch) =
+            (call.batch_of(0), call.epilogue.sides[0], row_pitch(call.k, math));
+        let (rows, scale_bytes) =
+            (outer * inner * m, (4 * outer * inner * m).next_multiple_of(256));
+        let copy = self.scratch(scale_bytes + rows * pitch * math.size())?;
+        let params = RowsParams {
+            from: call.inputs[0],
+            groups: call.groups,
+            to: copy.address + scale_bytes,
+            scales: copy.address,
+            order,
+            slots: 0,
+            pitch,
+            k: call.k as u32,
+            rows: m as u32,
+            inner_items: inner as u32,
+            top_k: 1,
+        };
+        let variant = Variant::Rows { from: call.math.dtype(), to: math.dtype() };
+        // SAFETY: the caller's promise, and the copy has every row in whole runs, and its scale.
+        unsafe { self.run(variant, Geometry::plain(rows as u32, 256), &params)? };
+
+        let item_strides = |each: usize| {
+            [(outer, inner * m), (inner, m)]
+                .map(|(items, rows)| if items == 1 { 0 } else { (rows * each) as i64 })
+        };
+        call.inputs[0] =
+            Input { vectors: 1, ..Input::new(params.to, item_strides(pitch), [pitch as i64, 1]) };
+        if math != call.math {
+            let (data, batch_strides) = (params.scales, item_strides(1));
+            call.scales.a = Matrix { data, batch_strides, row_stride: 1, ..Matrix::default() };
+            // The codes of a run have changed places.
+            (call.math, call.k) = (math, call.k.next_multiple_of(RUN));
+        }
+        Ok(copy)
+    }
+}

@@ -1,0 +1,176 @@
+//! Which calls a linear kernel takes, and the part of one that its planner sees.
+
+use crossgemm_api::backend::Spec;
+use crossgemm_api::{Activation, Precision, Result};
+
+use super::plan::{cannot_run, forms_named};
+use super::weights::{K_TILE, Layout, PANEL};
+use crate::call::{Call, suits_tma};
+use crate::chip::{Arch, Chip};
+use crate::kernel::{Codes, Decoder, FORMS, Form, Math, Wgmma};
+use crate::params::Matrix;
+use crate::plan::LIMIT;
+
+/// With more rows, a decoded panel is faster than `mma.sync` in tiles that decode for every 64, and
+/// likewise than `wgmma` with codes of 6 bits.
+const MOST_MMA_ROWS: usize = 256;
+const MOST_INT6_ROWS: usize = 1800;
+/// Each block keeps 8 bytes of shared memory for a group.
+const MOST_GROUPS: u32 = 2048;
+
+/// What the plan depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Work {
+    pub(super) decoder: Decoder,
+    /// The type of A as the kernel reads it.
+    pub(super) math: Math,
+    pub(super) items: usize,
+    pub(super) groups: u32,
+    pub(super) m: usize,
+    /// The pairs of panels, their k tiles, and the bytes of one panel's.
+    pub(super) across: usize,
+    pub(super) k_tiles: u32,
+    pub(super) tile_bytes: u32,
+    /// A warp's shared memory for the groups of a quantised k tile.
+    pub(super) group_bytes: u32,
+    /// Whether `UsualStore` in `linear_store.cuh` can do the epilogue, and `store_staged`.
+    pub(super) is_usual: bool,
+    pub(super) may_stage: bool,
+    pub(super) batch_invariant: bool,
+    /// Whether it may use scratch memory for partial sums, and clusters.
+    pub(super) scratch: bool,
+    pub(super) clusters: bool,
+}
+
+/// How a block divides its shared memory; see `Pipeline` in `linear_pipeline.cuh`.
+pub(super) struct SharedMemory {
+    pub weights: u32,
+    pub staging: u32,
+    pub scales: u32,
+    pub barriers: u32,
+    pub schedule: u32,
+    pub end: u32,
+    pub scale_bytes: u32,
+}
+
+/// The type that the kernel reads A in, and how it reads the weights.
+fn inputs(
+    chip: &Chip,
+    spec: &Spec,
+    call: &Call,
+    layout: Option<&Layout>,
+) -> Option<(Math, Decoder)> {
+    let Some(layout) = layout else {
+        let decoder = Decoder::Strided(call.scaled.unwrap_or(call.math));
+        return (call.scaled.is_some() || call.math.size() == 2).then_some((call.math, decoder));
+    };
+    match (spec.precision(), layout.undecoded()) {
+        (Precision::Int8, Some(Math::I8)) => Some((Math::I8, Decoder::Packed(Math::I8))),
+        (Precision::Fp8, Some(codes @ (Math::E4M3 | Math::E5M2))) if chip.arch >= Arch::ADA => {
+            Some((Math::E4M3, Decoder::Packed(codes)))
+        }
+        _ if call.math.size() == 2 => {
+            Some(call.math).zip(layout.decoder(call.math, spec.batch_invariant()))
+        }
+        _ => None,
+    }
+}
+
+impl Work {
+    /// `None` for a call that goes another way. `layout` is that of quantised weights.
+    pub(super) fn new(
+        chip: &Chip,
+        spec: &Spec,
+        call: &Call,
+        layout: Option<&Layout>,
+    ) -> Result<Option<Self>> {
+        let ([m, n], e, groups) = (call.epilogue.sides, &call.epilogue, call.groups.count);
+        let has_halves = layout.is_some() && e.gated != 0 && !spec.is_interleaved();
+        let inputs = inputs(chip, spec, call, layout).filter(|_| {
+            [call.items().saturating_mul(m), n, call.k]
+                .iter()
+                .all(|size| (1..LIMIT / 2).contains(size))
+                && groups <= MOST_GROUPS
+                && (!has_halves || n.is_multiple_of(PANEL))
+        });
+        let is_wanted = |(_, decoder): &(Math, Decoder)| {
+            let has_few = |most| m <= most || groups > 0 || spec.batch_invariant();
+            FORMS.iter().filter(|form| form.is_chosen(chip)).any(|form| match decoder {
+                Decoder::Strided(_) | Decoder::Packed(_) => true,
+                _ if !form.is_hopper => has_few(MOST_MMA_ROWS),
+                _ => decoder.codes() != Codes::Int6 || has_few(MOST_INT6_ROWS),
+            })
+        };
+        let inputs = match spec.kernel() {
+            Some(name) if forms_named(name).next().is_none() => None,
+            Some(name) => Some(inputs.ok_or_else(|| cannot_run(chip, Some(name)))?),
+            None => inputs.filter(is_wanted),
+        };
+        let Some((math, decoder)) = inputs else { return Ok(None) };
+
+        let entry_bytes = match decoder.in_form(&FORMS[1], math) {
+            Decoder::Widening(Codes::Table | Codes::Fp8) => 8,
+            Decoder::Widening(_) => 16,
+            _ => 0,
+        };
+        let weights = layout.map(|layout| &layout.params);
+        let depth = weights.map_or(Wgmma::LINE as usize / math.size(), |_| K_TILE);
+        let has_pairs = |matrix: Matrix| {
+            let is_aligned = e.gated != 0
+                || (matrix.col_stride == 1 && (matrix.address_bits(2) | (2 * n)).is_multiple_of(4));
+            matrix.dtype == e.c.dtype && is_aligned && matrix.row_stride.abs() < 1 << 30
+        };
+        let output = spec.c().dtype();
+        let is_usual = (output == math.dtype() || math.size() == 1)
+            && output.size() == 2
+            && e.beta == 0.0
+            && has_pairs(e.c)
+            && (e.residual.dtype == 0 || has_pairs(e.residual));
+        let has_its_activation = match spec.activation() {
+            Activation::Silu | Activation::GeluTanh | Activation::SwigluOai => e.gated != 0,
+            other => other == Activation::None && e.gated == 0,
+        };
+        let is_mapped = e.vectors != 0
+            && suits_tma(e.c.row_stride, 2)
+            && e.c.batch_strides.iter().all(|&stride| stride == 0 || suits_tma(stride, 2));
+        Ok(Some(Self {
+            decoder,
+            math,
+            items: call.items(),
+            groups,
+            m,
+            across: (n << e.gated).div_ceil(2 * PANEL),
+            k_tiles: call.k.div_ceil(depth) as u32,
+            tile_bytes: weights.map_or(PANEL as u32 * Wgmma::LINE, |it| it.tile_bytes),
+            group_bytes: weights
+                .map_or(0, |it| (8 * entry_bytes) << it.numbers[0].each_log2.max(2)),
+            is_usual,
+            may_stage: is_usual && has_its_activation && is_mapped && e.residual.dtype == 0,
+            batch_invariant: spec.batch_invariant(),
+            scratch: true,
+            clusters: true,
+        }))
+    }
+
+    /// Whether this form stores through shared memory.
+    pub(super) fn is_staged(&self, form: &Form) -> bool {
+        self.may_stage && self.decoder.steps() == 1 && form.max_width() > 64
+    }
+
+    pub(super) fn shared_memory(&self, form: &Form, width: u32, stages: u32) -> SharedMemory {
+        let weights = stages * self.decoder.steps() * width * Wgmma::LINE;
+        let (mut staging, mut staging_bytes) = (weights + stages * 2 * self.tile_bytes, 0);
+        if self.is_staged(form) {
+            (staging, staging_bytes) = (staging.next_multiple_of(1024), 2 * 3 * 32 * Wgmma::LINE);
+        }
+        let (scale_bytes, count) = match self.math.size() {
+            1 => (4 * (form.max_width() + 2 * PANEL as u32), stages),
+            _ => (self.group_bytes, Form::CONSUMER_WARPS),
+        };
+        let scales = staging + staging_bytes;
+        let barriers = scales + count * scale_bytes + 16;
+        let schedule = barriers + 16 * stages;
+        let end = schedule + 32 + 8 * (self.groups + 1);
+        SharedMemory { weights, staging, scales, barriers, schedule, end, scale_bytes }
+    }
+}
