@@ -47,7 +47,7 @@ impl Plan {
     ) -> Result<Self> {
         let (layout, inputs) = (Layout::new(scheme, spec.k())?, [spec.a().dtype(); 2]);
         let rounds = match spec.precision() {
-            Precision::Native | Precision::Tf32 => false,
+            Precision::Native | Precision::Tf32 | Precision::Fp8 => false,
             Precision::Int8 => layout.integers.is_some(),
             other => {
                 return Err(Error::unsupported(format!(

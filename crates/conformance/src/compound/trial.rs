@@ -1,7 +1,7 @@
 //! One compound case set up on a device.
 
 use crossgemm_api::{DType, Device, DeviceMatrix, Layout, MatMut, MatRef, Mixture, Product};
-use crossgemm_api::{Error, Result, Weights};
+use crossgemm_api::{Error, ErrorKind, Result, Weights};
 
 use super::reference::Near;
 use super::{Compound, Gate, Side, Tensor};
@@ -168,7 +168,12 @@ impl<'a> Trial<'a> {
         if !case.ends.is_empty() {
             product = product.groups(self.ends.view()?);
         }
-        Ok(self.device.execute(product)?.kernel())
+        match self.device.execute(product) {
+            Err(error) if case.has_bad_ends() && error.kind() == ErrorKind::InvalidInput => {
+                Err(Error::unsupported(error.to_string()))
+            }
+            report => Ok(report?.kernel()),
+        }
     }
 
     /// Judges an output, and the guards around it.

@@ -7,7 +7,7 @@ use super::scratch::Dense;
 use super::weights::Quantised;
 use super::{Device, Report, gate};
 use crate::backend::{Memory, Operand, Role, Spec};
-use crate::{DType, Layout, Precision, Result};
+use crate::{DType, Layout, Precision, Result, f8e4m3, f8e5m2};
 
 /// The weights that are decoded at a time, unless one column has more. Each takes 8 bytes of scratch.
 const PANEL_WEIGHTS: usize = 1 << 21;
@@ -63,18 +63,15 @@ pub(super) unsafe fn multiply(
         let strip = Strip { device, spec: spec.part([outer, items, rows, 0..n]) };
         let [outer, batch, m, _] = strip.spec.extent();
         // SAFETY: the caller's promise.
-        let mut a = widens_a.then(|| unsafe { strip.widened(Role::A, 0..m) }).transpose()?;
+        let mut a = widens_a.then(|| unsafe { strip.lines(Role::A, 0..m, None) }).transpose()?;
         for columns in cuts(n, width) {
             let mut panel =
                 dense_call(&strip.spec).part([0..outer, 0..batch, 0..m, columns.clone()]);
             a.iter_mut().for_each(|a| panel.set(Role::A, a.operand()));
             let mut held = Vec::new();
             for role in [Role::B, Role::Up].into_iter().take(halves) {
-                let mut b = match weights {
-                    Some(weights) => strip.decoded(weights, role, columns.clone())?,
-                    // SAFETY: the caller's promise.
-                    None => unsafe { strip.widened(role, columns.clone()) }?,
-                };
+                // SAFETY: the caller's promise.
+                let mut b = unsafe { strip.lines(role, columns.clone(), weights) }?;
                 let operand = b.operand();
                 panel.set(role, Operand { layout: operand.layout.t(), ..operand });
                 held.push(b);
@@ -96,66 +93,81 @@ pub(super) unsafe fn multiply(
     }
 }
 
-/// Some rows of the call.
+/// Some rows of the call. Its methods need all that a `Problem` proves to hold for it.
 struct Strip<'a> {
     device: Device,
     spec: Spec<'a>,
 }
 
 impl Strip<'_> {
-    /// Some columns of B or of up, each as a row that is rounded to the dense type.
-    fn decoded(&self, weights: &Quantised, role: Role, columns: Range<usize>) -> Result<Dense> {
-        let (spec, k, is_up) = (&self.spec, self.spec.k(), usize::from(role == Role::Up));
-        let (step, skip) = if spec.is_interleaved() { (2, is_up) } else { (1, is_up * spec.n()) };
-        let mut values = vec![0.0; ((columns.len() - 1) * step + 1) * k];
-        let mut dense = Dense::new(dense_type(spec), [1, 1, columns.len(), k])?;
-        if k > 0 {
-            let top = spec.b_item() * weights.layout.cols();
-            weights.decode(top + skip + columns.start * step, &mut values)?;
-            let wanted = values.chunks(k).step_by(step).flatten();
-            wanted.enumerate().for_each(|(index, &value)| dense.set(index, value.into()));
+    /// All rows of A, or some columns of B or of up, each as a row in the dense type. Scaled ones are of
+    /// one item.
+    unsafe fn lines(&self, role: Role, lines: Range<usize>, weights: Option<&Quantised>) -> Result<Dense> {
+        let (spec, k) = (&self.spec, self.spec.k());
+        let mut dense = Dense::new(dense_type(spec), [1, 1, lines.len(), k])?;
+        if k == 0 {
+            return Ok(dense);
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            if role != Role::A && spec.b().memory == Memory::Packed {
+                self.unpack(role, lines.clone(), weights, &mut dense)?;
+            } else {
+                let columns = if role == Role::A { 0..spec.n() } else { lines.clone() };
+                let part = spec.part([0..1, 0..1, 0..spec.m(), columns]);
+                widen(&self.fetch(&part, role)?.expect("the call has that input"), dense.as_mut_slice());
+            }
+            let Some(scales) = self.fetch(spec, if role == Role::A { Role::AScale } else { Role::BScale })? else {
+                return Ok(dense);
+            };
+            let [first, step, block] = if role == Role::A { [0, 1, 1] } else { spec.b_scale_columns(role == Role::Up) };
+            let scales = scales.as_slice::<f32>().chunks(k.div_ceil(Spec::SCALE_BLOCK));
+            for (line, values) in lines.zip(dense.as_mut_slice::<f32>().chunks_mut(k)) {
+                let own = scales.clone().nth((first + line * step) / block).unwrap_or_default();
+                for (values, scale) in values.chunks_mut(Spec::SCALE_BLOCK).zip(own) {
+                    values.iter_mut().for_each(|value| *value *= scale);
+                }
+            }
         }
         Ok(dense)
     }
 
-    /// Rows of A, or columns of B or up, each as a row of f32 with its scales applied. The strip has
-    /// one item, and all that a `Problem` proves holds for it.
-    unsafe fn widened(&self, role: Role, lines: Range<usize>) -> Result<Dense> {
-        let (spec, k) = (&self.spec, self.spec.k());
-        let fetch = |role, operand: Operand| {
+    /// A copy of an operand of `part`, with its rows along k.
+    unsafe fn fetch(&self, part: &Spec, role: Role) -> Result<Option<Dense>> {
+        let fetch = |operand: Operand| {
             let is_across = !matches!(role, Role::A | Role::AScale);
             let layout = if is_across { operand.layout.t() } else { operand.layout };
             // SAFETY: the caller's promise.
-            unsafe { Dense::fetch(self.device, spec, Operand { layout, ..operand }) }
+            unsafe { Dense::fetch(self.device, part, Operand { layout, ..operand }) }
         };
-        let (part, scale_role) = match role {
-            Role::A => (*spec, Role::AScale),
-            _ => (spec.part([0..1, 0..1, 0..spec.m(), lines.clone()]), Role::BScale),
-        };
-        let narrow = fetch(role, part.operand(role).unwrap_or(part.b()))?;
-        let mut wide = Dense::new(DType::F32, narrow.shape)?;
-        let values = wide.as_mut_slice::<f32>();
-        if narrow.dtype.size() > 1 || k == 0 {
-            values.iter_mut().enumerate().for_each(|(at, value)| *value = narrow.get(at) as f32);
-            return Ok(wide);
+        part.operand(role).map(fetch).transpose()
+    }
+
+    /// Reads `columns` of a packed B, which are `weights` or else dense, back into `dense`.
+    unsafe fn unpack(&self, role: Role, columns: Range<usize>, weights: Option<&Quantised>, dense: &mut Dense) -> Result<()> {
+        let (spec, k, is_up) = (&self.spec, self.spec.k(), usize::from(role == Role::Up));
+        let (step, skip) = if spec.is_interleaved() { (2, is_up) } else { (1, is_up * spec.n()) };
+        let top = spec.b_item() * spec.n() * (1 + spec.up().iter().len());
+        let (first, mut values) = (top + skip + columns.start * step, vec![0.0; ((columns.len() - 1) * step + 1) * k]);
+        match weights {
+            Some(weights) => weights.decode(first, &mut values)?,
+            // SAFETY: the address of a packed operand is its handle.
+            None => unsafe { self.device.read_packed(spec.b().first.cast(), first, &mut values) }?,
         }
-        let mut codes = Dense::new(narrow.dtype, [1, 1, 1, 256])?;
-        codes.as_mut_slice().iter_mut().zip(0..=u8::MAX).for_each(|(place, code)| *place = code);
-        let table: [f32; 256] = std::array::from_fn(|code| codes.get(code) as f32);
-        let scales = part.operand(scale_role).map(|it| fetch(scale_role, it)).transpose()?;
-        let [first, step, block] =
-            if role == Role::A { [0, 1, 1] } else { part.b_scale_columns(role == Role::Up) };
-        let rows = narrow.as_slice::<u8>().chunks(k).zip(values.chunks_mut(k));
-        for (line, (codes, values)) in rows.enumerate() {
-            let blocks = codes.chunks(Spec::SCALE_BLOCK).zip(values.chunks_mut(Spec::SCALE_BLOCK));
-            for (index, (codes, values)) in blocks.enumerate() {
-                let own = |it: &Dense| it.get((first + line * step) / block * it.shape[3] + index);
-                let scale = scales.as_ref().map_or(1.0, own) as f32;
-                for (value, &code) in values.iter_mut().zip(codes) {
-                    *value = table[usize::from(code)] * scale;
-                }
-            }
-        }
-        Ok(wide)
+        let wanted = values.chunks(k).step_by(step).flatten();
+        wanted.enumerate().for_each(|(index, &value)| dense.set(index, value.into()));
+        Ok(())
+    }
+}
+
+fn widen(narrow: &Dense, values: &mut [f32]) {
+    let table: [f32; 256] = std::array::from_fn(|code| match narrow.dtype {
+        DType::F8E4M3 => f8e4m3::from_bits(code as u8).to_f32(),
+        DType::F8E5M2 => f8e5m2::from_bits(code as u8).to_f32(),
+        _ => (code as i8).into(),
+    });
+    match narrow.dtype.size() {
+        1 => values.iter_mut().zip(narrow.as_slice::<u8>()).for_each(|(to, &code)| *to = table[usize::from(code)]),
+        _ => values.iter_mut().enumerate().for_each(|(index, to)| *to = narrow.get(index) as f32),
     }
 }

@@ -56,7 +56,8 @@ impl Device {
         let b = b.into();
         let (dtype, layout) = (b.dtype(), b.layout());
         b.0.require_host()?;
-        let packable = !layout.is_empty() && layout.outer_batch() == 1;
+        let is_known = dtype.size() > 1 || dtype == DType::I8 || self.library().features().contains(Features::SCALED);
+        let packable = !layout.is_empty() && layout.outer_batch() == 1 && is_known;
         if let (Some(create), true) = (self.table().packed_create, packable) {
             let host = |dtype, layout, first| Operand::new(dtype, layout).at(first, Memory::Host);
             let no_rows = |dtype, cols| {
@@ -170,15 +171,25 @@ impl<T> Weights<T> {
     }
 }
 
+impl Device {
+    /// Writes whole columns of packed weights, from column `first` of the whole stack on.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is that of live weights which this device has packed.
+    pub(super) unsafe fn read_packed(self, handle: abi::Handle, first: usize, values: &mut [f32]) -> Result<()> {
+        let (to, count) = (values.as_mut_ptr(), values.len() as u64);
+        let missing = || Error::unsupported(format!("{self}: cannot read packed weights back"));
+        let read = self.table().packed_read.ok_or_else(missing)?;
+        // SAFETY: the engine and the handle are this table's, and the values are whole columns.
+        call(self.name(), |text| unsafe { read(self.engine(), handle, first as u64, to, count, text) })
+    }
+}
+
 impl Packed {
     fn read(&self, first: usize, values: &mut [f32]) -> Result<()> {
-        let (device, to, count) = (self.device, values.as_mut_ptr(), values.len() as u64);
-        let missing = || Error::unsupported(format!("{device}: cannot read packed weights back"));
-        let read = device.table().packed_read.ok_or_else(missing)?;
-        // SAFETY: the engine and the handle are this table's, and the values are whole columns.
-        call(device.name(), |text| unsafe {
-            read(device.engine(), self.handle.0, first as u64, to, count, text)
-        })
+        // SAFETY: the handle is this device's, and lives as long as `self`.
+        unsafe { self.device.read_packed(self.handle.0, first, values) }
     }
 }
 
