@@ -33,7 +33,7 @@ fn npy_from_python_2_and_from_other_writers() {
 fn safetensors_at_any_offset() {
     let folder = Folder::new();
     let tensors = [
-        ("scale", "F8_E4M3", &[2][..], vec![0; 2]),
+        ("scale", "F8_E8M0", &[2][..], vec![0; 2]),
         ("dense/kernel:0", "BF16", &[2, 3], encode("<V2", &A)),
         ("b", "F32", &[3, 2], encode("<f4", &B)),
     ];
@@ -42,7 +42,7 @@ fn safetensors_at_any_offset() {
         let product = folder.product("m:1.safetensors:dense/kernel:0 m:1.safetensors:b");
         assert_eq!(product, array("<f4", &[2, 2], &AB));
     }
-    folder.refuses("m:1.safetensors:scale m:1.safetensors:b", &["`scale` as F8_E4M3"]);
+    folder.refuses("m:1.safetensors:scale m:1.safetensors:b", &["`scale` as F8_E8M0"]);
 }
 
 #[test]

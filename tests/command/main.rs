@@ -13,5 +13,6 @@ mod outputs;
 mod plugins;
 mod products;
 mod quantised;
+mod scaled;
 mod support;
 mod tools;

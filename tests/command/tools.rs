@@ -49,7 +49,7 @@ fn any_sizes_are_planned_or_refused() {
     for (words, cause) in [
         ("plan 9999999999999 9999999999999 1", "too large"),
         ("plan 8 8 8 --arch z80", "z80"),
-        ("plan 8 8 8 --dtype i8 --out-dtype f32", "give i32"),
+        ("plan 8 8 8 --dtype i8 --out-dtype f64", "give i32"),
     ] {
         folder.refuses_command(&mut folder.command(words), &[cause]);
     }

@@ -1,7 +1,7 @@
 //! Changing the type of a run of elements.
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
-use crossgemm_api::{DType, Error, Result};
+use crossgemm_api::{DType, Error, Result, f8e4m3, f8e5m2};
 use half::{bf16, f16};
 
 use crate::Stored;
@@ -74,6 +74,8 @@ fn decode(source: &[u8], from: Stored, values: &mut [f64]) {
         Stored::Native(DType::BF16) | Stored::Untyped => each(source, values, bf16::to_f64),
         Stored::Native(DType::F32) => each(source, values, |x: f32| x.into()),
         Stored::Native(DType::F64) => each(source, values, |x: f64| x),
+        Stored::Native(DType::F8E4M3) => each(source, values, |x: f8e4m3| x.to_f32().into()),
+        Stored::Native(DType::F8E5M2) => each(source, values, |x: f8e5m2| x.to_f32().into()),
         Stored::Bool => each(source, values, |x: u8| (x != 0).into()),
         Stored::Unsigned(1) => each(source, values, |x: u8| x.into()),
         Stored::Unsigned(2) => each(source, values, |x: u16| x.into()),

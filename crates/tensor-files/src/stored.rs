@@ -42,8 +42,9 @@ impl Stored {
         }
     }
 
+    /// Its type, if others may be promoted to that. FP8 is promoted as an 8-bit integer is.
     fn float(self) -> Option<DType> {
-        self.dtype().filter(|dtype| dtype.accumulator() != DType::I32)
+        self.dtype().filter(|dtype| dtype.accumulator() != DType::I32 && dtype.size() > 1)
     }
 
     /// Whether the float type `dtype` holds all its values, or as many of them as any type does.
@@ -92,8 +93,8 @@ pub fn input_type(a: &Tensor, b: &Tensor, asked: Option<DType>) -> Result<DType>
     b.check_typed(asked)?;
     asked.or(a.stored().promote(b.stored())).ok_or_else(|| {
         Error::invalid(format!(
-            "{a} holds {} and {b} holds {}, but i8 is the only integer type that multiplies; pass \
-             --dtype f64 to compute in floating point, or --dtype i8 if the values fit",
+            "{a} holds {} and {b} holds {}, but i8 is the only integer type that multiplies, and \
+             only by i8; pass --dtype f64 to compute in floating point, or --dtype i8 if the values fit",
             a.stored(),
             b.stored()
         ))
@@ -121,6 +122,8 @@ mod tests {
             (Native(I8), Native(I8), Some(I8)),
             (Native(I8), Bool, Some(I8)),
             (Native(I8), Unsigned(1), None),
+            (Native(F8E4M3), Native(BF16), Some(BF16)),
+            (Native(F8E5M2), Native(I8), None),
             (Signed(8), Signed(8), None),
         ] {
             assert_eq!((x.promote(y), y.promote(x)), (promoted, promoted), "{x} and {y}");

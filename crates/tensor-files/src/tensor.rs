@@ -47,11 +47,19 @@ impl Tensor {
     /// Opens `x.npy`, or `MODEL:name` for anything that [`Model::open`] takes. The name may be left
     /// out if there is one tensor. Only headers are read.
     pub fn open(operand: impl AsRef<Path>) -> Result<Self> {
-        let operand = operand.as_ref();
+        Self::open_as(operand.as_ref(), false)
+    }
+
+    /// [`Tensor::open`], for a caller that applies the scales. It does not refuse quantised codes.
+    pub fn open_codes(operand: impl AsRef<Path>) -> Result<Self> {
+        Self::open_as(operand.as_ref(), true)
+    }
+
+    fn open_as(operand: &Path, has_scales: bool) -> Result<Self> {
         let (path, name) = Self::split(operand);
         let array = open_file(path).and_then(|file| Format::of(&file).map(|format| (file, format)));
         let Ok((file, (Format::Npy, len))) = array else {
-            return Self::in_model(operand, &Model::open(path)?, name);
+            return Self::in_model(operand, &Model::open(path)?, name, has_scales);
         };
         let read = || {
             if let Some(name) = name {
@@ -68,7 +76,12 @@ impl Tensor {
         Ok(Self { operand: operand.to_owned(), header: read().map_err(about(path))?, file })
     }
 
-    fn in_model(operand: &Path, model: &Model, name: Option<&str>) -> Result<Self> {
+    fn in_model(
+        operand: &Path,
+        model: &Model,
+        name: Option<&str>,
+        has_scales: bool,
+    ) -> Result<Self> {
         let refuse = |why: String| about(model.path())(Error::invalid(why));
         let name = match (name, model.names().next(), model.names().count()) {
             (_, None, _) => return Err(refuse("holds no tensors".into())),
@@ -81,7 +94,10 @@ impl Tensor {
             }
         };
         let (shard, Entry { dtype, shape, bytes }) = model.find(name)?;
-        quantised::refuse(name, dtype, &|other| model.has(other)).map_err(about(model.path()))?;
+        if !has_scales {
+            quantised::refuse(name, dtype, &|other| model.has(other))
+                .map_err(about(model.path()))?;
+        }
         let stored = safetensors::stored(dtype).ok_or_else(|| {
             refuse(format!("holds `{name}` as {dtype}; save it as f16, bf16, f32, f64 or integers"))
         })?;

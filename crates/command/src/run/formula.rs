@@ -32,6 +32,16 @@ pub struct Formula {
     #[arg(long)]
     pub transpose_b: bool,
 
+    /// Multiply an i8 or FP8 A by these scales: one, one for each row, or one for each 128 along k
+    /// in each row. A matrix has its axes in the order of A's file
+    #[arg(long, value_name = "FILE")]
+    pub a_scale: Option<PathBuf>,
+
+    /// The same for B: one, one for each column, or one for each 128 along k in each column or in
+    /// each 128 of them
+    #[arg(long, value_name = "FILE")]
+    pub b_scale: Option<PathBuf>,
+
     /// Scale the product
     #[arg(long, value_name = "X", default_value = "1", allow_hyphen_values = true)]
     pub alpha: f64,
@@ -66,7 +76,8 @@ pub struct Formula {
     #[arg(long, value_name = "T", value_parser = flags::dtype)]
     pub dtype: Option<DType>,
 
-    /// The result's type, such as f32 from 16-bit inputs [default: the inputs' type; i32 for i8]
+    /// The result's type, such as f32 from 16-bit inputs [default: the inputs' type; i32 for i8;
+    /// f32 for FP8 or with scales]
     #[arg(long, value_name = "T", value_parser = flags::dtype)]
     pub out_dtype: Option<DType>,
 }

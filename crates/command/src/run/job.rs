@@ -6,6 +6,7 @@ use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
 
 use super::blocks::Addend;
+use super::scales::Scales;
 use super::{Formula, Panels, Right};
 use crate::flags::Method;
 
@@ -24,7 +25,11 @@ pub struct Job<'a> {
     pub bias: Option<Tensor>,
     pub residual: Option<Addend>,
     pub beta: f64,
+    /// Those of A and of B.
+    pub(super) scales: [Option<Scales>; 2],
+    /// The type of A, and of B unless they are the two kinds of FP8.
     pub dtype: DType,
+    pub b_dtype: DType,
     pub out_dtype: DType,
     pub output: Strided,
     /// If the product is gated, B stands for its first half here.
@@ -37,7 +42,14 @@ pub struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(args: &'a Formula, method: &'a Method, kernel: Option<&'a str>) -> Result<Self> {
         let (precision, kernel) = (method.precision, kernel.unwrap_or(""));
-        let (a, b) = (Tensor::open(&args.a)?, Right::open(&args.b)?);
+        let a = match args.a_scale {
+            Some(_) => Tensor::open_codes(&args.a)?,
+            None => Tensor::open(&args.a)?,
+        };
+        let b = match args.b_scale {
+            Some(_) => Right::Array(Tensor::open_codes(&args.b)?),
+            None => Right::open(&args.b)?,
+        };
         let c = args.c.as_ref().map(Tensor::open).transpose()?;
         let bias = args.bias.as_ref().map(Tensor::open).transpose()?;
         let residual = args.residual.as_ref().map(Tensor::open).transpose()?;
@@ -45,13 +57,18 @@ impl<'a> Job<'a> {
         ensure!(c.is_some() || beta == 0.0, "--beta needs --c, the operand that it scales");
 
         let (output, matmul) = shapes(&a, &b, args)?;
-        let (dtype, out_dtype) = types(&a, &b, c.as_ref(), args)?;
-        for tensor in c.iter().chain(&bias).chain(&residual) {
+        let (dtype, b_dtype, out_dtype) = match scaled_types(&a, &b, args)? {
+            Some(types) => types,
+            None => types(&a, &b, c.as_ref(), args).map(|(dtype, out)| (dtype, dtype, out))?,
+        };
+        let scales = scales(&a, &b, args)?;
+        let factors = scales.iter().flatten().map(|it| &it.tensor);
+        for tensor in c.iter().chain(&bias).chain(&residual).chain(factors) {
             let beside_bf16 = [dtype, out_dtype].into_iter().find(|&dtype| dtype == DType::BF16);
             tensor.check_typed(beside_bf16.or(args.dtype))?;
         }
         let has_epilogue = bias.is_some() || residual.is_some() || args.gated;
-        if dtype == DType::I8 && (has_epilogue || args.activation != Activation::None) {
+        if out_dtype == DType::I32 && (has_epilogue || args.activation != Activation::None) {
             bail!("an i8 product takes no bias, activation, gating or residual; {USE_FLOATS}");
         }
         ensure!(
@@ -82,7 +99,9 @@ impl<'a> Job<'a> {
             bias,
             residual,
             beta,
+            scales,
             dtype,
+            b_dtype,
             out_dtype,
             output,
             matmul,
@@ -92,7 +111,7 @@ impl<'a> Job<'a> {
     }
 
     fn needs_host_epilogue(&self) -> Result<bool> {
-        if self.dtype.accumulator() != DType::F32 || self.output.count() == Some(0) {
+        if self.out_dtype.accumulator() != DType::F32 || self.output.count() == Some(0) {
             return Ok(false);
         }
         let may_round = |it: &Addend, dtype| !it.tensor.stored().fits(dtype);
@@ -110,14 +129,21 @@ impl<'a> Job<'a> {
     }
 
     /// Every array that it may have, with its name on the command line.
-    pub fn operands(&self) -> [(&'static str, Option<&Tensor>); 5] {
+    pub fn operands(&self) -> [(&'static str, Option<&Tensor>); 7] {
         [
             ("A", Some(&self.a)),
             ("B", self.b.array()),
+            ("--a-scale", self.scales[0].as_ref().map(|it| &it.tensor)),
+            ("--b-scale", self.scales[1].as_ref().map(|it| &it.tensor)),
             ("--c", self.c.as_ref().map(|it| &it.tensor)),
             ("--bias", self.bias.as_ref()),
             ("--residual", self.residual.as_ref().map(|it| &it.tensor)),
         ]
+    }
+
+    /// Whether it sums 8-bit inputs in floating point. No panel may then cut k.
+    pub fn is_scaled(&self) -> bool {
+        self.dtype.size() == 1 && self.out_dtype != DType::I32
     }
 
     /// The columns of B for each of the output.
@@ -150,8 +176,8 @@ impl<'a> Job<'a> {
     /// The type in which the device gets the residual: its own, if the output could have that.
     pub(super) fn residual_dtype(&self) -> Option<DType> {
         let (own, wide) =
-            (self.residual.as_ref()?.tensor.stored().dtype(), self.dtype.accumulator());
-        Some(own.filter(|own| own.accumulator() == wide).unwrap_or(wide))
+            (self.residual.as_ref()?.tensor.stored().dtype(), self.out_dtype.accumulator());
+        Some(own.filter(|own| own.accumulator() == wide && own.size() > 1).unwrap_or(wide))
     }
 
     pub fn output_bytes(&self) -> usize {
@@ -202,27 +228,69 @@ fn shapes(a: &Tensor, b: &Right, args: &Formula) -> Result<(Strided, Matmul)> {
     Ok((output, matmul))
 }
 
+/// The types of A, B and the output, if the inputs stay FP8, or are i8 with scales.
+fn scaled_types(a: &Tensor, b: &Right, args: &Formula) -> Result<Option<(DType, DType, DType)>> {
+    let has_scales = args.a_scale.is_some() || args.b_scale.is_some();
+    let is_fp8 = |it: DType| matches!(it, DType::F8E4M3 | DType::F8E5M2);
+    let own = [Some(a), b.array()].map(|it| it?.stored().dtype());
+    let is_converted = args.dtype.is_some_and(|asked| own != [Some(asked); 2]);
+    let (left, right) = match own {
+        [Some(left), Some(right)] if is_fp8(left) && is_fp8(right) && !is_converted => {
+            (left, right)
+        }
+        _ if args.dtype.is_some_and(is_fp8) => bail!("--dtype cannot convert {a} and {b} to FP8"),
+        _ if !has_scales => return Ok(None),
+        _ if args.dtype == Some(DType::I8) && b.array().is_some() => (DType::I8, DType::I8),
+        [Some(DType::I8), Some(DType::I8)] if !is_converted => (DType::I8, DType::I8),
+        _ if b.array().is_none() => bail!("--a-scale needs --b-scale for the quantised {b}"),
+        _ => {
+            bail!("scales need {a} and {b} to be both i8 or both FP8, and not converted by --dtype")
+        }
+    };
+    match args.out_dtype.unwrap_or(DType::F32) {
+        out @ (DType::F16 | DType::BF16 | DType::F32) => Ok(Some((left, right, out))),
+        out => bail!("FP8 or scaled inputs give f16, bf16 or f32 output, not {out}"),
+    }
+}
+
+fn scales(a: &Tensor, b: &Right, args: &Formula) -> Result<[Option<Scales>; 2]> {
+    let shapes = [a.axes().shape(), b.axes().shape()];
+    let k_axes = [usize::from(!args.transpose_a), usize::from(args.transpose_b)];
+    let open = |side: usize, path| {
+        let (shape, k_axis) = (shapes[side], k_axes[side]);
+        let sides =
+            shapes.iter().all(|it| it.len() == 2).then(|| [shape[1 - k_axis], shape[k_axis]]);
+        Scales::new(Tensor::open(path)?, side == 1, k_axis, sides)
+    };
+    Ok([
+        args.a_scale.as_ref().map(|path| open(0, path)).transpose()?,
+        args.b_scale.as_ref().map(|path| open(1, path)).transpose()?,
+    ])
+}
+
 /// The types of the inputs and of the output.
 fn types(a: &Tensor, b: &Right, c: Option<&Tensor>, args: &Formula) -> Result<(DType, DType)> {
     let dtype = match b {
         Right::Array(b) => input_type(a, b, args.dtype)?,
         Right::Quantised(_) => {
             a.check_typed(args.dtype)?;
-            let own = a.stored().dtype().filter(|it| it.accumulator() == DType::F32);
+            let multiplies = |it: &DType| matches!(it, DType::F16 | DType::BF16 | DType::F32);
+            let own = a.stored().dtype().filter(multiplies);
             let dtype = args.dtype.or(own).or(a.stored().promote(Stored::Native(DType::F32)));
-            dtype.filter(|it| it.accumulator() == DType::F32).with_context(|| {
+            dtype.filter(multiplies).with_context(|| {
                 format!(
                     "the quantised {b} multiplies f16, bf16 or f32; pass --dtype f32 to convert {a}"
                 )
             })?
         }
     };
-    let gives = |out: DType| out.accumulator() == dtype.accumulator() && out != DType::I8;
+    let gives = |out: DType| out.accumulator() == dtype.accumulator() && out.size() > 1;
     match (args.out_dtype, c) {
         (Some(out), _) if gives(out) => Ok((dtype, out)),
         (Some(out @ (DType::I8 | DType::I32)), _) => {
             bail!("{dtype} inputs cannot give {out} output; the integer product is i8 by i8 to i32")
         }
+        (Some(out @ (DType::F8E4M3 | DType::F8E5M2)), _) => bail!("{out} is an input type only"),
         (Some(out), _) => {
             bail!("{dtype} inputs cannot give {out} output; pass --dtype {out} to convert them")
         }

@@ -6,6 +6,7 @@ mod job;
 mod multiply;
 mod panels;
 mod right;
+mod scales;
 
 pub use blocks::{Block, Elements};
 pub use formula::{Formula, HELP};

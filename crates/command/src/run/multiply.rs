@@ -11,6 +11,7 @@ use crossgemm_tensor_files::{Buffer, round_into};
 
 use super::blocks::Addend;
 use super::job::USE_FLOATS;
+use super::scales::Part;
 use super::{Block, Elements, Job, Panel};
 
 impl Job<'_> {
@@ -23,18 +24,27 @@ impl Job<'_> {
         (target, to): (&mut [u8], Layout),
         execute: &mut dyn FnMut(Product) -> Result<Report>,
     ) -> Result<Report> {
+        let [a_scale, b_scale] = self.read_scales(panel)?;
         let mut execute = |product: Product| {
+            // Rebinding shortens the product's lifetime to that of the scales.
+            let mut product: Product = product;
+            if let Some(part) = &a_scale {
+                product = product.a_scale(part.view()?);
+            }
+            if let Some(part) = &b_scale {
+                product = product.b_scale(part.view()?.t());
+            }
             let product = product.alpha(self.formula.alpha).precision(self.method.precision);
             let product = product.batch_invariant(self.method.batch_invariant);
             let outcome = execute(product.threads(self.method.threads).kernel(self.kernel));
-            outcome.map_err(|error| match (error.kind(), self.dtype) {
-                (ErrorKind::InvalidInput, DType::I8) => {
+            outcome.map_err(|error| match (error.kind(), self.out_dtype) {
+                (ErrorKind::InvalidInput, DType::I32) => {
                     Error::invalid(format!("{error}; {USE_FLOATS}"))
                 }
                 _ => error,
             })
         };
-        let wide = self.dtype.accumulator();
+        let wide = self.out_dtype.accumulator();
         if self.has_host_epilogue {
             let both = panel.c.with_up(self.matmul.layouts()[2].cols());
             let block = if self.formula.gated { both } else { panel.c };
@@ -71,12 +81,12 @@ impl Job<'_> {
             let layout = strided::layout([outer, batch, rows, cols], strides);
             Operand::new(dtype, layout).at(std::ptr::null_mut(), Memory::Host)
         };
-        let (wide, a) = (self.dtype.accumulator(), host(self.dtype, a, a.cols()));
+        let (wide, a) = (self.out_dtype.accumulator(), host(self.dtype, a, a.cols()));
         let (out, n, beta) = match self.has_host_epilogue {
             true => (wide, c.cols() * self.widening(), 0.0),
             false => (self.out_dtype, c.cols(), self.beta),
         };
-        let b = host(self.dtype, b, n);
+        let b = host(self.b_dtype, b, n);
         let mut spec = Spec::from_operands(a, b, host(out, c, n))?
             .with_scalars(self.formula.alpha, beta)
             .with_precision(self.method.precision)
@@ -99,6 +109,15 @@ impl Job<'_> {
         }
         let spec = spec.with_activation(self.formula.activation);
         quantised(if self.formula.gated { spec.with_up(b, bias)? } else { spec })
+    }
+
+    fn read_scales(&self, panel: &Panel) -> Result<[Option<Part>; 2]> {
+        let first_row = panel.c.offset / self.matmul.layouts()[2].cols().max(1);
+        let ([of_a, of_b], rows, b) = (&self.scales, panel.c.layout.rows(), panel.b);
+        Ok([
+            of_a.as_ref().map(|it| it.part(first_row, rows, 0)).transpose()?,
+            of_b.as_ref().map(|it| it.part(panel.first_col, b.layout.cols(), b.gap)).transpose()?,
+        ])
     }
 
     fn read_bias(&self, panel: &Panel, dtype: DType) -> Result<Option<(Elements, Layout)>> {

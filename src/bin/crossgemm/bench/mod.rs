@@ -72,7 +72,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     let dtype = args.dtype.unwrap_or(target::usual_dtype(device.library()));
     let is_quantised = args.layer.scheme()?.is_some();
     ensure!(
-        !is_quantised || dtype.accumulator() == DType::F32,
+        !is_quantised || matches!(dtype, DType::F16 | DType::BF16 | DType::F32),
         "--format needs f16, bf16 or f32, not {dtype}"
     );
     let mut shapes =

@@ -39,7 +39,7 @@ pub fn measure(
         DType::F32 => measure_as::<f32>,
         DType::F64 => measure_as::<f64>,
         DType::I8 => measure_as::<i8>,
-        other => bail!("{other} is not an input type"),
+        other => bail!("bench times f16, bf16, f32, f64 or i8, not {other}"),
     };
     measure(device, shape, kernel, args)
 }

@@ -12,7 +12,7 @@ use super::source::Source;
 pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Result<Report> {
     let reading = Progress::new("reading", None);
     let mut a = Source::new(&job.a, job.dtype)?;
-    let mut b = job.b.array().map(|b| Source::new(b, job.dtype)).transpose()?;
+    let mut b = job.b.array().map(|b| Source::new(b, job.b_dtype)).transpose()?;
     drop(reading);
 
     let mut device = choose(job, gemm, verbose)?;

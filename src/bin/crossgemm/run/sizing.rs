@@ -22,7 +22,7 @@ pub fn fit_memory<'a>(job: &'a Job, [a, b]: [usize; 2]) -> Panels<'a> {
     // Partial sums wait in the output, which must lose nothing of them.
     let may_split_k = job.out_dtype == job.dtype.accumulator()
         && job.method.precision != Precision::Reproducible
-        && !(job.has_host_epilogue || job.formula.gated);
+        && !(job.has_host_epilogue || job.formula.gated || job.is_scaled());
     let [.., m, n, k] = &mut panels.size;
     if is_free && may_split_k && *k > a.min(b) {
         *k = (a.min(b) / 16).max(1);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::Result;
-use crossgemm::{Device, Error, ErrorKind, Layout, MatRef, Weights};
+use crossgemm::{DType, Device, Error, ErrorKind, Layout, MatRef, Weights};
 use crossgemm_command::run::{Block, Elements, Job, Panel, Panels, Right};
 use crossgemm_tensor_files::{Buffer, Tensor, Writer};
 use serde::{Deserialize, Serialize};
@@ -120,7 +120,7 @@ impl<'a> Worker<'a> {
             matrices += if panel.first_col == 0 { b.outer_batch() * b.batch() } else { 0 };
             let (_, (elements, layout)) = match &mut left {
                 Some(same) => same,
-                None => left.insert((panel.a, self.read(&job.a, panel.a)?)),
+                None => left.insert((panel.a, self.read(&job.a, panel.a, job.dtype)?)),
             };
             let result =
                 self.multiply(MatRef::from_bytes(elements, job.dtype, 0, *layout)?, &panel)?;
@@ -137,8 +137,13 @@ impl<'a> Worker<'a> {
         Ok(Report::Finished { seconds: seconds - overhead, overhead })
     }
 
-    fn read(&mut self, tensor: &Tensor, block: Block) -> Result<(Elements, Layout), Error> {
-        let (elements, layout) = block.read(tensor, self.job.dtype)?;
+    fn read(
+        &mut self,
+        tensor: &Tensor,
+        block: Block,
+        dtype: DType,
+    ) -> Result<(Elements, Layout), Error> {
+        let (elements, layout) = block.read(tensor, dtype)?;
         self.work.read_bytes += (block.count() * tensor.stored().size()) as u64;
         pulse();
         Ok((elements, layout))
@@ -160,15 +165,17 @@ impl<'a> Worker<'a> {
                 })?)
             }
             (None, Right::Array(b)) => {
-                let (elements, layout) = self.read(b, block)?;
+                let (elements, layout) = self.read(b, block, self.job.b_dtype)?;
                 // Weights are packed for one kernel, which need not be the forced one, nor the one
                 // that a rank's first rows got.
                 let is_free = self.job.kernel.is_empty() && !self.job.method.batch_invariant;
-                let may_pack = self.may_pack && is_free && layout.outer_batch() == 1;
+                let may_pack =
+                    self.may_pack && is_free && !self.job.is_scaled() && layout.outer_batch() == 1;
                 LoadedB::Host { elements, layout, may_pack }
             }
             (Some((_, LoadedB::Host { elements, layout, may_pack: true })), _) => {
-                match self.device.pack(MatRef::from_bytes(&elements, self.job.dtype, 0, layout)?) {
+                match self.device.pack(MatRef::from_bytes(&elements, self.job.b_dtype, 0, layout)?)
+                {
                     Ok(weights) => LoadedB::Resident(weights),
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                         LoadedB::Host { elements, layout, may_pack: false }
@@ -193,7 +200,7 @@ impl<'a> Worker<'a> {
         }
         let b = match &self.loaded.as_ref().expect("B was loaded").1 {
             LoadedB::Host { elements, layout, .. } => {
-                MatRef::from_bytes(elements, job.dtype, 0, *layout)?
+                MatRef::from_bytes(elements, job.b_dtype, 0, *layout)?
             }
             LoadedB::Resident(weights) => weights.into(),
         };
