@@ -174,7 +174,8 @@ fn halves(mut gate: Operand, role: Role, spec: &Spec) -> Result<[Operand; 2]> {
 /// The spec of a product that these few comparisons prove valid, and that every back end may be
 /// given: no more work than a cube of 64, one floating-point type, and aligned host views that do
 /// not overlap.
-#[inline(always)]
+// Without optimisation, each inlined copy would take over 10 KiB of the caller's stack.
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     // Every field is named, so a new one stops the build until it is ruled out or passed on here.
     let Product {

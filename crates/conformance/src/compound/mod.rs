@@ -130,12 +130,14 @@ impl Compound {
     pub fn is_required_of(&self, device: Device) -> bool {
         let floats = Features::F16 | Features::BF16 | Features::F32 | Features::I8;
         let invariance = if self.batch_invariant { Features::BATCH_INVARIANT } else { floats };
-        device.library().features().contains(floats | invariance | Features::EPILOGUE) && !self.has_bad_ends()
+        device.library().features().contains(floats | invariance | Features::EPILOGUE)
+            && !self.has_bad_ends()
     }
 
     /// Whether a device that keeps the ends in host memory refuses them.
     fn has_bad_ends(&self) -> bool {
-        self.group() == "grouped" && (!self.ends.is_sorted() || self.ends.last() != Some(&(self.m as i32)))
+        self.group() == "grouped"
+            && (!self.ends.is_sorted() || self.ends.last() != Some(&(self.m as i32)))
     }
 
     /// Multiply-adds.

@@ -102,7 +102,12 @@ struct Strip<'a> {
 impl Strip<'_> {
     /// All rows of A, or some columns of B or of up, each as a row in the dense type. Scaled ones are of
     /// one item.
-    unsafe fn lines(&self, role: Role, lines: Range<usize>, weights: Option<&Quantised>) -> Result<Dense> {
+    unsafe fn lines(
+        &self,
+        role: Role,
+        lines: Range<usize>,
+        weights: Option<&Quantised>,
+    ) -> Result<Dense> {
         let (spec, k) = (&self.spec, self.spec.k());
         let mut dense = Dense::new(dense_type(spec), [1, 1, lines.len(), k])?;
         if k == 0 {
@@ -115,12 +120,18 @@ impl Strip<'_> {
             } else {
                 let columns = if role == Role::A { 0..spec.n() } else { lines.clone() };
                 let part = spec.part([0..1, 0..1, 0..spec.m(), columns]);
-                widen(&self.fetch(&part, role)?.expect("the call has that input"), dense.as_mut_slice());
+                widen(
+                    &self.fetch(&part, role)?.expect("the call has that input"),
+                    dense.as_mut_slice(),
+                );
             }
-            let Some(scales) = self.fetch(spec, if role == Role::A { Role::AScale } else { Role::BScale })? else {
+            let Some(scales) =
+                self.fetch(spec, if role == Role::A { Role::AScale } else { Role::BScale })?
+            else {
                 return Ok(dense);
             };
-            let [first, step, block] = if role == Role::A { [0, 1, 1] } else { spec.b_scale_columns(role == Role::Up) };
+            let [first, step, block] =
+                if role == Role::A { [0, 1, 1] } else { spec.b_scale_columns(role == Role::Up) };
             let scales = scales.as_slice::<f32>().chunks(k.div_ceil(Spec::SCALE_BLOCK));
             for (line, values) in lines.zip(dense.as_mut_slice::<f32>().chunks_mut(k)) {
                 let own = scales.clone().nth((first + line * step) / block).unwrap_or_default();
@@ -144,11 +155,18 @@ impl Strip<'_> {
     }
 
     /// Reads `columns` of a packed B, which are `weights` or else dense, back into `dense`.
-    unsafe fn unpack(&self, role: Role, columns: Range<usize>, weights: Option<&Quantised>, dense: &mut Dense) -> Result<()> {
+    unsafe fn unpack(
+        &self,
+        role: Role,
+        columns: Range<usize>,
+        weights: Option<&Quantised>,
+        dense: &mut Dense,
+    ) -> Result<()> {
         let (spec, k, is_up) = (&self.spec, self.spec.k(), usize::from(role == Role::Up));
         let (step, skip) = if spec.is_interleaved() { (2, is_up) } else { (1, is_up * spec.n()) };
         let top = spec.b_item() * spec.n() * (1 + spec.up().iter().len());
-        let (first, mut values) = (top + skip + columns.start * step, vec![0.0; ((columns.len() - 1) * step + 1) * k]);
+        let (first, mut values) =
+            (top + skip + columns.start * step, vec![0.0; ((columns.len() - 1) * step + 1) * k]);
         match weights {
             Some(weights) => weights.decode(first, &mut values)?,
             // SAFETY: the address of a packed operand is its handle.
@@ -167,7 +185,10 @@ fn widen(narrow: &Dense, values: &mut [f32]) {
         _ => (code as i8).into(),
     });
     match narrow.dtype.size() {
-        1 => values.iter_mut().zip(narrow.as_slice::<u8>()).for_each(|(to, &code)| *to = table[usize::from(code)]),
+        1 => values
+            .iter_mut()
+            .zip(narrow.as_slice::<u8>())
+            .for_each(|(to, &code)| *to = table[usize::from(code)]),
         _ => values.iter_mut().enumerate().for_each(|(index, to)| *to = narrow.get(index) as f32),
     }
 }

@@ -56,7 +56,9 @@ impl Device {
         let b = b.into();
         let (dtype, layout) = (b.dtype(), b.layout());
         b.0.require_host()?;
-        let is_known = dtype.size() > 1 || dtype == DType::I8 || self.library().features().contains(Features::SCALED);
+        let is_known = dtype.size() > 1
+            || dtype == DType::I8
+            || self.library().features().contains(Features::SCALED);
         let packable = !layout.is_empty() && layout.outer_batch() == 1 && is_known;
         if let (Some(create), true) = (self.table().packed_create, packable) {
             let host = |dtype, layout, first| Operand::new(dtype, layout).at(first, Memory::Host);
@@ -177,12 +179,19 @@ impl Device {
     /// # Safety
     ///
     /// `handle` is that of live weights which this device has packed.
-    pub(super) unsafe fn read_packed(self, handle: abi::Handle, first: usize, values: &mut [f32]) -> Result<()> {
+    pub(super) unsafe fn read_packed(
+        self,
+        handle: abi::Handle,
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
         let (to, count) = (values.as_mut_ptr(), values.len() as u64);
         let missing = || Error::unsupported(format!("{self}: cannot read packed weights back"));
         let read = self.table().packed_read.ok_or_else(missing)?;
         // SAFETY: the engine and the handle are this table's, and the values are whole columns.
-        call(self.name(), |text| unsafe { read(self.engine(), handle, first as u64, to, count, text) })
+        call(self.name(), |text| unsafe {
+            read(self.engine(), handle, first as u64, to, count, text)
+        })
     }
 }
 
