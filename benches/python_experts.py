@@ -83,14 +83,18 @@ def scaled(all_rows: list[int]) -> Iterator[Case]:
                 x, a_scale = quantise(normal(-(-m // 4) * 4 if rows > 1 else m, k), 1, cols)
                 columns = by_columns(a_scale) if rows > 1 else a_scale
                 own = x[:m], columns[:m]
-                calls = {
-                    "ours": [partial(ours, own[0], w, a_scale=own[1], b_scale=b_scale) for w in copies],
+                calls: dict[str, Calls] = {
+                    "ours": [
+                        partial(ours, own[0], w, a_scale=own[1], b_scale=b_scale) for w in copies
+                    ],
                     "PyTorch": [partial(theirs, x, w.t(), columns, b_scale.t()) for w in copies],
                 }
                 if rows > 1 and deep_gemm():
                     a, out = (own[0], by_columns(a_scale[:m])), normal(m, n)
-                    calls["DeepGEMM"] = [partial(deep_product, a, (w, b_scale), out) for w in copies]
-                yield Case(group, f"{m}x{n}x{k}", dict(calls), n * k)
+                    calls["DeepGEMM"] = [
+                        partial(deep_product, a, (w, b_scale), out) for w in copies
+                    ]
+                yield Case(group, f"{m}x{n}x{k}", calls, n * k)
         x, packed = normal(all_rows[-1], k), crossgemm.pack(weight, "fp8-block")
         inside: dict[str, Calls] = {
             "ours": [partial(crossgemm.linear, x, packed, precision="fp8")] * 2,
@@ -99,7 +103,9 @@ def scaled(all_rows: list[int]) -> Iterator[Case]:
         yield Case("bf16 in, FP8 inside", f"{len(x)}x{n}x{k}", inside, n * k, tolerance=0.06)
 
 
-def routings(tokens: int, experts: int, top_k: int, skewed: bool, device: str = "cuda") -> list[Any]:
+def routings(
+    tokens: int, experts: int, top_k: int, skewed: bool, device: str = "cuda"
+) -> list[Any]:
     """Each token's experts, renumbered from call to call. Skewed ones are drawn by Zipf's law."""
     odds = 1 / torch.arange(1, experts + 1.0) if skewed else torch.ones(experts)
     random = torch.Generator().manual_seed(tokens)
@@ -146,7 +152,9 @@ def grouped(all_tokens: list[int]) -> Iterator[Case]:
                 both = {"a_scale": a_scale.flatten(), "b_scale": b_scale}
                 calls = {
                     "ours": [partial(ours, a, codes, ends, **both) for ends in all_ends],
-                    "PyTorch": [partial(theirs, a, codes.mT, *both.values(), it) for it in all_ends],
+                    "PyTorch": [
+                        partial(theirs, a, codes.mT, *both.values(), it) for it in all_ends
+                    ],
                 }
                 if deep_gemm():
                     calls["(DeepGEMM)"] = [deep_grouped(x, blocks, ends) for ends in all_ends]
@@ -263,7 +271,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.cpu:
         return cpu_layer(args.rounds)
-    cases = {"scaled": scaled, "grouped": grouped, "layers": partial(layers, formats=args.formats)}
+    cases: dict[str, Callable[[list[int]], Iterator[Case]]] = {"scaled": scaled, "grouped": grouped}
+    cases["layers"] = partial(layers, formats=args.formats)
     with torch.cuda.stream(torch.cuda.Stream()):
         rows = [measure(case, args.rounds) for name in args.only for case in cases[name](args.rows)]
     for group in dict.fromkeys(row["group"] for row in rows):

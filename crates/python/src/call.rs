@@ -93,6 +93,10 @@ impl Call<'_> {
         if calls.len() > 1 && inputs.any(|input| input.is_near(c)) {
             return Err(Error::new(ErrorKind::Overlap, "the output may overlap an input"));
         }
+        if self.offsets.is_some() {
+            // An empty output comes as a batch of 0, but the groups are the batch.
+            layouts = layouts.map(|layout| layout.batched(1, 0));
+        }
         if options.gated || self.offsets.is_some() {
             layouts[1] = self.b.layout();
         }

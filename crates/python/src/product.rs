@@ -136,6 +136,10 @@ fn transposed(x: &Array, w: Array, gated: bool, grouped: bool) -> PyResult<Array
         _ if grouped && (x_shape.0.len(), w_shape.0.len()) != (2, 3) => {
             format!("x must be rows×k and w groups×n×k, not {x_shape} and {w_shape}")
         }
+        [_, _, _] if !grouped => format!(
+            "w must be an n×k matrix, not {w_shape}; grouped_linear and moe take a stack, and load \
+             picks one of its matrices by a name that ends in [index]"
+        ),
         _ if !grouped && w_shape.0.len() != 2 => format!("w must be an n×k matrix, not {w_shape}"),
         [.., k] if x_shape.0.last() != Some(&k) => {
             format!("x is {x_shape} and w is {w_shape}, but their last axes must be equally long")

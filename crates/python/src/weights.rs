@@ -17,7 +17,8 @@ use crate::library::Object;
 /// The types that a quantised or a loaded weight multiplies.
 const ACTIVATIONS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
 
-/// An n×k weight, or a stack of them, on one device, in the form that multiplies fastest there. `load` and `pack` make it.
+/// An n×k weight, or a stack of them, on one device, in the form that multiplies fastest there.
+/// `load` and `pack` make it.
 #[pyclass(frozen, module = "crossgemm")]
 pub(crate) struct Weights {
     packed: crossgemm::Weights,

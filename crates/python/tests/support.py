@@ -62,6 +62,15 @@ def integers(*shape, seed=0):
     return np.random.default_rng(seed).integers(-2, 3, shape).astype("f4")
 
 
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("f4")
+
+
+def assert_near(got, expected, tolerance):
+    assert got.shape == expected.shape
+    assert np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected)
+
+
 def assert_equal(actual, expected):
     assert actual.shape == expected.shape
     assert np.array_equal(np.asarray(actual, "f8"), np.asarray(expected, "f8"))
@@ -92,10 +101,10 @@ class Arrays:
     def __call__(self, array, dtype="float32"):
         if self.library == "torch":
             return self.module.tensor(array).to(self.device, getattr(self.module, dtype))
-        if dtype == "bfloat16":
+        if dtype.startswith(("bfloat16", "float8")):
             if self.library == "cupy":
-                pytest.skip("CuPy has no bfloat16 of its own")
-            dtype = pytest.importorskip("ml_dtypes").bfloat16
+                pytest.skip(f"CuPy has no {dtype} of its own")
+            dtype = getattr(pytest.importorskip("ml_dtypes"), dtype)
         return self.module.array(array.astype(dtype))
 
     def back(self, array):

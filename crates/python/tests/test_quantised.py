@@ -4,21 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from support import Arrays, assert_equal, integers, layer
+from support import Arrays, assert_equal, assert_near, integers, layer, normal
 
 from crossgemm import linear, load, pack
 
 FORMATS = ["int4", "int8", "fp8", "fp8-block", "mxfp4"]
 GGUF_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "F32", "F16", "BF16"]
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype("f4")
-
-
-def assert_near(got, expected, tolerance):
-    assert got.shape == expected.shape
-    assert np.linalg.norm(got - expected) <= tolerance * np.linalg.norm(expected)
 
 
 def int8_checkpoint(n, k):
@@ -116,7 +107,7 @@ def test_errors_name_the_cause(tmp_path):
         (lambda: load({"w": x * 1j}, "w"), TypeError, "complex64"),
         (lambda: linear(x.astype("f8"), weight), TypeError, "convert x"),
         (lambda: linear(x[:, :3], weight), ValueError, "last axes"),
-        (lambda: linear(x, stack), ValueError, "stack"),
+        (lambda: linear(x, stack), ValueError, "grouped_linear"),
         (lambda: pack(x * np.nan, "int4"), ValueError, "not finite"),
     ]:
         with pytest.raises(error, match=words):

@@ -6,7 +6,18 @@
 array([3., 7.])
 """
 
-from ._native import Weights, __version__, devices, grouped_linear, linear, load, matmul, moe, pack, warm
+from ._native import (
+    Weights,
+    __version__,
+    devices,
+    grouped_linear,
+    linear,
+    load,
+    matmul,
+    moe,
+    pack,
+    warm,
+)
 
 __all__ = [
     "Weights",

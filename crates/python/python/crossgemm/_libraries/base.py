@@ -65,12 +65,15 @@ class Library(ABC):
         """Scales as f32, or indices as i32, for a call whose first array is `like`."""
         from . import library_of
 
-        own = library_of(type(given))
+        kind: type = type(given)
+        own = library_of(kind)
         array = own.take(given, role)
         name = str(array.dtype).removeprefix("torch.")
         if own is not self and own.is_on_gpu(array):
             raise self.stranger(given, role)
         if dtype == "f32":
+            if not name.startswith(("float", "bfloat", "int", "uint")):
+                raise TypeError(f"{role} must hold real numbers, not {name}")
             # A number goes to the inputs' device, so that the call need not wait.
             is_number = array.ndim == 0 and not own.is_on_gpu(array)
             return self.full(like, float(array)) if is_number else own.convert(array, dtype)
