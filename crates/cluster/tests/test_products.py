@@ -15,7 +15,8 @@ MIB = 1 << 20
 
 
 def golden_cases():
-    for path in sorted(set(GOLDEN.glob("*.safetensors")) - {GOLDEN / "quantised.safetensors"}):
+    others = {GOLDEN / "quantised.safetensors", GOLDEN / "compound.safetensors"}
+    for path in sorted(set(GOLDEN.glob("*.safetensors")) - others):
         with safe_open(path, "numpy") as file:
             for label, options in sorted(file.metadata().items()):
                 if label != "format":
@@ -182,6 +183,21 @@ def test_a_gated_layer_with_a_residual(cluster, memory, added):
     cluster.json(3, *RUN, *MIXED, "--memory", memory, *flags)
     gate, up = np.split(a @ b + bias, 2, axis=-1)
     np.testing.assert_array_equal(cluster.result(), np.maximum(gate, 0) * up + residual)
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "40KiB"])
+def test_a_gated_fp8_layer_with_block_scales(cluster, memory):
+    a, w = cluster.operands((40, 130), (300, 130))
+    of_a, of_w = (2 ** (np.arange(2 * rows, dtype="f4") % 3).reshape(-1, 2) for rows in (40, 3))
+    codes = {"a": a.astype(ml_dtypes.float8_e4m3fn), "w": w.astype(ml_dtypes.float8_e5m2)}
+    save_file(codes | {"a_scale": of_a, "w_scale": of_w}, cluster.folder / "m")
+    args = ["run", "m:a", "m:w", "-o", "c.npy", "--strict", "--transpose-b", "--gated"]
+    scales = ["--a-scale", "m:a_scale", "--b-scale", "m:w_scale"]
+    cluster.json(3, *args, *scales, *MIXED, "--memory", memory)
+    a *= of_a.repeat(128, 1)[:, :130]
+    w *= of_w.repeat(128, 0).repeat(128, 1)[:300, :130]
+    gate, up = np.split(a @ w.T, 2, axis=-1)
+    np.testing.assert_array_equal(cluster.result(), gate * up)
 
 
 def test_batch_invariance_needs_one_kind_of_device(cluster):

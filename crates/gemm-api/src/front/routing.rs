@@ -107,8 +107,8 @@ impl Router<'_> {
             let (mut sums, mut terms) = (vec![0f32; width], vec![0f32; width]);
             for token in 0..tokens.len() {
                 sums.fill(0.0);
-                for pair in token * top_k..(token + 1) * top_k {
-                    let Some(slot) = slots[pair] else { continue };
+                for (pair, slot) in slots.iter().enumerate().skip(token * top_k).take(top_k) {
+                    let Some(slot) = *slot else { continue };
                     let weight = weights.get(before + pair) as f32;
                     results.read_row(slot, &mut terms);
                     sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += weight * term);
