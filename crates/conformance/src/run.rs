@@ -104,7 +104,12 @@ impl<'a> Runner<'a> {
         let (name, trial) = (case.name(), compound::Trial::new(case, self.device));
         let is_promised = case.is_required_of(self.device);
         self.each_kernel([case.group(), &name], is_promised, trial, |trial, kernel| {
-            let (ran, c) = self.launch(&name, kernel, |forced| trial.launch(forced))?;
+            let (ran, c) = match self.launch(&name, kernel, |forced| trial.launch(forced)) {
+                Err(Miss::Declined(_)) if kernel == UNFORCED && trial.was_rightly_refused => {
+                    return Ok(());
+                }
+                outcome => outcome?,
+            };
             trial.check(&c).map_err(|fault| format!("{fault} (ran {ran})"))?;
             match self.launch(&name, kernel, |forced| trial.is_repeated(forced, &c))? {
                 true => Ok(()),

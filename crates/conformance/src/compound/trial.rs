@@ -1,5 +1,6 @@
 //! One compound case set up on a device.
 
+use crossgemm_api::backend::Features;
 use crossgemm_api::{DType, Device, DeviceMatrix, Layout, MatMut, MatRef, Mixture, Product};
 use crossgemm_api::{Error, ErrorKind, Result, Weights};
 
@@ -35,6 +36,8 @@ pub(crate) struct Trial<'a> {
     initial: Buffer,
     resident_c: Option<DeviceMatrix>,
     expected: Vec<Option<Vec<Near>>>,
+    /// Whether the front end found bad ends in host memory, where an error is the right answer.
+    pub was_rightly_refused: bool,
 }
 
 /// `tensor` with guards. If it `is_turned`, the operand is its transpose.
@@ -101,12 +104,20 @@ impl<'a> Trial<'a> {
             resident_c: route.is_resident().then(|| device.upload(initial.whole()?)).transpose()?,
             initial,
             expected: case.expected(&numbers),
+            was_rightly_refused: false,
         })
     }
 
     /// Makes the call from the old C, and gives the kernel's name and the new C.
     pub fn launch(&mut self, kernel: &str) -> Result<(&'static str, Buffer)> {
-        self.launch_rows(kernel, self.case.m)
+        match self.launch_rows(kernel, self.case.m) {
+            Err(error) if self.case.has_bad_ends() && error.kind() == ErrorKind::InvalidInput => {
+                let features = self.device.library().features();
+                self.was_rightly_refused = !features.contains(Features::GROUPED);
+                Err(Error::unsupported(error.to_string()))
+            }
+            outcome => outcome,
+        }
     }
 
     /// The same for the first `rows`. Only a product without groups, or a mixture, may lose some.
@@ -168,12 +179,7 @@ impl<'a> Trial<'a> {
         if !case.ends.is_empty() {
             product = product.groups(self.ends.view()?);
         }
-        match self.device.execute(product) {
-            Err(error) if case.has_bad_ends() && error.kind() == ErrorKind::InvalidInput => {
-                Err(Error::unsupported(error.to_string()))
-            }
-            report => Ok(report?.kernel()),
-        }
+        Ok(self.device.execute(product)?.kernel())
     }
 
     /// Judges an output, and the guards around it.
