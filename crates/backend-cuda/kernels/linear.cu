@@ -52,15 +52,15 @@ struct Loader {
     }
 
     DEVICE float2 scales(const LinearParams& p, const Pipeline& pipe) const {
-        return reinterpret_cast<const float2*>(in_shared(pipe.scales(p) + 4 * MAX_WIDTH))[p.shares_scale ? 0 : thread_index() / 4];
+        return reinterpret_cast<const float2*>(in_shared(pipe.scales(p) + 4 * MAX_WIDTH))[p.shares_scales ? 0 : thread_index() / 4];
     }
 };
 #endif
 
 // Calls `body(index, second, scale)` for so many accumulators: whether it is of the lane's second row of the
-// weights, and the scale of its row of A, times `factor`. Those of the rows start at `scales`.
+// weights, and the scale of its row of A, times `factor`. The lane's start at `scales`.
 template <int COUNT, class Body> DEVICE void with_row_scales(u32 scales, float factor, Body body) {
-    const Four* fours = reinterpret_cast<const Four*>(in_shared(scales)) + threadIdx.x % 4;
+    const Four* fours = reinterpret_cast<const Four*>(in_shared(scales));
 #pragma unroll
     for (int top = 0; top < COUNT; top += 8) {
         Four four = fours[top / 2];
@@ -70,64 +70,90 @@ template <int COUNT, class Body> DEVICE void with_row_scales(u32 scales, float f
 }
 
 // Adds a k tile's sums, times the scales of the `weights`, and those of A if it has them for each k tile.
-DEVICE void promote(const LinearParams& p, float* acc, const Sums& sums, float2 weights, u32 row_scales) {
+DEVICE void promote(const LinearParams& p, float* acc, Sums& sums, float2 weights, u32 row_scales) {
     auto add = [&](int i, float factor) { acc[i] = multiply_add(float(sums[i]), factor, acc[i]), fence_register(acc[i]); };
-    if (PACKED || !has_block_scales(p)) {
+    for (auto& sum : sums) fence_register(sum);
+    if (!a_scales_vary(p)) {
 #pragma unroll
         for (int i = 0; i < CHUNK / 2; ++i) add(i, i / 2 % 2 ? weights.y : weights.x);
-    } else if (p.shares_scale) {
+    } else if (p.shares_scales && !p.epilogue.gated) {
         with_row_scales<CHUNK / 2>(row_scales, weights.x, [&](int i, bool, float scale) { add(i, scale); });
     } else {
         with_row_scales<CHUNK / 2>(row_scales, 1, [&](int i, bool second, float scale) { add(i, scale * (second ? weights.y : weights.x)); });
     }
 }
 
-template <class Acc> DEVICE void consume(const LinearParams& p, u32 warp) {
-    const Loader loader(p, warp);
-    Release release(p);
-    Pipeline pipe(p);
-    const Barrier spare = {pipe.barrier - 8};
-    // It is false. If ptxas knew that, it would serialise the instructions.
-    bool keeps = p.width == 0;
+DEVICE u32 own_row_scales(const LinearParams& p, const Pipeline& pipe) { return pipe.scales(p) + thread_index() % 4 * sizeof(Four); }
 
-    each_segment(p, [&](const Segment& segment) {
-        constexpr bool WORKS_AHEAD = !IS_SCALED || MAX_WIDTH <= 32;
-        await_earlier_kernels();
-        Output output(p, Corner(p, segment.tile), warp);
-        u32 widths[2] = {width_of(output.rows), width_of(output.rows - CHUNK)}, scales;
-        bool has_second = warp_uniform(u32(CHUNK < MAX_WIDTH && output.rows > CHUNK));
-        Acc acc = {};
-        // Any value will do that is not a constant.
-        Sums sums;
-        for (auto& sum : sums) sum = segment.tile;
-        Barrier used = spare;
-        pipe.each_stage(p, segment.end - segment.begin, [&] {
+// A warp's main loop, for so many `rows` and `k_tiles`.
+struct Consumer {
+    Loader loader;
+    Release release;
+    Pipeline pipe;
+
+    DEVICE Consumer(const LinearParams& p, u32 warp) : loader(p, warp), release(p), pipe(p) {}
+
+    template <class Acc> DEVICE void multiply_plainly(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
+        u32 width = width_of(rows);
+        pipe.each_stage(p, k_tiles, [&] {
             Fragments fragments;
-            if (IS_SCALED) release(used);
             pipe.full().wait(pipe.parity);
             loader.load(pipe, fragments);
-            if constexpr (IS_SCALED) {
-                float2 weights = loader.scales(p, pipe);
-                weights.x *= SUM_FACTOR, weights.y *= SUM_FACTOR, scales = pipe.scales(p);
-#pragma unroll
-                for (int top = 0; top < MAX_WIDTH && (top == 0 || has_second); top += CHUNK) {
-                    multiply(sums, widths[top > 0], fragments, pipe.activations + top * LINE, TMA && keeps);
-                    await_steps<0>();
-                    for (auto& sum : sums) fence_register(sum);
-                    promote(p, acc + top / 2, sums, weights, scales + 4 * top);
-                }
-                used = pipe.empty();
-            } else {
-                multiply(acc, widths[0], fragments, pipe.activations, true);
-                await_steps<0>();
-                release(pipe.empty());
-            }
+            multiply(acc, width, fragments, pipe.activations, true);
+            await_steps<0>();
+            release(pipe.empty());
         });
         for (float& sum : acc) fence_register(sum);
-        if constexpr (IS_SCALED) {
-            if (!has_block_scales(p)) with_row_scales<MAX_WIDTH / 2>(scales, 1, [&](int i, bool, float scale) { acc[i] = times(acc[i], scale); });
+    }
+
+    // The two warpgroups run freely: making them take turns at the tensor cores is slower.
+    // A stage is released only in the next one, since the last has the scales that are the same for all k.
+    template <class Acc> DEVICE void multiply_scaled(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
+        // ptxas would serialise the instructions if it knew that this is false, or that the sums start as constants.
+        bool keeps = TMA && p.width == 0;
+        Sums sums;
+        for (auto& sum : sums) sum = rows;
+        u32 widths[2] = {width_of(rows), width_of(rows - CHUNK)};
+        bool has_second = warp_uniform(u32(CHUNK < MAX_WIDTH && rows > CHUNK));
+        Pipeline last = pipe;
+        Barrier used = {shared_address(shared_memory) + p.barriers_start - 8};
+        pipe.each_stage(p, k_tiles, [&] {
+            Fragments fragments;
+            pipe.full().wait(pipe.parity);
+            loader.load(pipe, fragments);
+            multiply(sums, widths[0], fragments, pipe.activations, keeps);
             release(used);
+            float2 weights = b_scales_vary(p) ? loader.scales(p, pipe) : float2{1, 1};
+            weights.x *= SUM_FACTOR, weights.y *= SUM_FACTOR;
+#pragma unroll
+            for (int top = 0; top < MAX_WIDTH && (top == 0 || has_second); top += CHUNK) {
+                if (top > 0) multiply(sums, widths[1], fragments, pipe.activations + top * LINE, keeps);
+                u32 row_scales = opaque(own_row_scales(p, pipe));
+                await_steps<0>();
+                promote(p, acc + top / 2, sums, weights, row_scales + 4 * top);
+            }
+            used = pipe.empty(), last = pipe;
+        });
+        if (!a_scales_vary(p) || !b_scales_vary(p)) {
+            float2 weights = b_scales_vary(p) ? float2{1, 1} : loader.scales(p, last);
+            with_row_scales<MAX_WIDTH / 2>(own_row_scales(p, last), 1, [&](int i, bool second, float scale) {
+                acc[i] = times(acc[i], a_scales_vary(p) ? 1 : scale);
+                if (!PACKED) acc[i] = times(acc[i], second ? weights.y : weights.x);
+            });
         }
+        release(used);
+    }
+};
+
+template <class Acc> DEVICE void consume(const LinearParams& p, u32 warp) {
+    Consumer consumer(p, warp);
+    each_segment(p, [&](const Segment& segment) {
+        constexpr bool WORKS_AHEAD = TMA && (!IS_SCALED || MAX_WIDTH <= 32);
+        await_earlier_kernels();
+        Output output(p, Corner(p, segment.tile), warp);
+        Acc acc = {};
+        if constexpr (IS_SCALED) consumer.multiply_scaled(p, acc, output.rows, segment.end - segment.begin);
+        else consumer.multiply_plainly(p, acc, output.rows, segment.end - segment.begin);
         if (!WORKS_AHEAD) output = Output(p, Corner(p, opaque(segment.tile)), warp);
         output.store(p, segment, warp, acc);
     });

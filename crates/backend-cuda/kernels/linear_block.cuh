@@ -91,22 +91,23 @@ DEVICE void multiply(Sums& acc, u32 width, const Fragments& a, u32 address, bool
 template <int PENDING> DEVICE void await_steps() {}
 #endif
 
-// How a warp tells the blocks that load for its own that it has finished with a stage: one lane for each.
+// How a warp tells the blocks that load for its own that it has finished with a stage. Every lane arrives for
+// its own reads, which is as fast as one lane for all. In the other block of a cluster one lane counts for 32.
 struct Release {
-    u32 shift = 0;  // from a barrier to its twin in this lane's block
-    bool tells;
+    u32 shift = 0;  // from a barrier to its twin in the other block, or 0 in the lanes that do not tell it
 
-    DEVICE Release(const LinearParams& p) : tells(pinned(threadIdx.x % 32 < 1 << p.cluster_log2)) {
-        u32 own = shared_address(shared_memory);
-        if constexpr (TMA) asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(shift) : "r"(own), "r"(tells ? threadIdx.x % 32 : 0));
-        if constexpr (TMA) shift = pinned(shift - own);
+    DEVICE Release(const LinearParams& p) {
+        u32 own = shared_address(shared_memory), other = threadIdx.x % 32 ? cluster_rank(p) : cluster_rank(p) ^ p.cluster_log2;
+        if constexpr (TMA) asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(shift) : "r"(own), "r"(other));
+        if constexpr (TMA) shift = pinned(other == cluster_rank(p) ? 0 : shift - own);
     }
 
     DEVICE void operator()(Barrier empty) const {
         __syncwarp();
-        if (!tells) return;
-        if constexpr (TMA) asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(empty.address + shift) : "memory");
-        else empty.arrive();
+        if constexpr (!TMA) empty.arrive();
+        else asm volatile("{ .reg .pred tells; .reg .u32 twin; setp.ne.u32 tells, %1, 0; add.u32 twin, %0, %1;\n"
+                          "mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+                          "@tells mbarrier.arrive.shared::cluster.b64 _, [twin], 32; }" :: "r"(empty.address), "r"(shift) : "memory");
     }
 };
 
@@ -117,7 +118,7 @@ template <class Consume> DEVICE void run_block(const LinearParams& p, Consume co
         Pipeline own(p);
         own.barrier += 16 * threadIdx.x;
         own.full().init(PRODUCERS);
-        own.empty().init(CONSUMER_WARPS << p.cluster_log2);
+        own.empty().init(32 * CONSUMER_WARPS << p.cluster_log2);
         if (threadIdx.x == 0) Barrier{own.barrier - 8}.init(1 << 19);
     }
     make_schedule(p);

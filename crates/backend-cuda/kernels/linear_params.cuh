@@ -66,7 +66,7 @@ struct LinearParams {
     u32 has_halves;  // whether a tile's panels come from the two halves of packed weights
     u32 is_usual;    // whether the epilogue suits `UsualStore`
     u32 is_staged;   // and `store_staged`
-    u32 shares_scale;  // whether the columns of a tile have the same scale
+    u32 shares_scales;  // whether the lines of a panel have the same scale
     u32 weights_start, staging_start, scales_start, barriers_start, schedule_start;  // in shared memory
     u32 scale_bytes;  // there: a stage's scales, or a warp's for the groups of a quantised k tile
     u32 read_once;    // whether the weights are

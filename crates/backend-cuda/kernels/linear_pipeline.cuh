@@ -70,22 +70,30 @@ DEVICE const u8* packed_panel(const LinearParams& p, const Corner& corner, u32 s
 // A packed k tile that lacks its second step gets the first one twice. That meets zeros of A.
 DEVICE u32 stored_bytes(const Weights& w, u32 k_tile) { return w.tile_bytes - (k_tile * K_TILE + STEP < w.k ? 0 : STEP_BYTES); }
 
-// Whether A has a scale for each k tile.
-DEVICE bool has_block_scales(const LinearParams& p) { return p.scales.a.col_stride != 0; }
+// Whether A, and the weights, have scales for each k tile. Others are applied at the end of a segment.
+DEVICE bool a_scales_vary(const LinearParams& p) { return !PACKED && p.scales.a.col_stride != 0; }
+DEVICE bool b_scales_vary(const LinearParams& p) { return PACKED || p.scales.b.row_stride != 0; }
 
-// A warp copies a stage's scales. Those of the rows lie as a lane's accumulators have them, in fours.
-// If they do not change along k, only the end of a segment needs them.
+// A warp copies the scales that a stage needs. Those of the rows lie as a lane's accumulators have them, in
+// fours. The usual ones take a few instructions, since their addresses for k tile 0 do not change in a tile.
 DEVICE void copy_scales(const LinearParams& p, const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) {
     auto copy = [&](u32 index, const float* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(pipe.scales(p) + 4 * index), "l"(from) : "memory"); };
-    u32 lane = threadIdx.x % 32, place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-    const float* from = scale_at(p.scales.a, corner.item(), corner.row + lane, k_tile);
-#pragma unroll 1
-    for (u32 top = 0; top + lane < corner.rows && (is_last || has_block_scales(p)); top += 32, from += 32 * p.scales.a.row_stride) copy(top + place, from);
-#pragma unroll 1
-    for (u32 index = lane; !PACKED && index < (p.shares_scale ? 2 : 2 * PANEL); index += 32) {
+    auto of_weights = [&](u32 index) {
         u32 col = min((corner.across * 2 * PANEL + index) >> p.epilogue.gated, u32(p.epilogue.sides[1]) - 1);
-        copy(MAX_WIDTH + index, b_scale_at(p.scales, corner.item(), k_tile, col, index & p.epilogue.gated));
+        return b_scale_at(p.scales, corner.item(), 0, col, index & p.epilogue.gated);
+    };
+    u32 lane = threadIdx.x % 32, place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+    const float *of_rows = scale_at(p.scales.a, corner.item(), corner.row + lane, 0), *own = of_weights(lane);
+    if (is_last || a_scales_vary(p)) {
+        of_rows += k_tile * p.scales.a.col_stride;
+#pragma unroll
+        for (u32 top = 0; top < MAX_WIDTH; top += 32, of_rows += 32 * p.scales.a.row_stride)
+            if (top + lane < corner.rows) copy(top + place, of_rows);
     }
+    if (PACKED || !(is_last || b_scales_vary(p))) return;
+    copy(MAX_WIDTH + lane, own + k_tile * p.scales.b.row_stride);
+#pragma unroll 1
+    for (u32 index = lane + 32; !p.shares_scales && index < 2 * PANEL; index += 32) copy(MAX_WIDTH + index, of_weights(index) + k_tile * p.scales.b.row_stride);
 }
 
 // A warp calls `copy(pipe, corner, k_tile, is_last)` for each stage, which is full when those copies have ended.

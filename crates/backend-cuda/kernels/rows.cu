@@ -6,7 +6,7 @@
 #include "linear_params.cuh"
 #include "common.cuh"
 
-constexpr int THREADS = 256, RUN = 16;
+constexpr int THREADS = 128, RUN = 16;
 
 // Four values in a word, to nearest and saturating.
 DEVICE u32 round_quad(i8, const float (&x)[4]) {
@@ -86,7 +86,7 @@ template <class Target> DEVICE void copy_row(const RowsParams& p) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) rows(const __grid_constant__ RowsParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) rows(const __grid_constant__ RowsParams p) {
     follow_earlier_kernels();
     copy_row<TARGET>(p);
 }

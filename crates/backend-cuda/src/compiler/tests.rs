@@ -47,6 +47,11 @@ fn kernels_compile_without_warnings_or_spills() {
             if let Variant::Tiled { k_major, .. } = &mut kind {
                 *k_major = [true; 2];
             }
+            // Linear kernels that differ only in the kind of float of a size count as one.
+            let kind = match source.label.starts_with("linear") {
+                true => source.label.replace("bf16", "f16").replace("e5m2", "e4m3"),
+                false => kind.source().label.to_string(),
+            };
             if which == "all"
                 || (which == "sample" && seen.insert(kind))
                 || source.label.contains(which)

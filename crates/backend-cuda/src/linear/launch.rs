@@ -156,8 +156,13 @@ impl<'a> Launcher<'a> {
         let scratch = scratch.transpose()?;
         let partials = scratch.as_ref().map_or(0, |scratch| scratch.address);
 
-        let is_one_block =
-            scales.block_log2 == (2 * PANEL).ilog2() && scales.firsts[0] % (2 * PANEL) == 0;
+        // A tile has a panel of the gate and one of up, or else two of the weights.
+        let (block, span) =
+            (1 << scales.block_log2, (PANEL * scales.step as usize) << (1 - epilogue.gated));
+        let in_one_block =
+            |&first: &usize| block % span == 0 && first % span < scales.step as usize;
+        let shares_scales = scales.b.col_stride == 0
+            || scales.firsts[..=epilogue.gated as usize].iter().all(in_one_block);
         let memory = work.shared_memory(form, width, stages);
         let params = LinearParams {
             maps: maps(call, source, work, form, box_lines)?,
@@ -195,8 +200,7 @@ impl<'a> Launcher<'a> {
             has_halves: source.has_halves.into(),
             is_usual: work.is_usual.into(),
             is_staged: work.is_staged(form).into(),
-            shares_scale: (scales.b.col_stride == 0 || (is_one_block && epilogue.gated == 0))
-                .into(),
+            shares_scales: shares_scales.into(),
             weights_start: memory.weights,
             staging_start: memory.staging,
             scales_start: memory.scales,

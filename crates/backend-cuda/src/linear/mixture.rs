@@ -82,7 +82,7 @@ impl Launcher<'_> {
             self.run(Variant::MoeSort, Geometry::plain(params.count, 1024), &params)?;
             self.run(
                 Variant::Rows { from: dtype, to: dtype },
-                Geometry::plain(gather.rows, 256),
+                Geometry::plain(gather.rows, 128),
                 &gather,
             )?;
             let name = self.multiply(&first)?;

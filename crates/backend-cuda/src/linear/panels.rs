@@ -7,7 +7,9 @@ use crossgemm_api::backend::{Memory, Operand, Role, Spec};
 use crossgemm_api::{DType, Error, ErrorKind, Facts, Result};
 
 use super::Weights;
+use super::plan::Tiling;
 use super::weights::{Layout, STEP};
+use super::work::Work;
 use crate::call::Call;
 use crate::chip::Chip;
 use crate::driver::Geometry;
@@ -59,16 +61,25 @@ fn panel<'a>(spec: &Spec<'a>, columns: Range<usize>, address: usize) -> Spec<'a>
     decoded(decoded(spec.without_b_scheme()).part([0..outer, 0..batch, 0..m, columns]))
 }
 
-/// The facts of the dense plan, and the time with each panel written and read once.
-pub(super) fn describe(chip: &Chip, spec: &Spec, layout: &Layout) -> Result<(Facts, f64)> {
-    let shape = Call::new(&panel(spec, 0..columns(spec), 256))?.shape();
-    let forced = spec.kernel().or(spec.group_ends().map(|_| plan::DIRECT));
-    let (dense, panels) = (plan::choose(chip, &shape, forced)?, spec.n().div_ceil(columns(spec)));
+/// The facts of a panel's plan, and the time with each panel written and read once.
+pub(super) fn describe(
+    chip: &Chip,
+    spec: &Spec,
+    layout: &Layout,
+    choose: impl FnOnce(&Work) -> Result<Tiling>,
+) -> Result<(Facts, f64)> {
+    let (panel, panels) = (panel(spec, 0..columns(spec), 256), spec.n().div_ceil(columns(spec)));
+    let (facts, each) = if spec.group_ends().is_some() {
+        super::plan::describe(chip, &panel, choose)?
+    } else {
+        let shape = Call::new(&panel)?.shape();
+        let dense = plan::choose(chip, &shape, spec.kernel())?;
+        (dense.describe(chip, &shape), dense.seconds)
+    };
     let decoding =
         2.0 * (matrices(spec) * layout.n) as f64 * row_bytes(spec) as f64 / chip.bandwidth;
-    let seconds = decoding + panels as f64 * dense.seconds;
-    let facts = dense.describe(chip, &shape).with("decoded_panels", panels);
-    Ok((facts.with("modelled_seconds", seconds), seconds))
+    let seconds = decoding + panels as f64 * each;
+    Ok((facts.with("decoded_panels", panels).with("modelled_seconds", seconds), seconds))
 }
 
 impl Launcher<'_> {

@@ -203,8 +203,15 @@ impl Work {
 
     /// The cycles of a k tile. The constants here and below are a least-squares fit to 2200 forced tilings
     /// of 106 quantised products on an H200, timed by `gpu-ratios quantised --kernel`. There the choice is
-    /// on average 1.3% behind the best. Those for undecoded weights are estimates.
+    /// on average 1.3% behind the best. Those for 8-bit inputs are read off a sweep of 12 products, and
+    /// those for 16-bit weights are estimates.
     fn k_tile(&self, tiling: &Tiling) -> f64 {
+        // Two stages do not cover a load.
+        let waiting = if tiling.stages < 3 { 435.0 } else { 0.0 };
+        if self.math.size() == 1 {
+            // Each k tile's sums are awaited and promoted, so a cluster has no slack to wait for its twin.
+            return waiting + 500.0 + 100.0 * f64::from(tiling.cluster) + 5.4 * self.rows(tiling);
+        }
         let reading: f64 = match tiling.decoder {
             Decoder::Strided(_) | Decoder::Packed(_) => 500.0,
             Decoder::Int4Sums(_) | Decoder::Mxfp4 => 675.0,
@@ -212,25 +219,20 @@ impl Work {
             Decoder::Int4(..) => 1160.0,
             Decoder::Widening(_) => 1330.0,
         };
-        // Two stages do not cover a load.
-        reading.hypot(3.75 * f64::from(self.decoder.steps()) * self.rows(tiling))
-            + if tiling.stages < 3 { 435.0 } else { 0.0 }
+        waiting + reading.hypot(3.75 * f64::from(self.decoder.steps()) * self.rows(tiling))
     }
 
     /// The rows that a tile multiplies, on average.
     fn rows(&self, tiling: &Tiling) -> f64 {
-        let least = tiling.form.widths().next().unwrap_or(0);
-        let share = self.m as f64 / f64::from(tiling.tiles[0]) + 8.0;
-        if self.groups > 0 {
-            share.clamp(least.into(), tiling.width.into())
-        } else {
-            tiling.width.into()
-        }
+        let share = self.m.div_ceil(tiling.tiles[0] as usize).min(tiling.width as usize) as u32;
+        let rows = if self.groups > 0 { share } else { tiling.width };
+        f64::from(tiling.form.widths().find(|&width| width >= rows).unwrap_or(tiling.width))
     }
 
     /// The cycles to add up a tile whose k was cut into `parts`.
     fn fix_up(&self, width: u32, parts: f64) -> f64 {
-        3740.0 + parts * (340.0 + 8.0 * f64::from(width))
+        let (width, of_scales) = (f64::from(width), if self.math.size() == 1 { 36.0 } else { 0.0 });
+        3740.0 + of_scales * width + parts * (340.0 + 8.0 * width)
     }
 
     fn seconds(&self, chip: &Chip, tiling: &Tiling) -> f64 {
@@ -284,7 +286,7 @@ pub(crate) fn describe(
     let call = Call::new(spec)?;
     let Some(work) = Work::new(chip, spec, &call, layout.as_ref())? else {
         if let Some(layout) = layout {
-            return panels::describe(chip, spec, &layout);
+            return panels::describe(chip, spec, &layout, choose);
         }
         let (shape, forced) = (call.shape(), Some(direct_kernel(chip, spec)?));
         let direct = plan::choose(chip, &shape, forced)?;

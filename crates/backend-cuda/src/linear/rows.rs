@@ -50,7 +50,7 @@ impl<'a> Launcher<'a> {
         };
         let variant = Variant::Rows { from: call.math.dtype(), to: math.dtype() };
         // SAFETY: the caller's promise, and the copy has every row in whole runs, and its scale.
-        unsafe { self.run(variant, Geometry::plain(rows as u32, 256), &params)? };
+        unsafe { self.run(variant, Geometry::plain(rows as u32, 128), &params)? };
 
         let item_strides = |each: usize| {
             [(outer, inner * m), (inner, m)]

@@ -130,7 +130,9 @@ impl Work {
             Activation::Silu | Activation::GeluTanh | Activation::SwigluOai => e.gated != 0,
             other => other == Activation::None && e.gated == 0,
         };
+        // TMA stores whole vectors, even past the end of a row.
         let is_mapped = e.vectors != 0
+            && n.is_multiple_of(8)
             && suits_tma(e.c.row_stride, 2)
             && e.c.batch_strides.iter().all(|&stride| stride == 0 || suits_tma(stride, 2));
         Ok(Some(Self {

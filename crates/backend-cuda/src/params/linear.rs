@@ -58,7 +58,7 @@ twins! {
         has_halves: u32,
         is_usual: u32,
         is_staged: u32,
-        shares_scale: u32,
+        shares_scales: u32,
         weights_start: u32,
         staging_start: u32,
         scales_start: u32,

@@ -39,6 +39,10 @@ fn each_architecture_gets_its_fastest_instruction() {
 fn large_products_of_every_type_get_a_tiled_kernel_on_every_architecture() {
     let square = Layout::row_major(4096, 4096);
     for (arch, math) in ARCHES.into_iter().flat_map(|arch| Math::ALL.map(|math| (arch, math))) {
+        // FP8 has the linear kernels instead.
+        if math.size() == 1 && math != Math::I8 {
+            continue;
+        }
         let shape = Shape { math, ..shape_of(math.dtype(), square, square) };
         let plan = choose(&Chip::typical(arch).unwrap(), &shape, None).unwrap();
         assert!(plan.tiling.is_some_and(|tiling| tiling.sides[0] >= 16), "{math:?} on {arch}");
