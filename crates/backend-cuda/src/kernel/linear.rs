@@ -108,14 +108,15 @@ pub(crate) struct Form {
     pub is_hopper: bool,
     /// The least, the greatest and the step.
     widths: [u32; 3],
-    blocks: u32,
+    /// The most blocks on one SM. Two of `mma.sync` would spill registers.
+    pub blocks: u32,
 }
 
 pub(crate) static FORMS: [Form; 4] = [
     Form { name: "linear-wgmma", is_hopper: true, widths: [16, 32, 16], blocks: 2 },
     Form { name: "linear-wgmma", is_hopper: true, widths: [48, 64, 16], blocks: 2 },
     Form { name: "linear-wgmma", is_hopper: true, widths: [80, 256, 16], blocks: 1 },
-    Form { name: "linear-mma", is_hopper: false, widths: [8, 64, 8], blocks: 2 },
+    Form { name: "linear-mma", is_hopper: false, widths: [8, 64, 8], blocks: 1 },
 ];
 
 impl Form {
@@ -142,11 +143,6 @@ impl Form {
         let [least, most, step] = self.widths;
         let widths = if math.size() == 1 && most > 128 { step..=128 } else { least..=most };
         widths.step_by(step as usize)
-    }
-
-    /// The most blocks on one SM. `mma.sync` needs many registers to widen bytes.
-    pub fn blocks(&self, math: Math) -> u32 {
-        if math.size() == 1 && !self.is_hopper { 1 } else { self.blocks }
     }
 
     pub fn max_width(&self) -> u32 {

@@ -227,7 +227,7 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
         .define("TMA", u8::from(form.is_hopper))
         .define("LEAST_WIDTH", widths.clone().next().unwrap_or(0))
         .define("MAX_WIDTH", form.max_width())
-        .define("BLOCKS_PER_SM", form.blocks(math));
+        .define("BLOCKS_PER_SM", form.blocks);
     match form.is_hopper {
         true => source
             .define("MULTIPLY", ptx::multiply_registers(form, maths))

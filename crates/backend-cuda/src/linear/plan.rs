@@ -96,9 +96,7 @@ impl Work {
             let widths = form.widths().filter(|width| self.groups == 0 || width.is_power_of_two());
             for width in widths.filter(|&width| allows(request.width, width)) {
                 for cluster in [1, 2].into_iter().filter(|&it| it <= most_cluster) {
-                    for blocks in
-                        (1..=form.blocks(self.math)).filter(|&it| allows(request.blocks, it))
-                    {
+                    for blocks in (1..=form.blocks).filter(|&it| allows(request.blocks, it)) {
                         let whole = self.whole_tiles(chip, form, width, cluster, blocks);
                         let whole = whole.filter(|_| allows(request.cluster, cluster));
                         for mut tiling in whole.iter().flat_map(|it| self.cuts(it, request.split)) {
@@ -131,8 +129,7 @@ impl Work {
                 .rev()
                 .find(|&stages| self.shared_memory(form, width, stages).end <= bytes)
         };
-        let shared =
-            stages_in(chip.shared_bytes_each(form.blocks(self.math))).filter(|&stages| stages > 2);
+        let shared = stages_in(chip.shared_bytes_each(form.blocks)).filter(|&stages| stages > 2);
         let stages = shared.or_else(|| stages_in(chip.shared_bytes_each(blocks)))?;
         let [whole, across] = [self.m.div_ceil(width as usize), self.across.div_ceil(cluster as _)];
         let most = (whole + self.groups as usize).saturating_mul(across).saturating_mul(self.items);
