@@ -3,8 +3,9 @@
 #include "linear_block.cuh"
 #include "quantised_decoders.cuh"
 
-// Whether there are registers to do work early: the second step's loads, and what the store needs.
+// Whether there are registers to do work early: the second step's loads, and also what the store needs.
 constexpr bool WORKS_AHEAD = MAX_WIDTH != 64 || WORDS < (TMA ? 4 : 3);
+constexpr bool PREPARES_STORE = WORKS_AHEAD && (MAX_WIDTH != 64 || CODES != TABLE);
 
 DEVICE void consume(const LinearParams& p, u32 warp) {
     const Weights& w = p.weights;
@@ -57,7 +58,7 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
         DECODER::SCALES_SUMS ? add_part() : await_steps<0>();
         for (float& sum : acc) fence_register(sum);
         release(used);
-        if (!WORKS_AHEAD) output = Output(p, Corner(p, opaque(segment.tile)), warp);
+        if (!PREPARES_STORE) output = Output(p, Corner(p, opaque(segment.tile)), warp);
         output.store(p, segment, warp, acc);
     });
 }
