@@ -15,6 +15,7 @@ mod method;
 mod moe;
 mod ndarray;
 mod operands;
+mod operator;
 mod pack;
 mod product;
 mod torch;

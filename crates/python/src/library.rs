@@ -14,7 +14,7 @@ use pyo3::types::{PyString, PyTuple};
 
 use crate::array::{Array, Place, Unfit};
 use crate::error::exception;
-use crate::torch::Torch;
+use crate::torch::{Torch, uncompiled};
 use crate::{dlpack, ndarray};
 
 const MODULE: &str = "crossgemm._libraries";
@@ -92,7 +92,7 @@ impl<'py> Library<'py> {
     ) -> PyResult<Object<'py>> {
         let call = || float_mode::with_default(|| self.adapter.call_method1(method, arguments));
         match self.short_cuts {
-            ShortCuts::Torch(torch) => torch.uncompiled(method.py(), call),
+            ShortCuts::Torch(_) => uncompiled(method.py(), call),
             _ => call(),
         }
     }

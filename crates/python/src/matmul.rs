@@ -10,6 +10,7 @@ use crate::call::Options;
 use crate::error::exception;
 use crate::library::{Object, output_type};
 use crate::operands::{Given, Right};
+use crate::operator::or_operator;
 use crate::product::multiply;
 use crate::weights::Weights;
 
@@ -75,9 +76,20 @@ pub(crate) fn matmul<'py>(
     if out.is_none() && beta != 0.0 {
         return Err(PyValueError::new_err("beta scales the old output, so it needs out"));
     }
-    let out_dtype = out_dtype.map(output_type).transpose()?;
-    let (b, scales) = (Right::Matrix(b), [a_scale, b_scale]);
-    multiply(&Given { a, b, bias, residual, out, out_dtype, scales, offsets: None }, &options)
+    let given = Given {
+        a,
+        b: Right::Matrix(b),
+        bias,
+        residual,
+        out,
+        out_dtype: out_dtype.map(output_type).transpose()?,
+        scales: [a_scale, b_scale],
+        offsets: None,
+    };
+    or_operator! { multiply(&given, &options), matmul(
+        a, b, out, backend, precision, out_dtype, alpha, beta, bias, activation, residual,
+        batch_invariant, threads, kernel, a_scale, b_scale,
+    )}
 }
 
 /// Defines a layer's function. Its weights may have `offsets` beside them.
@@ -122,10 +134,20 @@ macro_rules! layer {
                 backend,
                 kernel: "",
             };
-            let b = w.cast_exact::<Weights>().map_or(Right::Weight(w), |it| Right::Packed(it.get()));
-            let out_dtype = out_dtype.map(output_type).transpose()?;
-            let (scales, offsets) = ([a_scale, b_scale], None$(.or(Some($offsets)))?);
-            multiply(&Given { a: x, b, bias, residual, out, out_dtype, scales, offsets }, &options)
+            let given = Given {
+                a: x,
+                b: w.cast_exact::<Weights>().map_or(Right::Weight(w), |it| Right::Packed(it.get())),
+                bias,
+                residual,
+                out,
+                out_dtype: out_dtype.map(output_type).transpose()?,
+                scales: [a_scale, b_scale],
+                offsets: None$(.or(Some($offsets)))?,
+            };
+            or_operator! { multiply(&given, &options), $name(
+                x, w, $($offsets,)? bias, activation, gated, residual, precision, batch_invariant,
+                out, out_dtype, backend, threads, interleaved, a_scale, b_scale,
+            )}
         }
     };
 }

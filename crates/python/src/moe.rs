@@ -1,15 +1,16 @@
 //! `crossgemm.moe`.
 
-use crossgemm::{Activation, DType, MatMut, MatRef, Mixture, Precision, Stream};
+use crossgemm::{DType, MatMut, MatRef, Mixture, Stream};
 use crossgemm_broadcast::Tuple;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::call::target;
+use crate::call::{Options, target};
 use crate::error::exception;
 use crate::library::{Held, Library, Object, held};
 use crate::matmul::{named, thread_count};
+use crate::operator::or_operator;
 use crate::weights::Weights;
 
 /// A mixture-of-experts layer: for each token, the sum over its experts of
@@ -53,9 +54,36 @@ pub(crate) fn moe<'py>(
     backend: Option<&str>,
     threads: Option<isize>,
 ) -> PyResult<Object<'py>> {
+    let options = Options {
+        alpha: 1.0,
+        beta: 0.0,
+        activation: named(activation)?,
+        gated: true,
+        interleaved,
+        precision: named(precision)?,
+        batch_invariant,
+        threads: thread_count(threads)?,
+        backend,
+        kernel: "",
+    };
+    let outcome =
+        mix([x, gate_up, down, experts, weights], [gate_up_bias, down_bias], out, &options);
+    or_operator! { outcome, moe(
+        x, gate_up, down, experts, weights, activation, interleaved, gate_up_bias, down_bias,
+        precision, batch_invariant, out, backend, threads,
+    )}
+}
+
+fn mix<'py>(
+    [x, gate_up, down, experts, weights]: [&Object<'py>; 5],
+    [gate_up_bias, down_bias]: [Option<&Object<'py>>; 2],
+    out: Option<&Object<'py>>,
+    options: &Options,
+) -> PyResult<Object<'py>> {
+    let &Options { activation, interleaved, precision, batch_invariant, threads, backend, .. } =
+        options;
     let (py, library) = (x.py(), Library::of(x)?);
-    let (activation, precision): (Activation, Precision) = (named(activation)?, named(precision)?);
-    let (threads, x) = (thread_count(threads)?, with_axes(library.input(x, "x")?, "x", 2)?);
+    let x = with_axes(library.input(x, "x")?, "x", 2)?;
     let beside_x = |own: Held<'py>, role: &str, axes| match own.array.place == x.array.place {
         true => with_axes(own, role, axes),
         false => Err(PyValueError::new_err(format!(

@@ -21,7 +21,7 @@ pub(crate) struct Torch {
     plain_types: [Py<PyAny>; 2],
     /// `torch._C`, and those of its functions that tell whether something watches this thread.
     native: Py<PyAny>,
-    watchers: [Method; 3],
+    watchers: [Method; 4],
     is_grad_enabled: Method,
     forward_ad: Py<PyAny>,
     /// The methods that tell whether a tensor has more to it than DLPack describes.
@@ -31,7 +31,6 @@ pub(crate) struct Torch {
     increment_version: Py<PyAny>,
     /// Whether that takes a sequence of tensors. In older releases it takes one.
     takes_sequence: bool,
-    set_eval_frame: Py<PyAny>,
     new_empty: Py<PyAny>,
     /// The allocator of `torch.compile`'s own code, which takes half as long as `new_empty`.
     empty_on_cpu: Option<Py<PyAny>>,
@@ -57,11 +56,7 @@ impl Torch {
     pub fn load(adapter: &Bound<'_, PyAny>, tensor: &Bound<'_, PyAny>) -> PyResult<&'static Self> {
         TORCH.get_or_try_init(tensor.py(), || {
             let torch = tensor.py().import("torch")?.into_any();
-            let find = |path: &str| {
-                path.split('.')
-                    .try_fold(torch.clone(), |at, name| at.getattr(name))
-                    .map(Bound::unbind)
-            };
+            let find = |path| find(tensor.py(), path);
             let (native, tensor_type) = (torch.getattr("_C")?, torch.getattr("Tensor")?);
             let table = ExchangeApi::from_object(tensor.as_borrowed())?.map(Table);
             let function = |name| Method::new(&native.getattr(name)?, &native);
@@ -76,6 +71,7 @@ impl Torch {
                     function("_len_torch_dispatch_stack")?,
                     function("_is_torch_function_mode_enabled")?,
                     function("_is_tracing")?,
+                    function("_is_any_autocast_enabled")?,
                 ],
                 is_grad_enabled: function("is_grad_enabled")?,
                 native: native.clone().unbind(),
@@ -88,7 +84,6 @@ impl Torch {
                 takes_sequence: native
                     .call_method1("_increment_version", (PyTuple::empty(tensor.py()),))
                     .is_ok(),
-                set_eval_frame: find("_C._dynamo.eval_frame.set_eval_frame")?,
                 new_empty: find("Tensor.new_empty")?,
                 empty_on_cpu: find("_C._dynamo.guards._empty_strided_cpu").ok(),
             })
@@ -100,7 +95,7 @@ impl Torch {
         self.plain_types.iter().any(|kind| object.get_type_ptr().cast() == kind.as_ptr())
     }
 
-    /// Whether a mode, a tracer or forward-mode differentiation is active.
+    /// Whether a mode, a tracer, autocast or forward-mode differentiation is active.
     #[inline]
     pub fn is_watched(&self, py: Python<'_>) -> PyResult<bool> {
         for watcher in &self.watchers {
@@ -147,16 +142,6 @@ impl Torch {
         Ok(end.is_some_and(|end| end <= bytes / size) && array.first > offset * size)
     }
 
-    /// Runs `body` out of sight of `torch.compile`, which compiles each Python function that is
-    /// entered below a compiled one. `torch.compiler.disable` would take a second to import.
-    pub fn uncompiled<T>(&self, py: Python<'_>, body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let set_eval_frame = self.set_eval_frame.bind(py);
-        let compiler = set_eval_frame.call1((py.None(),))?;
-        let outcome = body();
-        set_eval_frame.call1((compiler,))?;
-        outcome
-    }
-
     /// Tells autograd that `tensor` changes.
     #[inline]
     pub fn touch(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
@@ -190,4 +175,22 @@ impl Torch {
             _ => new_empty.call1((like, PyTuple::new(py, shape)?)),
         }
     }
+}
+
+/// Runs `body` out of sight of `torch.compile`, which compiles each Python function that is
+/// entered below a compiled one. `torch.compiler.disable` would take a second to import.
+pub(crate) fn uncompiled<T>(py: Python<'_>, body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    static SET_EVAL_FRAME: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let find = || find(py, "_C._dynamo.eval_frame.set_eval_frame");
+    let set_eval_frame = SET_EVAL_FRAME.get_or_try_init(py, find)?.bind(py);
+    let compiler = set_eval_frame.call1((py.None(),))?;
+    let outcome = body();
+    set_eval_frame.call1((compiler,))?;
+    outcome
+}
+
+/// What `torch.<path>` is.
+fn find(py: Python<'_>, path: &str) -> PyResult<Py<PyAny>> {
+    let torch = py.import("torch")?.into_any();
+    path.split('.').try_fold(torch, |at, name| at.getattr(name)).map(Bound::unbind)
 }

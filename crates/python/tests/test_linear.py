@@ -115,8 +115,6 @@ def test_torch_parameters_are_packed_while_gradients_are_on():
     torch = pytest.importorskip("torch")
     weight, x = torch.nn.Linear(8, 6).weight, torch.eye(8)
     assert torch.equal(linear(x, pack(weight, device=weight.device)), weight.T)
-    with pytest.raises(RuntimeError, match="w requires a gradient"):
-        linear(x, weight)
     with pytest.raises(BufferError, match="weight has the layout"):
         pack(x.to_sparse())
 

@@ -116,9 +116,7 @@ def test_the_same_holds_through_capsules():
 
 def test_gradients_are_never_silently_wrong():
     weight, x = tensor(2, 2).requires_grad_(), tensor(2, 2)
-    with pytest.raises(RuntimeError, match="b requires a gradient"):
-        matmul(x, weight)
-    with pytest.raises(RuntimeError, match="out requires a gradient"):
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
         matmul(x, x, out=weight)
     loss = (weight * x).sum()
     with torch.no_grad():

@@ -103,13 +103,14 @@ REFUSED = {
     "dispatching": (lambda x: torch.Tensor._make_subclass(Doubled, x), BufferError, "Doubled"),
     "wrapper": (lambda x: torch.Tensor._make_wrapper_subclass(Watched, x.shape, x.stride(), 1), BufferError, "Watched"),
     "scaled": (lambda x: scaled(x.add_(1)), TypeError, "as_subclass"),
-    "gradient": (torch.nn.Parameter, RuntimeError, "no_grad"),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("kind", REFUSED)
-def test_a_tensor_without_plain_values_is_refused(call, kind):
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_tensor_without_plain_values_is_refused(call, kind, is_training):
     make, error, words = REFUSED[kind]
+    call.tensors["b" if call.role == "a" else "a"].requires_grad_(is_training)
     with pytest.raises(error, match=f"{call.role} .*{words}"):
         call(make(call.tensor))
 
@@ -147,42 +148,8 @@ def test_a_tangent_is_not_lost(call, mode):
         call.assert_right(call(call.tensor))
 
 
-@pytest.mark.parametrize("name", ["grad", "jacfwd", "vmap", "functionalize"])
-def test_a_transform_is_refused(call, name):
-    with pytest.raises(BufferError, match=f"{call.role} belongs to a torch.func transform"):
-        getattr(torch.func, name)(lambda x: call(x).sum())(call.tensor)
-
-
-def exported(function, x):
-    class Module(torch.nn.Module):
-        def forward(self, x):
-            return function(x)
-
-    return torch.export.export(Module(), (x,), strict=False)
-
-
-def under_fake_mode(function, x):
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        function(x)
-
-
-TRACERS = {
-    "make_fx": lambda function, x: make_fx(function)(x),
-    "make_fx, pre-dispatch": lambda function, x: make_fx(function, pre_dispatch=True)(x),
-    "jit.trace": torch.jit.trace,
-    "export, which is compiled ahead": exported,
-    "fake mode": under_fake_mode,
-}
-
-
-@pytest.mark.parametrize("name", TRACERS)
-def test_a_tracer_is_refused(call, name):
-    with pytest.raises(RuntimeError, match="is tracing.*custom_op"):
-        TRACERS[name](lambda x: call(x), call.tensor)
-
-
 @pytest.mark.parametrize("subclass", [torch.Tensor, Tagged])
-def test_torch_compile_runs_the_call_between_its_graphs(call, subclass):
+def test_torch_compile_takes_a_subclass(call, subclass):
     torch.compiler.reset()
     function = torch.compile(lambda x: call((x + 1 - 1).as_subclass(subclass)) * 1, backend="eager")
     function(call.tensor * 3)

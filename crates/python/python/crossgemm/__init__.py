@@ -6,6 +6,9 @@
 array([3., 7.])
 """
 
+from types import ModuleType as _ModuleType
+
+from ._import_hook import import_after as _import_after
 from ._native import (
     Weights,
     __version__,
@@ -31,3 +34,17 @@ __all__ = [
     "pack",
     "warm",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`crossgemm.torch` imports PyTorch, so it waits for its first use."""
+    from importlib.util import find_spec
+
+    if name != "torch" or find_spec(".torch", __name__) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib import import_module
+
+    return import_module(".torch", __name__)
+
+
+_import_after("torch", f"{__name__}._operators")

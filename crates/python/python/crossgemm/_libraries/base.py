@@ -23,6 +23,10 @@ DTYPES = {
 FP8 = ("f8e4m3", "f8e5m2")
 
 
+class NeedsOperator(RuntimeError):
+    """PyTorch must see the call. The extension module catches this, and asks for `call_operator`."""
+
+
 class Prepared(NamedTuple):
     """The arrays of a call by role, each holding its values in its memory and nothing more."""
 

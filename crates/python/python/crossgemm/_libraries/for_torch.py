@@ -1,5 +1,6 @@
 """PyTorch's tensors. `src/torch.rs` recognises those that pass every check here unchanged."""
 
+import threading
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from .base import DTYPES, Library, Prepared, inputs, is_fp8, kind_of, multipliable
+from .base import DTYPES, Library, NeedsOperator, Prepared, inputs, is_fp8, kind_of, multipliable
 from .labels import Label
 from .subclasses import acts_as, are_close, bypassed, overridden, trials
 
@@ -16,19 +17,33 @@ TYPES = {short: getattr(torch, name) for short, name in DTYPES.items()}
 NARROW = ("f16", "bf16", "f32")
 # The homes of the modes that record operations or only pretend to run them.
 TRACERS = ("torch.fx.", "torch._subclasses.", "torch._export.", "torch.export.")
-CUSTOM_OP = "call crossgemm outside it, or wrap the call with torch.library.custom_op"
+HAS_OPERATORS = hasattr(torch.library, "register_vmap")
+
+
+class Thread(threading.local):
+    # Whether an operator is making the call, so that PyTorch has seen it already.
+    in_kernel = False
+
+
+thread = Thread()
 
 
 class PyTorch(Library):
     array_type, name = torch.Tensor, "torch.Tensor"
 
-    def prepare(self, given: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
-        refuse_tracer()
-        return super().prepare(given, dtype, reproducible)
+    def call_operator(
+        self, name: str, first: Any, others: dict[str, Any], reason: NeedsOperator
+    ) -> Any:
+        """Makes a call of the function `name` again, through its operator."""
+        if not HAS_OPERATORS:
+            raise RuntimeError(f"{reason}, for which crossgemm needs PyTorch 2.5 or later")
+        from .._operators import calls
 
-    def take(self, array: Any, role: str) -> Any:
-        refuse_tracer()
-        return super().take(array, role)
+        for role, it in (("a" if name == "matmul" else "x", first), *others.items()):
+            # An operator would take some of these for less than they are.
+            if isinstance(it, torch.Tensor) and not (is_transformed(it) or active_tracer()):
+                check_values(it, role)
+        return getattr(calls, name)(first, **others)
 
     def is_on_gpu(self, array: Any) -> bool:
         return bool(array.is_cuda)
@@ -42,19 +57,13 @@ class PyTorch(Library):
     def adopt(self, array: Any, role: str) -> Any:
         if not isinstance(array, torch.Tensor):
             raise self.stranger(array, role)
-        check_kind(array, role)
-        check_storage(array, role)
-        check_subclass(array, role)
-        if array.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{role} requires a gradient, but crossgemm records none; detach it or call under "
-                "torch.no_grad()"
-            )
-        if forward_ad.unpack_dual(array).tangent is not None:
-            raise RuntimeError(
-                f"{role} has a tangent, but crossgemm computes none; detach it, or multiply the "
-                "two parts that forward_ad.unpack_dual gives"
-            )
+        if not thread.in_kernel and (reason := operator_reason(array, role)):
+            raise NeedsOperator(reason)
+        return self.adopt_values(array, role)
+
+    def adopt_values(self, array: Any, role: str) -> Any:
+        check_values(array, role)
+        check_tangent(array, role)
         tensor = array.rename(None) if self.labels(array) else array
         # DLPack has no word for a negation that PyTorch has put off.
         return tensor.resolve_neg() if tensor.is_neg() else tensor
@@ -70,7 +79,7 @@ class PyTorch(Library):
     def adopt_weight(self, weight: Any) -> Any:
         # Packing makes a copy for inference, as `detach().clone()` would.
         with torch.no_grad():
-            return super().adopt_weight(weight)
+            return self.adopt_values(weight, "weight")
 
     def labels(self, array: Any) -> list[Label]:
         names = getattr(array, "names", ())
@@ -139,9 +148,17 @@ def common_type(a: torch.dtype, b: torch.dtype) -> str:
     return multipliable(torch.promote_types(a, b), a, b)
 
 
-def refuse_tracer() -> None:
+def operator_reason(tensor: Any, role: str) -> str | None:
+    """Why PyTorch must see a call that has this tensor, if it must."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return f"{role} requires a gradient"
+    if is_transformed(tensor):
+        return f"{role} belongs to a torch.func transform"
     if tracer := active_tracer():
-        raise RuntimeError(f"{tracer} is tracing, and would miss the product; {CUSTOM_OP}")
+        return f"{tracer} is tracing"
+    if HAS_OPERATORS and torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu"):
+        return "autocast is on"
+    return None
 
 
 def active_tracer() -> str | None:
@@ -154,13 +171,29 @@ def active_tracer() -> str | None:
     return None
 
 
+def is_transformed(tensor: Any) -> bool:
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return bool(is_wrapped or torch._is_functional_tensor(tensor))
+
+
+def check_tangent(tensor: Any, role: str) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError(
+            f"{role} has a tangent, but crossgemm has no forward-mode derivative; detach it, or "
+            "multiply the two parts that forward_ad.unpack_dual gives"
+        )
+
+
+def check_values(tensor: Any, role: str) -> None:
+    check_kind(tensor, role)
+    check_storage(tensor, role)
+    check_subclass(tensor, role)
+
+
 def check_kind(tensor: Any, role: str) -> None:
     """Refuses a tensor whose values are not a strided array of its own."""
-    functorch = torch._C._functorch
-    if functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
-        raise BufferError(
-            f"{role} belongs to a torch.func transform; {CUSTOM_OP} and give it rules"
-        )
+    if is_transformed(tensor):
+        raise BufferError(f"{role} belongs to a torch.func transform; pass one from outside it")
     if tensor.is_nested:
         why = "is nested; multiply each of its unbind(), or pad it"
     elif tensor.layout != torch.strided:
