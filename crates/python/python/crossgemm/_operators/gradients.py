@@ -166,7 +166,7 @@ def sums_gradient(forward: Forward, grad: torch.Tensor) -> torch.Tensor:
     options, wide = dict(forward.options), torch.promote_types(grad.dtype, torch.float32)
     activation, interleaved = options.pop("activation"), options.pop("interleaved", False)
     gated = options.pop("gated", False) or interleaved
-    given = dict(forward.tensors, residual=None)
+    given: dict[str, Any] = forward.tensors | {"residual": None}
     if given.get("c") is not None:
         given["c"] = given["c"].to(wide)
     sums = forward.operator(**given, **options | {"out_dtype": wide})
