@@ -233,6 +233,15 @@ typedef struct crossgemm_mixture {
     crossgemm_operand weights; /* the same, of f16, bf16 or f32 */
 } crossgemm_mixture;
 
+/* A copy between two operands of one type in device memory; batch, rows and cols are at least 1.
+ * The target overlaps neither itself nor the source, and its columns have its least stride. */
+typedef struct crossgemm_copying {
+    uint64_t size;
+    uint64_t batch, rows, cols;
+    crossgemm_operand source, target;
+    uint64_t stream; /* as in crossgemm_problem */
+} crossgemm_copying;
+
 typedef struct crossgemm_estimate {
     double seconds;         /* of a warm call, transfers of host operands included */
     double startup_seconds; /* still to be paid once: a context, a compilation */
@@ -357,6 +366,9 @@ typedef struct crossgemm_backend {
      * or declines, the host routes the tokens. */
     crossgemm_status (*mix)(void *device, const crossgemm_mixture *mixture, crossgemm_str *kernel,
                             char *message);
+    /* Queues a copy that keeps every bit. If it is NULL or declines, even after queueing a part,
+     * the front end copies through the host. */
+    crossgemm_status (*copy)(void *device, const crossgemm_copying *copying, char *message);
 } crossgemm_backend;
 
 /* The entry point. The table is static and never changes. */

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use crossgemm_accelerator::Output;
-use crossgemm_api::backend::{Buffer, Engine, Estimate, Problem, Queue, Spec};
+use crossgemm_api::backend::{Buffer, Copying, Engine, Estimate, Problem, Queue, Spec};
 use crossgemm_api::{Error, Facts, Result};
 
 use crate::acl::{enter, guarded};
@@ -146,6 +146,13 @@ impl Engine for AscendEngine {
         let mut buffer = guarded(|| self.npu()?.launcher.context.buffer(bytes))?;
         buffer.clear()?;
         Ok(Box::new(buffer))
+    }
+
+    fn copy(&self, copying: &Copying) -> Result<()> {
+        guarded(|| {
+            let npu = self.npu()?;
+            npu.launcher.copy(copying, npu.target, &|kernel| npu.trusted(kernel))
+        })
     }
 
     fn create_stream(&self) -> Result<Box<dyn Queue>> {

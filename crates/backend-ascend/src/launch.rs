@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use crossgemm_accelerator::{Output, Panels, lock};
 use crossgemm_api::Result;
-use crossgemm_api::backend::{Buffer as _, Problem, Spec};
+use crossgemm_api::backend::{Buffer as _, Copying, Operand, Problem, Role, Spec};
 
 use crate::acl::{Buffer, Context, Entry, Event, Stream, StreamRef};
 use crate::kernel::Kernel;
@@ -40,11 +40,35 @@ impl Launcher {
 
     /// The stream that the problem is to run on.
     pub fn stream_of<'a>(&'a self, problem: &'a Problem) -> StreamRef<'a> {
-        match problem.stream() {
+        // SAFETY: a problem's stream is alive and belongs to the device.
+        unsafe { self.stream_with(problem.stream()) }
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is 0, or a stream of the device that outlives the result.
+    unsafe fn stream_with(&self, handle: usize) -> StreamRef<'_> {
+        match handle {
             0 => self.stream.borrow(),
-            // SAFETY: a problem's stream is alive and belongs to the device.
+            // SAFETY: the caller's promise.
             handle => unsafe { self.context.borrow_stream(handle) },
         }
+    }
+
+    /// Queues the copy as planned for `target`.
+    pub fn copy(&self, copying: &Copying, target: Target, entries: Entries) -> Result<()> {
+        self.context.check_health()?;
+        // SAFETY: a copy's stream is alive and belongs to the device.
+        let stream = unsafe { self.stream_with(copying.stream()) };
+        let operand =
+            |role| Some(if role == Role::C { copying.target() } else { copying.source() });
+        let plan = Plan::of_copy(copying, target);
+        Output::watch(|output| {
+            let call = Call { context: &self.context, stream, entries, output };
+            let entries = call.entries_of(&plan)?;
+            output.touch();
+            call.queue(operand, &plan, &entries, &[])
+        })
     }
 
     /// Computes the problem as planned for `target`, and names the main kernel.
@@ -92,7 +116,7 @@ impl Call<'_> {
             // the memory, and only this panel's launches use that and the scratch buffers.
             unsafe {
                 panel.uploads.iter().try_for_each(|transfer| self.context.upload(transfer))?;
-                self.queue(&panel.spec, &plan, &entries, &scratch)?;
+                self.queue(|role| panel.spec.operand(role), &plan, &entries, &scratch)?;
                 self.stream.synchronize()?;
                 self.output.touch();
                 panel.download.iter().try_for_each(|transfer| self.context.download(transfer))?;
@@ -110,7 +134,7 @@ impl Call<'_> {
         let entries = self.entries_of(plan)?;
         if plan.scratch.is_empty() {
             self.output.touch();
-            return self.queue(spec, plan, &entries, &[]);
+            return self.queue(|role| spec.operand(role), plan, &entries, &[]);
         }
         let Workspace { buffers, released } = &mut *lock(workspace);
         buffers.resize_with(buffers.len().max(plan.scratch.len()), || None);
@@ -123,7 +147,7 @@ impl Call<'_> {
         }
         self.stream.wait_for(released)?;
         self.output.touch();
-        let queued = self.queue(spec, plan, &entries, buffers);
+        let queued = self.queue(|role| spec.operand(role), plan, &entries, buffers);
         // Even a call that fails midway has queued some uses.
         let recorded = self.stream.record(released).or_else(|_| self.stream.synchronize());
         queued.and(recorded)
@@ -134,24 +158,24 @@ impl Call<'_> {
         plan.steps.iter().map(|step| (self.entries)(step.call.kernel())).collect()
     }
 
-    /// Launches every step of the plan for `spec`, which is the problem or a panel of it.
+    /// Launches every step of the plan for the operands of a problem, a panel of it, or a copy.
     fn queue(
         &self,
-        spec: &Spec,
+        operand: impl Fn(Role) -> Option<Operand>,
         plan: &Plan,
         entries: &[Entry],
         scratch: &[Option<Buffer>],
     ) -> Result<()> {
         let resolve = |Address { base, offset }| {
             let first = match base {
-                Base::Operand(role) => spec.operand(role).map(|operand| operand.ptr().addr()),
+                Base::Operand(role) => operand(role).map(|operand| operand.ptr().addr()),
                 Base::Scratch(index) => scratch[index].as_ref().map(Buffer::address),
             };
             first.expect("a plan names only memory that it lists").wrapping_add_signed(offset)
         };
         for (step, &entry) in plan.steps.iter().zip(entries) {
             let addresses = step.addresses.map(|address| address.map_or(0, resolve));
-            // SAFETY: the entry is this step's kernel, and the plan stays within the problem's
+            // SAFETY: the entry is this step's kernel, and the plan stays within the call's
             // operands and within buffers that wait for queued work before they are freed.
             unsafe { self.stream.launch(entry, step.call.raw(), addresses) }?;
         }

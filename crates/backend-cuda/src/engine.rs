@@ -4,7 +4,9 @@ use std::any::Any;
 use std::sync::{Mutex, OnceLock};
 
 use crossgemm_accelerator::{lock, with_large_stack};
-use crossgemm_api::backend::{Buffer, Engine, Estimate, Memory, Mixing, Problem, Queue, Spec};
+use crossgemm_api::backend::{
+    Buffer, Copying, Engine, Estimate, Memory, Mixing, Problem, Queue, Spec,
+};
 use crossgemm_api::quant::Reader;
 use crossgemm_api::{Error, ErrorKind, Facts, Result};
 
@@ -171,6 +173,10 @@ impl Engine for Gpu {
         }?;
         memory.clear(&current)?;
         Ok(Box::new(Resident { memory, copier }))
+    }
+
+    fn copy(&self, copying: &Copying) -> Result<()> {
+        self.enter()?.1.copy(copying)
     }
 
     fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {

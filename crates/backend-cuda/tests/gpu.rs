@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crossgemm_api::{
-    Activation, Device, DeviceMatrix, Element, ErrorKind, Library, Matrix, Product, Stream, f16,
+    Activation, Device, DeviceMatrix, Element, ErrorKind, Layout, Library, Matrix, Product, Stream,
+    f16,
 };
 use crossgemm_cuda::Cuda;
 use cudarc::driver::{CudaContext, sys};
@@ -207,34 +208,86 @@ fn a_product_sees_the_output_of_the_one_before() {
     }
 }
 
+/// Captures what `queue` puts on `stream`, and gives `replay` a function that launches it.
+fn with_graph<T>(
+    stream: &Stream,
+    state: &mut T,
+    queue: impl FnOnce(&mut T),
+    replay: impl FnOnce(&mut T, &dyn Fn()),
+) {
+    let _context = CudaContext::new(0).unwrap();
+    let (raw, mut graph, mut instance) = (stream.raw() as sys::CUstream, null_mut(), null_mut());
+    // SAFETY: the stream and the state, which holds the matrices, outlive the graph and its instance.
+    unsafe {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        sys::cuStreamBeginCapture_v2(raw, mode).result().unwrap();
+        queue(state);
+        sys::cuStreamEndCapture(raw, &mut graph).result().unwrap();
+        sys::cuGraphInstantiateWithFlags(&mut instance, graph, 0).result().unwrap();
+        sys::cuGraphDestroy(graph).result().unwrap();
+        replay(state, &|| sys::cuGraphLaunch(instance, raw).result().unwrap());
+        sys::cuGraphExecDestroy(instance).result().unwrap();
+    }
+}
+
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn a_graph_captures_even_a_first_call_and_replays_it_on_new_inputs() {
     let _alone = alone();
-    let _context = CudaContext::new(0).unwrap();
     let stream = gpu().stream().unwrap();
-    let raw = stream.raw() as sys::CUstream;
     for round in 0..2 {
         let mut cases = SHAPES.map(|shape| Case::new(shape, 3));
-        let (mut graph, mut instance) = (null_mut(), null_mut());
-        // SAFETY: the stream and the cases outlive the graph and its instance.
-        unsafe {
-            let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-            sys::cuStreamBeginCapture_v2(raw, mode).result().unwrap();
-            cases.iter_mut().for_each(|case| case.queue(&stream));
-            sys::cuStreamEndCapture(raw, &mut graph).result().unwrap();
-            sys::cuGraphInstantiateWithFlags(&mut instance, graph, 0).result().unwrap();
-            sys::cuGraphDestroy(graph).result().unwrap();
+        let queue = |cases: &mut [Case; 5]| cases.iter_mut().for_each(|case| case.queue(&stream));
+        with_graph(&stream, &mut cases, queue, |cases, launch| {
             for seed in [10 + round, 20 + round] {
-                for case in &mut cases {
+                for case in &mut *cases {
                     case.host[0] = integers(case.host[0].rows(), case.host[0].cols(), seed);
                     case.inputs[0].copy_from(&case.host[0]).unwrap();
                 }
-                sys::cuGraphLaunch(instance, raw).result().unwrap();
+                launch();
                 cases.iter().for_each(Case::check);
             }
-            sys::cuGraphExecDestroy(instance).result().unwrap();
-        }
+        });
+    }
+}
+
+/// A capture ends at any wait for the device, so this also shows that no copy passes through the host.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn copies_into_a_cache_keep_their_order_among_products_and_in_a_graph() {
+    const HEADS: usize = 8;
+    const STEPS: usize = 20;
+    let _alone = alone();
+    // Pitches that suit the driver's allocator, and odd ones.
+    for (tokens, width) in [(1, 128), (3, 128), (1, 37), (5, 37)] {
+        let (stream, n) = (gpu().stream().unwrap(), HEADS * width);
+        let host = [integers(STEPS * tokens, 2048, 1), integers(2048, n, 2)];
+        let [x, w] = host.each_ref().map(|matrix| gpu().upload(matrix).unwrap());
+        let zeros = |batch, rows, cols| gpu().batch_zeros::<f32>(batch, rows, cols).unwrap();
+        let heads = |rows| Layout::strided(rows, width, n as isize, 1).batched(HEADS, width as _);
+        let all = STEPS * tokens;
+        let mut state = (x, zeros(1, tokens, n), zeros(HEADS, all + 1, width), zeros(1, all, n));
+
+        // Each step reuses `new`, and at the end the cache goes back to the shape of the product.
+        type State = (DeviceMatrix<f16>, DeviceMatrix<f32>, DeviceMatrix<f32>, DeviceMatrix<f32>);
+        let queue = |(x, new, cache, whole): &mut State| {
+            for rows in (0..STEPS).map(|step| step * tokens..(step + 1) * tokens) {
+                let own = x.view().slice_rows(rows.clone()).unwrap();
+                gpu().execute(Product::new(own, &w, &mut *new).stream(&stream)).unwrap();
+                let place = cache.view_mut().slice_rows(rows).unwrap();
+                stream.copy(new.view_as(0, heads(tokens)).unwrap(), place).unwrap();
+            }
+            let filled = cache.view().slice_rows(0..all).unwrap();
+            stream.copy(filled, whole.view_mut_as(0, heads(all)).unwrap()).unwrap();
+        };
+        queue(&mut state);
+        assert_product(&host[0], &host[1], &state.3.download().unwrap());
+        with_graph(&stream, &mut state, queue, |state, launch| {
+            let other = integers(all, 2048, 3);
+            state.0.copy_from(&other).unwrap();
+            launch();
+            assert_product(&other, &host[1], &state.3.download().unwrap());
+        });
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) const ALL: &[Behaviour] = &[
     Behaviour { name: "behaviour/plan-of-another-alignment", run: plan_of_another_alignment },
     Behaviour { name: "behaviour/inputs-dropped-while-queued", run: inputs_dropped_while_queued },
     Behaviour { name: "behaviour/chain-across-streams", run: chain_across_streams },
+    Behaviour { name: "behaviour/copies-of-any-strides", run: crate::copies::any_strides },
+    Behaviour { name: "behaviour/copies-among-products", run: crate::copies::among_products },
     Behaviour { name: "behaviour/fresh-memory-is-zero", run: fresh_memory_is_zero },
     Behaviour { name: "behaviour/unknown-kernel", run: unknown_kernel },
     Behaviour { name: "behaviour/batch-invariance", run: crate::invariance::check },

@@ -16,6 +16,7 @@ mod case;
 mod cases;
 mod check;
 mod compound;
+mod copies;
 mod invariance;
 mod junit;
 mod outcome;

@@ -143,6 +143,17 @@ pub struct Mixture {
 }
 
 #[repr(C)]
+pub struct Copying {
+    pub size: u64,
+    pub batch: u64,
+    pub rows: u64,
+    pub cols: u64,
+    pub source: Operand,
+    pub target: Operand,
+    pub stream: u64,
+}
+
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Scheme {
     pub size: u64,
@@ -228,6 +239,7 @@ pub struct Table {
     pub packed_read: Option<unsafe extern "C" fn(Handle, Handle, u64, *mut f32, u64, Message) -> Status>,
     pub quantised_create: Option<unsafe extern "C" fn(Handle, *const Source, *mut Handle, *mut u64, Message) -> Status>,
     pub mix: Option<unsafe extern "C" fn(Handle, *const Mixture, *mut Str, Message) -> Status>,
+    pub copy: Option<unsafe extern "C" fn(Handle, *const Copying, Message) -> Status>,
 }
 
 // SAFETY: a table is immutable, and its pointers lead to static text and thread-safe functions.

@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::front::{Quantised, Usage};
+use crate::backend::Operand;
+use crate::front::{Quantised, Storage};
 use crate::{DType, Device, Dynamic, Element, Error, ErrorKind, Layout, Result};
 
 /// Where a view's elements are. The `repr` puts every variant's device in one place, so that
@@ -14,8 +15,8 @@ pub(crate) enum Place<'a> {
     Host,
     /// Host memory that a device without memory of its own keeps as a resident matrix.
     HostResident(Device),
-    /// Device memory. A caller's own pointer has no record of the streams that use it.
-    Device(Device, Option<&'a Usage>),
+    /// Device memory. A caller's own pointer is in no storage of ours.
+    Device(Device, Option<&'a Storage>),
     /// Weights in the back end's own format, with the layout that they were packed from.
     Packed(Device, &'a Layout),
     /// Quantised weights, which take the type of the A that they meet.
@@ -96,15 +97,18 @@ impl<'a> View<'a> {
         if let Place::Quantised(_, weights) = self.place { Some(weights) } else { None }
     }
 
-    fn slice(mut self, axis: usize, range: Range<usize>) -> Result<Self> {
+    pub fn storage(&self) -> Option<&'a Storage> {
+        if let Place::Device(_, storage) = self.place { storage } else { None }
+    }
+
+    fn slice(self, axis: usize, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > self.layout.shape[axis] {
             let (name, layout) = (["batches", "items", "rows", "columns"][axis], self.layout);
             return Err(Error::invalid(format!("a {layout} matrix has no {name} {range:?}")));
         }
-        let elements = (range.start as isize).wrapping_mul(self.layout.strides[axis]);
-        self.first = self.first.wrapping_offset(elements.wrapping_mul(self.dtype.size() as isize));
-        self.layout.shape[axis] = range.len();
-        Ok(self)
+        let whole = Operand { first: self.first, ..Operand::new(self.dtype, self.layout) };
+        let Operand { first, layout, .. } = whole.slice(axis, range);
+        Ok(Self { first, layout, ..self })
     }
 
     #[inline]

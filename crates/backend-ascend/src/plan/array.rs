@@ -1,6 +1,6 @@
 //! Matrices in device memory as a plan names them, and which layouts the kernels can follow.
 
-use crossgemm_api::backend::{Role, Spec};
+use crossgemm_api::backend::{Operand, Role, Spec};
 use crossgemm_api::{DType, Layout};
 
 use crate::kernel::{InputLayout, MatrixLayout, SEGMENT, type_code};
@@ -34,12 +34,15 @@ pub struct Array {
 }
 
 impl Array {
+    pub fn new(operand: Operand, role: Role) -> Self {
+        let address = Address { base: Base::Operand(role), offset: 0 };
+        Self { address, dtype: operand.dtype(), layout: operand.layout() }
+    }
+
     /// The operand of `role`, if the call uses it.
     pub fn of(spec: &Spec, role: Role) -> Option<Self> {
-        let operand =
-            spec.operand(role).filter(|_| spec.k() > 0 || !matches!(role, Role::A | Role::B))?;
-        let address = Address { base: Base::Operand(role), offset: 0 };
-        Some(Self { address, dtype: operand.dtype(), layout: operand.layout() })
+        let is_used = spec.k() > 0 || !matches!(role, Role::A | Role::B);
+        spec.operand(role).filter(|_| is_used).map(|operand| Self::new(operand, role))
     }
 
     pub fn t(self) -> Self {

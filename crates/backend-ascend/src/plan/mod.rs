@@ -11,7 +11,7 @@ mod steps;
 pub mod tiling;
 
 use crossgemm_accelerator::{Streaming, UNPADDED};
-use crossgemm_api::backend::{Memory, Role, Spec};
+use crossgemm_api::backend::{Copying, Memory, Role, Spec};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result};
 
 pub use array::{Address, Base};
@@ -73,7 +73,7 @@ impl Plan {
     /// The plan for a call whose operands are on the device.
     pub fn new(spec: &Spec, target: Target) -> Result<Self> {
         let (forced, activation) = admit(spec)?;
-        let mut plan = Self { target, scratch: Vec::new(), steps: Vec::new(), cube: None };
+        let mut plan = Self::empty(target);
         let [mut a, mut b, bias, c] = ROLES.map(|role| Array::of(spec, role));
         let mut c = c.expect("every call has an output");
 
@@ -110,6 +110,17 @@ impl Plan {
             plan.copy(out, c);
         }
         Ok(plan)
+    }
+
+    /// The plan for a copy, whose source stands as A and whose target as C.
+    pub fn of_copy(copying: &Copying, target: Target) -> Self {
+        let mut plan = Self::empty(target);
+        plan.copy(Array::new(copying.source(), Role::A), Array::new(copying.target(), Role::C));
+        plan
+    }
+
+    fn empty(target: Target) -> Self {
+        Self { target, scratch: Vec::new(), steps: Vec::new(), cube: None }
     }
 
     /// The name that the call reports.

@@ -19,6 +19,7 @@ pub(crate) struct Status(pub u32);
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
+    pub const INVALID_VALUE: Self = Self(1);
     pub const OUT_OF_MEMORY: Self = Self(2);
     pub const STUB_LIBRARY: Self = Self(34);
     pub const NOT_FOUND: Self = Self(500);
@@ -95,6 +96,8 @@ functions! {
     cuMemPoolCreate(pool: *mut CUmemoryPool, properties: *const CUmemPoolProps);
     cuMemPoolSetAttribute(pool: CUmemoryPool, attribute: CUmemPool_attribute, value: *mut c_void);
     cuMemPoolTrimTo(pool: CUmemoryPool, kept_bytes: usize);
+    cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream);
+    cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: CUstream);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: CUstream);
     cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: CUstream);
     cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: CUstream);

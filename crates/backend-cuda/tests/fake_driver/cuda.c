@@ -10,6 +10,7 @@
  *   "cluster SMs"       the SMs that clusters can use; with 0, a launch of clusters is refused
  *   "refused clusters"  how many were
  *   "last blocks", "last cluster", "loaded release"   describe the latest launch and module
+ *   "last stream"       is that of the latest copy within the device
  *
  * With -DSTUB it is the toolkit's stub, which answers every call with an error. */
 #include <pthread.h>
@@ -139,6 +140,20 @@ static unsigned cluster_of(const Config *config) {
     return 1;
 }
 
+typedef struct {
+    struct { size_t x, y; int memory; void *host; char *device; void *array; size_t pitch; } from, to;
+    size_t width, height;
+} Copy2D;
+
+static int copy_lines(const Copy2D *copy) {
+    if (copy->from.pitch < copy->width || copy->from.pitch > INT32_MAX) return INVALID_VALUE;
+    if (copy->to.pitch < copy->width || copy->to.pitch > INT32_MAX) return INVALID_VALUE;
+    for (size_t line = 0; line < copy->height; line++)
+        memcpy(copy->to.device + line * copy->to.pitch, copy->from.device + line * copy->from.pitch,
+               copy->width);
+    return 0;
+}
+
 int cuGetErrorString(int status, const char **text) {
     *text = status == OUT_OF_MEMORY ? "out of memory" : "refused by the fake driver";
     return 0;
@@ -194,6 +209,10 @@ CALL(cuMemcpyHtoDAsync_v2, (void *to, void *from, size_t bytes, void *stream), O
      memcpy(to, from, bytes))
 CALL(cuMemcpyDtoHAsync_v2, (void *to, void *from, size_t bytes, void *stream), ON(stream),
      memcpy(to, from, bytes))
+CALL(cuMemcpyDtoDAsync_v2, (void *to, void *from, size_t bytes, void *stream), ON(stream),
+     memcpy(to, from, bytes), set("last stream", (long)stream))
+CALL(cuMemcpy2DAsync_v2, (const Copy2D *copy, void *stream), ON(stream),
+     set("last stream", (long)stream); return copy_lines(copy))
 CALL(cuMemsetD8Async, (void *to, unsigned char value, size_t bytes, void *stream), ON(stream),
      memset(to, value, bytes))
 

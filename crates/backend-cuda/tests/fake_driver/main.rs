@@ -1,6 +1,7 @@
 //! The back end against an imitation of the driver, for what one idle GPU never shows.
 #![cfg(target_os = "linux")]
 
+mod copies;
 mod node;
 
 use std::fs;

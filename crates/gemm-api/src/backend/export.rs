@@ -8,7 +8,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::path::Path;
 
-use super::{Backend, Buffer, Engine, Mixing, Problem, Queue, Spec, panics};
+use super::{Backend, Buffer, Copying, Engine, Mixing, Problem, Queue, Spec, panics};
 use crate::abi::{self, Handle, Message, Sink, Status, Str, Table};
 use crate::quant::{Reader, bridge};
 use crate::{Error, Facts, Result, Value};
@@ -48,6 +48,7 @@ pub(crate) fn table<B: Backend>() -> &'static Table {
             packed_read: Some(packed_read::<B::Engine>),
             quantised_create: Some(quantised_create::<B::Engine>),
             mix: Some(mix::<B::Engine>),
+            copy: Some(copy::<B::Engine>),
         }
     }
 }
@@ -103,6 +104,10 @@ entries! {
     fn mix<E: Engine>(engine: Handle, raw: *const abi::Mixture, kernel: *mut Str) {
         let read = |problem| with_spec(problem, |spec| Ok(Spec(spec.0, PhantomData)));
         *kernel = Str::new((*engine.cast::<E>()).mix(&Mixing::from_abi(&*raw, read)?)?);
+    }
+
+    fn copy<E: Engine>(engine: Handle, raw: *const abi::Copying) {
+        (*engine.cast::<E>()).copy(&Copying::from_abi(&*raw)?)?;
     }
 
     fn describe<E: Engine>(engine: Handle, sink: *const Sink) {

@@ -4,6 +4,7 @@
 //! [`Engine::gemm`]. [`export_backend!`](crate::export_backend) makes it a plugin, and
 //! [`Library::built_in`](crate::Library::built_in) links it in; both go through the same C table.
 
+mod copying;
 mod export;
 mod features;
 mod groups;
@@ -17,6 +18,7 @@ mod spec;
 use std::any::Any;
 use std::path::Path;
 
+pub use copying::Copying;
 #[doc(hidden)]
 pub use export::plugin_table;
 pub(crate) use export::{guarded, table};
@@ -127,6 +129,13 @@ pub trait Engine: Send + Sync + 'static {
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Buffer>> {
         let _ = bytes;
         Err(Error::unsupported("this device has no memory of its own"))
+    }
+
+    /// Queues a copy within the device's memory, which keeps every bit. If it declines, even after
+    /// queueing a part, the front end copies through the host.
+    fn copy(&self, copying: &Copying) -> Result<()> {
+        let _ = copying;
+        Err(Error::unsupported("this device does not copy within its memory"))
     }
 
     /// Creates a stream. If this is unsupported, every call gets stream 0.

@@ -1,5 +1,7 @@
 //! The matrices of a call, and the parts that they play.
 
+use std::ops::Range;
+
 use super::Features;
 use crate::{DType, Layout, abi};
 
@@ -157,6 +159,14 @@ impl Operand {
         for axis in [0, 1].into_iter().filter(|&axis| self.layout.strides[axis] == 0) {
             self.layout.shape[axis] = self.layout.shape[axis].min(1);
         }
+        self
+    }
+
+    /// The part in `range` along one of the four axes.
+    pub(crate) fn slice(mut self, axis: usize, range: Range<usize>) -> Self {
+        let elements = (range.start as isize).wrapping_mul(self.layout.strides[axis]);
+        self.first = self.first.wrapping_offset(elements.wrapping_mul(self.dtype.size() as isize));
+        self.layout.shape[axis] = range.len();
         self
     }
 

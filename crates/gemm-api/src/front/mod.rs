@@ -3,6 +3,7 @@
 mod aligned;
 mod call;
 mod compose;
+mod copy;
 mod decode;
 mod device;
 mod gate;
@@ -22,7 +23,7 @@ pub use compose::activate;
 pub use device::{Device, Report};
 pub use library::Library;
 pub use resident::DeviceMatrix;
+pub(crate) use storage::Storage;
 pub use stream::Stream;
-pub(crate) use stream::Usage;
 pub(crate) use weights::Quantised;
 pub use weights::Weights;

@@ -1,16 +1,10 @@
 //! Matrices that stay on a device between calls.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 
-use super::storage::Storage;
-use super::{Device, Usage};
-use crate::strided::{Strides, dense};
+use super::{Device, Storage, copy};
 use crate::view::{Place, View};
 use crate::{DType, Dynamic, Element, Error, ErrorKind, Layout, MatMut, MatRef, Matrix, Result};
-
-/// The most that a copy to or from a strided view stages at a time.
-const STAGE_BYTES: usize = 8 << 20;
 
 /// A dense matrix or batch in a device's memory. Dropping it waits for queued work that uses it.
 #[derive(Debug)]
@@ -18,7 +12,6 @@ pub struct DeviceMatrix<T = Dynamic> {
     storage: Storage,
     dtype: DType,
     layout: Layout,
-    usage: Usage,
     element: PhantomData<T>,
 }
 
@@ -34,8 +27,11 @@ impl Device {
             true => Layout::dense([outer, batch, cols, rows]).t(),
             false => Layout::dense([outer, batch, rows, cols]),
         };
-        let mut resident = DeviceMatrix::new(self, source.dtype(), layout)?;
-        resident.fill(source.0)?;
+        source.0.require_host()?;
+        let resident = DeviceMatrix::new(self, source.dtype(), layout)?;
+        let (from, to) = copy::ends(&source.0, &resident.whole())?;
+        // SAFETY: the source is borrowed and on the host, and nothing else knows the new matrix.
+        unsafe { copy::through_buffers(from, to) }?;
         Ok(resident)
     }
 
@@ -63,7 +59,7 @@ impl<T> DeviceMatrix<T> {
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
         let storage = Storage::new(device, bytes)?;
-        Ok(Self { storage, dtype, layout, usage: Usage::default(), element: PhantomData })
+        Ok(Self { storage, dtype, layout, element: PhantomData })
     }
 
     /// The device.
@@ -86,7 +82,7 @@ impl<T> DeviceMatrix<T> {
         if self.storage.is_on_host() {
             Place::HostResident(self.device())
         } else {
-            Place::Device(self.device(), Some(&self.usage))
+            Place::Device(self.device(), Some(&self.storage))
         }
     }
 
@@ -129,10 +125,9 @@ impl<T> DeviceMatrix<T> {
     where
         T: 'a,
     {
-        let source = matrix.into().0;
-        check_copy(&source, &self.whole())?;
-        self.device().synchronize()?;
-        self.fill(source)
+        let source = matrix.into();
+        source.0.require_host()?;
+        self.device().copy(source, self.view_mut())
     }
 
     /// Waits for queued work, then copies the matrix into a host matrix of the same shape.
@@ -140,82 +135,10 @@ impl<T> DeviceMatrix<T> {
     where
         T: 'a,
     {
-        let target = matrix.into().0;
-        check_copy(&self.whole(), &target)?;
-        target.require_host()?;
-        self.device().synchronize()?;
-        let (walk, size, mut staged) = (self.walk(&target), self.dtype.size(), Vec::new());
-        let back = Strides { from: walk.to, to: walk.from, ..walk };
-        for (elements, run) in pieces(walk, &target) {
-            let start = elements.start * size;
-            // SAFETY: a run is adjacent elements of the exclusively borrowed host view, which holds
-            // all the `elements`, as the staged bytes do.
-            unsafe {
-                if let Some(run) = run {
-                    self.storage.read(start, &mut *run)?;
-                } else {
-                    staged.resize(elements.len() * size, 0);
-                    self.storage.read(start, &mut staged)?;
-                    back.copy(size, elements, staged.as_ptr().wrapping_sub(start), target.first);
-                }
-            }
-        }
-        Ok(())
+        let target = matrix.into();
+        target.0.require_host()?;
+        self.device().copy(self.view(), target)
     }
-
-    fn fill(&mut self, source: View) -> Result<()> {
-        source.require_host()?;
-        let (walk, size, mut staged) = (self.walk(&source), self.dtype.size(), Vec::new());
-        for (elements, run) in pieces(walk, &source) {
-            let start = elements.start * size;
-            // SAFETY: a run is adjacent elements of the borrowed host view, which holds all the
-            // `elements`, as the staged bytes do.
-            unsafe {
-                if let Some(run) = run {
-                    self.storage.write(start, &*run)?;
-                } else {
-                    staged.resize(elements.len() * size, 0);
-                    walk.copy(
-                        size,
-                        elements,
-                        source.first,
-                        staged.as_mut_ptr().wrapping_sub(start),
-                    );
-                    self.storage.write(start, &staged)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The copy from a host view of this shape, in the order that the elements are stored here.
-    fn walk(&self, host: &View) -> Strides<4> {
-        let Layout { shape, strides } =
-            if self.layout.col_stride() == 1 { host.layout } else { host.layout.t() };
-        Strides { shape, from: strides, to: dense(shape) }
-    }
-}
-
-/// The elements of `walk` in pieces to stage, or all at once with their bytes if `host` is dense.
-fn pieces(
-    walk: Strides<4>,
-    host: &View,
-) -> impl Iterator<Item = (Range<usize>, Option<*mut [u8]>)> + use<> {
-    let (all, size) = (walk.all(), host.dtype.size());
-    let is_dense = !all.is_empty() && walk.runs(all.clone()).nth(1).is_none();
-    let run = is_dense.then(|| std::ptr::slice_from_raw_parts_mut(host.first, all.end * size));
-    let piece = if is_dense { all.end } else { STAGE_BYTES / size };
-    all.clone().step_by(piece).map(move |start| (start..all.end.min(start + piece), run))
-}
-
-fn check_copy(source: &View, target: &View) -> Result<()> {
-    if (source.layout.shape, source.dtype) == (target.layout.shape, target.dtype) {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
-        "cannot copy a {} {} matrix into a {} {} one",
-        source.layout, source.dtype, target.layout, target.dtype
-    )))
 }
 
 impl<T: Element> DeviceMatrix<T> {

@@ -133,7 +133,7 @@ impl Dense {
 }
 
 /// Copies between operands of one type and shape, with one batch axis. The table has no way to copy
-/// at a caller's own device address, but every back end can multiply by one.
+/// between the host and a caller's own device address, but every back end can multiply by one.
 ///
 /// # Safety
 ///

@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 
 use super::Device;
 use super::call::{SendHandle, call, if_supported};
+use super::stream::Usage;
 use crate::{Error, ErrorKind, Result};
 
 /// A cache line: the unit of storage for a device that computes on host memory.
@@ -13,8 +14,9 @@ struct Line([u8; 64]);
 
 /// Zeroed memory of a device, or of the host if the device has none of its own.
 #[derive(Debug)]
-pub(super) struct Storage {
+pub(crate) struct Storage {
     pub device: Device,
+    pub(super) usage: Usage,
     address: SendHandle,
     len: usize,
     buffer: Option<SendHandle>,
@@ -22,7 +24,7 @@ pub(super) struct Storage {
 
 impl Storage {
     pub fn new(device: Device, len: usize) -> Result<Self> {
-        let table = device.table();
+        let (table, usage) = (device.table(), Usage::default());
         if let (Some(create), Some(_), Some(_), Some(_)) =
             (table.buffer_create, table.buffer_write, table.buffer_read, table.buffer_destroy)
         {
@@ -33,7 +35,7 @@ impl Storage {
                 |text| unsafe { create(device.engine(), bytes, &mut buffer, &mut address, text) };
             if if_supported(call(device.name(), create))?.is_some() {
                 let (address, buffer) = (SendHandle(address), Some(SendHandle(buffer)));
-                return Ok(Self { device, address, len, buffer });
+                return Ok(Self { device, usage, address, len, buffer });
             }
         }
         // SAFETY: the layout holds at least one line.
@@ -41,7 +43,7 @@ impl Storage {
         let address = host_layout(len).and_then(allocate).ok_or_else(|| {
             Error::new(ErrorKind::OutOfMemory, format!("{device}: out of memory for {len} bytes"))
         })?;
-        Ok(Self { device, address: SendHandle(address.as_ptr().cast()), len, buffer: None })
+        Ok(Self { device, usage, address: SendHandle(address.as_ptr().cast()), len, buffer: None })
     }
 
     pub fn is_on_host(&self) -> bool {
@@ -53,38 +55,32 @@ impl Storage {
         std::ptr::slice_from_raw_parts_mut(self.address.0.cast(), self.len)
     }
 
-    /// Copies `bytes` in at `offset`. No queued work may be using the storage.
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        assert!(offset + bytes.len() <= self.len);
-        match (self.buffer, self.device.table().buffer_write) {
-            _ if bytes.is_empty() => Ok(()),
-            // SAFETY: the buffer is this table's, is borrowed exclusively, and holds the range.
-            (Some(buffer), Some(write)) => call(self.device.name(), |message| unsafe {
-                write(buffer.0, offset as u64, bytes.as_ptr(), bytes.len() as u64, message)
-            }),
-            _ => {
-                // SAFETY: without a buffer the memory is this value's own host allocation.
-                unsafe { (&mut *self.memory())[offset..][..bytes.len()].copy_from_slice(bytes) };
-                Ok(())
-            }
-        }
+    /// Copies `bytes` into the device's buffer at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else is using the storage, not even queued work.
+    pub unsafe fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (buffer, write) = self.buffer_for(self.device.table().buffer_write, offset, bytes);
+        // SAFETY: the caller's promise, and the buffer is this table's and holds the range.
+        call(self.device.name(), |message| unsafe {
+            write(buffer.0, offset as u64, bytes.as_ptr(), bytes.len() as u64, message)
+        })
     }
 
-    /// Copies `bytes` out from `offset`. No queued work may be writing the storage.
+    /// Copies `bytes` out of the device's buffer from `offset`. No queued work may be writing it.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (buffer, read) = self.buffer_for(self.device.table().buffer_read, offset, bytes);
+        // SAFETY: the buffer is this table's and holds the range.
+        call(self.device.name(), |message| unsafe {
+            read(buffer.0, offset as u64, bytes.as_mut_ptr(), bytes.len() as u64, message)
+        })
+    }
+
+    /// The buffer, which holds `bytes` at `offset`, and a `function` that every table with buffers has.
+    fn buffer_for<F>(&self, function: Option<F>, offset: usize, bytes: &[u8]) -> (SendHandle, F) {
         assert!(offset + bytes.len() <= self.len);
-        match (self.buffer, self.device.table().buffer_read) {
-            _ if bytes.is_empty() => Ok(()),
-            // SAFETY: the buffer is this table's and holds the range.
-            (Some(buffer), Some(read)) => call(self.device.name(), |message| unsafe {
-                read(buffer.0, offset as u64, bytes.as_mut_ptr(), bytes.len() as u64, message)
-            }),
-            _ => {
-                // SAFETY: without a buffer the memory is this value's own host allocation.
-                bytes.copy_from_slice(unsafe { &(&*self.memory())[offset..][..bytes.len()] });
-                Ok(())
-            }
-        }
+        self.buffer.zip(function).expect("host memory is copied directly")
     }
 }
 

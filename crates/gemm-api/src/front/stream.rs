@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use super::Device;
 use super::call::{SendHandle, call, if_supported};
 use crate::Result;
-use crate::view::{Place, View};
+use crate::view::View;
 
 /// An ordered queue of work on one device. Dropping it waits for that work.
 ///
@@ -91,7 +91,7 @@ impl Drop for Stream {
 
 /// The streams that may still be using a resident matrix, each as its handle plus one.
 #[derive(Debug, Default)]
-pub(crate) struct Usage {
+pub(super) struct Usage {
     writer: AtomicUsize,
     reader: AtomicUsize,
 }
@@ -112,7 +112,7 @@ pub(super) fn order<'a>(
         stream => stream.map_or(0, Stream::raw).saturating_add(1),
     };
     fn usage<'a>(view: &View<'a>) -> Option<&'a Usage> {
-        if let Place::Device(_, usage) = view.place { usage } else { None }
+        view.storage().map(|storage| &storage.usage)
     }
     let elsewhere = |user: &AtomicUsize| ![NOBODY, this].contains(&user.load(Ordering::Acquire));
     let all = || views.clone().filter_map(usage);

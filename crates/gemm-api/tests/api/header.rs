@@ -43,6 +43,7 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
             a_scale_outer_stride b_scale b_scale_outer_stride b_scale_block b_scale_cols b_column
             up_column group_ends),
         layout!(abi::Mixture = crossgemm_mixture: size gate_up down top_k experts weights),
+        layout!(abi::Copying = crossgemm_copying: size batch rows cols source target stream),
         layout!(abi::Scheme = crossgemm_scheme:
             size bits codebook table group scale_type shift super_group super_scale_type
             super_divides),
@@ -54,7 +55,7 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
             size abi_version problem_size name version flags probe_seconds device_count open gemm
             describe kernels estimate plan warm synchronize buffer_create buffer_write buffer_read
             buffer_destroy stream_create stream_synchronize stream_destroy packed_create
-            packed_destroy features packed_read quantised_create mix),
+            packed_destroy features packed_read quantised_create mix copy),
     ]
     .concat();
     let mut constant = |name: String, value: u32| {

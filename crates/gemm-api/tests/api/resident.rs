@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use crossgemm_api::ErrorKind::{InvalidInput, OutOfMemory};
-use crossgemm_api::{Device, DeviceMatrix, Layout, MatMut, MatRef, Matrix, Product, Stream};
+use crossgemm_api::ErrorKind::{InvalidInput, OutOfMemory, Overlap, Unsupported};
+use crossgemm_api::{DType, Device, DeviceMatrix, Layout, MatMut, MatRef, Matrix, Product, Stream};
 use proptest::prelude::*;
 
 use crate::mock::{count, fresh};
@@ -76,6 +76,45 @@ fn copies_need_the_same_shape_and_a_host_matrix() {
     assert_fails(x.copy_from(&other), InvalidInput, "must be in host memory");
     assert_fails(other.copy_to(&mut x), InvalidInput, "must be in host memory");
     assert_fails(x.view_as(1, Layout::row_major(1, 1)), InvalidInput, "outside its 1 elements");
+}
+
+#[test]
+fn a_device_that_cannot_copy_gets_the_copy_through_the_host_and_in_order() {
+    let device = fresh(true);
+    let (three, mut nine) = (scalar(device, 3.0), scalar(device, 0.0));
+    let (mut row, stream) =
+        (device.upload(&matrix(1, [1.0; 3])).unwrap(), device.stream().unwrap());
+    queue(&stream, &three, &three, &mut nine);
+    stream.copy(&nine, row.view_mut().slice_cols(1..2).unwrap()).unwrap();
+    assert_eq!(row.download().unwrap().as_slice(), [1.0, 9.0, 1.0]);
+}
+
+#[test]
+fn rows_that_lie_far_apart_are_copied_without_the_gaps() {
+    let device = fresh(true);
+    let mut cache = device.batch_zeros::<f32>(4, 1 << 16, 2).unwrap();
+    let rows = Matrix::batch_from_vec(4, 1, 2, (1..9).map(|it| it as f32).collect()).unwrap();
+    device.copy(&rows, cache.view_mut().slice_rows(7..8).unwrap()).unwrap();
+    assert_eq!(count(device, "copies"), 4);
+    let all = cache.download().unwrap().into_vec().into_iter().enumerate();
+    let wanted = (0..8).map(|at| (((at / 2) << 17) + 14 + at % 2, at as f32 + 1.0));
+    assert!(all.filter(|(_, value)| *value != 0.0).eq(wanted));
+}
+
+#[test]
+fn a_copy_refuses_what_does_not_fit() {
+    let (device, other) = (fresh(true), fresh(true));
+    let (one, mut x) = (matrix(1, [1.0]), scalar(device, 1.0));
+    assert_fails(device.copy(&matrix(2, [1.0; 2]), &mut x), InvalidInput, "2×1 f32 matrix into");
+    assert_fails(device.copy(&scalar(other, 1.0), &mut x), InvalidInput, &format!("on {other}"));
+    let weights = device.pack(&one).unwrap();
+    assert_fails(device.copy(&weights, &mut x), InvalidInput, "packed weights cannot be copied");
+    let (address, layout) = (x.as_ptr(), x.layout());
+    // SAFETY: the matrix is alive, and each copy is refused.
+    let raw = unsafe { MatRef::from_raw(address, DType::F32, layout, Some(device)) }.unwrap();
+    assert_fails(device.copy(raw, x.view_mut().erase()), Overlap, "may overlap the source");
+    let mut y = scalar(device, 0.0);
+    assert_fails(device.copy(raw, y.view_mut().erase()), Unsupported, "own device address");
 }
 
 #[test]
