@@ -157,11 +157,11 @@ impl<'py> Library<'py> {
         }
     }
 
-    /// Holds an input that is never promoted. The adapter's method `take` gets one that is not plain.
+    /// Holds an input that is never promoted. The adapter's method `adopt` gets one that is not plain.
     pub fn input(&self, object: &Object<'py>, role: &str) -> PyResult<Held<'py>> {
         let mut slot = None;
         if self.is_watched() || !self.hold_plain(&mut slot, object, false) {
-            self.hold(&mut slot, &self.ask(intern!(object.py(), "take"), (object, role))?, role)?;
+            self.hold(&mut slot, &self.ask(intern!(object.py(), "adopt"), (object, role))?, role)?;
         }
         Ok(slot.expect("the slot is filled"))
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use crossgemm::formats::Weight;
 use crossgemm::{DType, Device, MatRef, Result};
 use crossgemm_broadcast::Strided;
-use numpy::PyArray1;
+use numpy::{PyArray1, PyReadwriteArray1};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -128,6 +128,12 @@ impl Weights {
     fn dequantize<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
         let values = py.detach(|| self.packed.decode()).map_err(exception)?;
         PyArray1::from_vec(py, values.into_vec()).call_method1("reshape", (self.shape(py)?,))
+    }
+
+    /// Writes whole rows of `dequantize()` into a vector, from row `first` of the whole stack on.
+    fn _decode_rows(&self, first: usize, mut values: PyReadwriteArray1<f32>) -> PyResult<()> {
+        let (py, values) = (values.py(), values.as_slice_mut()?);
+        py.detach(|| self.packed.decode_rows(first, values)).map_err(exception)
     }
 
     /// The only type that it multiplies, if there is only one.

@@ -1,6 +1,6 @@
 """The operators written in PyTorch's own operations, and calls that cover their options."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -30,6 +30,23 @@ def assert_near(got, expected, tolerance=1e-4):
     assert got.shape == expected.shape
     got, expected = got.double(), expected.double().to(got.device)
     assert (got - expected).norm() <= tolerance * expected.norm()
+
+
+def decoded(weights):
+    return torch.from_numpy(weights.dequantize()).to(weights.device)
+
+
+class Calls(torch.utils._python_dispatch.TorchDispatchMode):
+    """Notes the calls of crossgemm's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "crossgemm":
+            self.made.append((operator, args, kwargs))
+        return operator(*args, **(kwargs or {}))
 
 
 def finish(sums, activation=None, gated=False, interleaved=False, residual=0, **_):
@@ -78,8 +95,11 @@ class Case:
     """A call. An argument that is a tuple is a tensor's shape, and perhaps its type or format."""
 
     name: str
-    arguments: dict = field(default_factory=dict)
+    arguments: dict
     tolerance: float = 1e-4
+
+    def within(self, tolerance):
+        return replace(self, tolerance=tolerance)
 
     def make(self, device, seed=0):
         """The tensors, of which the floats require gradients, and the other arguments."""
@@ -110,12 +130,12 @@ class Case:
         }
         for role, it in tensors.items():
             leaves[role].requires_grad_(it.requires_grad)
-        decoded = {
-            role: torch.from_numpy(it.dequantize()).double()
+        weights = {
+            role: decoded(it).cpu().double()
             for role, it in others.items()
             if isinstance(it, crossgemm.Weights)
         }
-        return globals()[self.name](**leaves, **others | decoded), leaves
+        return globals()[self.name](**leaves, **others | weights), leaves
 
     def assert_right(self, result, tensors, others):
         """Checks the result, and its gradient with respect to each tensor that requires one."""

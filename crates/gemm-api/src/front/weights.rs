@@ -146,6 +146,15 @@ impl<T> Weights<T> {
     /// The values as f32, transposed: each matrix is n×k, as `nn.Linear` has it.
     pub fn decode(&self) -> Result<Matrix<f32>> {
         let layout = MatRef::from(self).layout();
+        let mut matrix = Matrix::batch_zeros(layout.batch(), layout.cols(), layout.rows())?;
+        self.decode_rows(0, matrix.as_mut_slice())?;
+        Ok(matrix)
+    }
+
+    /// Writes whole rows of what [`Weights::decode`] gives, from `row` of the whole stack on.
+    #[doc(hidden)]
+    pub fn decode_rows(&self, row: usize, values: &mut [f32]) -> Result<()> {
+        let layout = MatRef::from(self).layout();
         let (batch, k, n) = (layout.batch(), layout.rows(), layout.cols());
         let is_readable = match &self.0 {
             Form::Packed(it, _) => it.device.library().features().contains(Features::STACKED),
@@ -154,22 +163,23 @@ impl<T> Weights<T> {
         if layout.outer_batch() != 1 || (batch != 1 && !is_readable) {
             return Err(Error::invalid(format!("only one matrix can be decoded, not {layout}")));
         }
-        let mut matrix = Matrix::batch_zeros(batch, n, k)?;
-        let values = matrix.as_mut_slice();
+        let (count, left) = (values.len(), (batch * n).checked_sub(row));
+        if left.is_none_or(|rows| count > rows * k) || !count.is_multiple_of(k) {
+            return Err(Error::invalid(format!("{layout} lacks {count} values from row {row} on")));
+        }
         float_mode::with_default(|| match &self.0 {
-            Form::Packed(packed, _) => packed.read(0, values),
-            Form::Quantised(weights) => weights.decode(0, values),
+            Form::Packed(packed, _) => packed.read(row, values),
+            Form::Quantised(weights) => weights.decode(row, values),
             Form::Resident(resident) => {
                 let mut copy = Dense::new(resident.view().dtype(), [1, batch, n, k])?;
                 let Operand { first, dtype, layout, .. } = copy.operand();
                 let view =
                     View { first, dtype, layout: layout.t(), place: Place::Host, raw: false };
                 resident.copy_to(MatMut::wrap(view))?;
-                values.iter_mut().enumerate().for_each(|(index, it)| *it = copy.get(index) as f32);
+                (row * k..).zip(values).for_each(|(index, it)| *it = copy.get(index) as f32);
                 Ok(())
             }
-        })?;
-        Ok(matrix)
+        })
     }
 }
 

@@ -61,9 +61,11 @@ class Library(ABC):
     def adopt(self, array: Any, role: str) -> Any:
         """An input as an array of this library whose memory holds its values."""
 
-    def take(self, array: Any, role: str) -> Any:
-        """`prepare`, for an input that stays in its type."""
-        return self.adopt(array, role)
+    def call_operator(
+        self, name: str, first: Any, others: dict[str, Any], reason: NeedsOperator
+    ) -> Any:
+        """Makes a call of the function `name` again, through its PyTorch operator."""
+        raise RuntimeError(f"{reason}, but the inputs are not PyTorch's; detach it")
 
     def numbers(self, given: Any, role: str, like: Any, dtype: str) -> Any:
         """Scales as f32, or indices as i32, for a call whose first array is `like`."""
@@ -71,7 +73,7 @@ class Library(ABC):
 
         kind: type = type(given)
         own = library_of(kind)
-        array = own.take(given, role)
+        array = own.adopt(given, role)
         name = str(array.dtype).removeprefix("torch.")
         if own is not self and own.is_on_gpu(array):
             raise self.stranger(given, role)

@@ -34,7 +34,6 @@ class PyTorch(Library):
     def call_operator(
         self, name: str, first: Any, others: dict[str, Any], reason: NeedsOperator
     ) -> Any:
-        """Makes a call of the function `name` again, through its operator."""
         if not HAS_OPERATORS:
             raise RuntimeError(f"{reason}, for which crossgemm needs PyTorch 2.5 or later")
         from .._operators import calls
@@ -156,9 +155,13 @@ def operator_reason(tensor: Any, role: str) -> str | None:
         return f"{role} belongs to a torch.func transform"
     if tracer := active_tracer():
         return f"{tracer} is tracing"
-    if HAS_OPERATORS and torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu"):
+    if HAS_OPERATORS and role in ("a", "x") and is_under_autocast(tensor):
         return "autocast is on"
     return None
+
+
+def is_under_autocast(tensor: Any) -> bool:
+    return bool(torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu"))
 
 
 def active_tracer() -> str | None:
@@ -177,7 +180,11 @@ def is_transformed(tensor: Any) -> bool:
 
 
 def check_tangent(tensor: Any, role: str) -> None:
-    if forward_ad.unpack_dual(tensor).tangent is not None:
+    if forward_ad._current_level < 0:
+        return
+    # Under `vmap`, PyTorch cannot tell whether there is one.
+    is_mapped = torch._C._functorch.is_batchedtensor(tensor)
+    if is_mapped or forward_ad.unpack_dual(tensor).tangent is not None:
         raise RuntimeError(
             f"{role} has a tangent, but crossgemm has no forward-mode derivative; detach it, or "
             "multiply the two parts that forward_ad.unpack_dual gives"

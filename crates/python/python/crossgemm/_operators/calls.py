@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._libraries.base import DTYPES, kind_of, output_type
-from .._libraries.for_torch import NARROW, TYPES, check_tangent
+from .._libraries.for_torch import NARROW, TYPES, check_tangent, is_under_autocast
 from .._native import Weights
 from . import definitions
 from .autocast import is_castable
@@ -61,7 +61,7 @@ def call(operator: Operator, out: Any = None, out_dtype: Any = None, **arguments
             arguments[role], arguments[SHAPES[role]] = given._handle, list(given.shape)
             # Autocast cannot cast a dense weight from `pack`, so x takes the weight's type instead.
             # An operator that has an `out_dtype` is not cast again.
-            if given._dtype in NARROW and is_autocast(first):
+            if given._dtype in NARROW and is_castable(first) and is_under_autocast(first):
                 arguments["x"] = first.to(TYPES[given._dtype])
                 out_dtype = out_dtype or TYPES[given._dtype]
         elif role in NUMBERS and isinstance(given, (int, float)):
@@ -88,10 +88,6 @@ def tensor(given: Any, role: str) -> Any:
     # An operator would drop it silently.
     check_tangent(given, role)
     return given
-
-
-def is_autocast(x: torch.Tensor) -> bool:
-    return is_castable(x) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 def result_type(out: Any, out_dtype: Any) -> Any:
