@@ -16,7 +16,6 @@ check() {
 failed=0
 check nvidia-cuda-nvrtc==13.0.88 sm_90:all sm_75:sample sm_80:sample sm_120:sample sm_{86,89,100}:f16-mk-nk
 check nvidia-cuda-nvrtc-cu12==12.8.93 sm_90:sample
-# This release takes up to a quarter of a minute for a `wgmma` kernel. It is known to spill 24 bytes in
-# `wgmma-128xN-bf16-mk-nk-linear`, which is left out.
-check nvidia-cuda-nvrtc-cu12==12.1.105 sm_90:{bf16-mk-nk-plain,128xN-bf16-mk-nk-{activated,fused,general},slice,combine,dots,bf16-mxfp4} sm_80:f16-mk-nk
+# This release takes up to a quarter of a minute for a `wgmma` kernel.
+check nvidia-cuda-nvrtc-cu12==12.1.105 sm_90:{bf16-mk-nk-plain,128xN-bf16-mk-nk,slice,combine,dots,bf16-mxfp4} sm_80:f16-mk-nk
 exit $failed

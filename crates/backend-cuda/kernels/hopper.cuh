@@ -83,6 +83,10 @@ template <class V> DEVICE V* in_block(u32 rank, V* pointer) {
     asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
     return pointer;
 }
+DEVICE u32 in_block(u32 rank, u32 address) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+}
 
 #define LOAD_BOX "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define BOX_OPERANDS "r"(to), "l"(&map), "r"(full.address), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)

@@ -5,6 +5,9 @@
 // Configuration: ELEMENT, and that of `linear_block.cuh`.
 #include "linear_block.cuh"
 
+// For lambdas, which the compiler would stop inlining in a kernel this large.
+#define INLINE __attribute__((always_inline))
+
 // A lane's share of a stage's weights.
 #if PACKED
 // The codes of a run lie in another order than their columns, and `rows.cu` gives A the same.
@@ -27,23 +30,29 @@ struct Loader {
         }
     }
 
-    DEVICE float2 scales(const LinearParams& p, const Pipeline& pipe) const {
-        auto read = [&](auto type) {
-            auto at = [&](int i) { return widen(*reinterpret_cast<const decltype(type)*>(in_shared(pipe.weights + scale_places[i]))); };
-            return float2{at(0), at(1)};
-        };
+    // The words that hold the scales of the lane's two rows, and those scales.
+    DEVICE float2 load_scales(const Pipeline& pipe) const {
+        auto word = [&](int i) { return *reinterpret_cast<const float*>(in_shared(pipe.weights + scale_places[i] / 4 * 4)); };
+        return {word(0), word(1)};
+    }
+    DEVICE float2 scales_in(const LinearParams& p, float2 words) const {
         u32 kind = p.weights.numbers[SCALES].kind;
-        return kind == SCALE_F32 ? read(float()) : kind == SCALE_F16 ? read(f16()) : read(bf16());
+        auto scale = [&](float word, u32 place) {
+            u16 half = __float_as_uint(word) >> place % 4 * 8;
+            return kind == SCALE_F32 ? word : kind == SCALE_F16 ? widen(f16{half}) : widen(bf16{half});
+        };
+        return {scale(words.x, scale_places[0]), scale(words.y, scale_places[1])};
     }
 };
 #else
 // The first panel has the even rows of the weights or the gate, and the second the odd ones or up.
 struct Loader {
-    u32 place;
+    u32 place, scale_place;
 
     DEVICE Loader(const LinearParams& p, u32 warp) {
         u32 lane = threadIdx.x % 32;
         place = pinned((lane / 8 % 2 * PANEL + 8 * warp + lane % 8) * LINE + (lane / 16 ^ lane % 8) * 16);
+        scale_place = pinned(4 * MAX_WIDTH + (p.shares_scales ? 0 : 8 * (8 * warp + lane / 4)));
     }
 
     DEVICE void load(const Pipeline& pipe, Fragments& fragments) const {
@@ -51,47 +60,64 @@ struct Loader {
         for (int run = 0; run < RUNS; ++run) load_matrices(fragments[run], pipe.weights + (place ^ 32 * run));
     }
 
-    DEVICE float2 scales(const LinearParams& p, const Pipeline& pipe) const {
-        return reinterpret_cast<const float2*>(in_shared(pipe.scales(p) + 4 * MAX_WIDTH))[p.shares_scales ? 0 : thread_index() / 4];
-    }
+    DEVICE float2 load_scales(const Pipeline& pipe) const { return *reinterpret_cast<const float2*>(in_shared(pipe.scales + scale_place)); }
+    DEVICE float2 scales_in(const LinearParams& p, float2 words) const { return b_scales_vary(p) ? words : float2{1, 1}; }
 };
 #endif
 
-// Calls `body(index, second, scale)` for so many accumulators: whether it is of the lane's second row of the
-// weights, and the scale of its row of A, times `factor`. The lane's start at `scales`.
-template <int COUNT, class Body> DEVICE void with_row_scales(u32 scales, float factor, Body body) {
-    const Four* fours = reinterpret_cast<const Four*>(in_shared(scales));
-#pragma unroll
-    for (int top = 0; top < COUNT; top += 8) {
-        Four four = fours[top / 2];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) body(top + i, i / 2 % 2, four.at[i / 4 * 2 + i % 2] * factor);
-    }
-}
+// The scales of the rows of A that a lane's COUNT accumulators have. Its own start at `address`.
+template <int COUNT> struct RowScales {
+    Four fours[COUNT / 8];
 
-// Adds a k tile's sums, times the scales of the `weights`, and those of A if it has them for each k tile.
-DEVICE void promote(const LinearParams& p, float* acc, Sums& sums, float2 weights, u32 row_scales) {
-    auto add = [&](int i, float factor) { acc[i] = multiply_add(float(sums[i]), factor, acc[i]), fence_register(acc[i]); };
+    DEVICE void load(u32 address, int four) { fours[four] = reinterpret_cast<const Four*>(in_shared(address))[4 * four]; }
+    DEVICE float& of(int accumulator) { return fours[accumulator / 8].at[accumulator % 8 / 4 * 2 + accumulator % 2]; }
+};
+
+// Which scales change from one k tile to the next: at most those of the weights; those of A, while a lane's
+// two rows of the weights share one; or any.
+enum Scaling { OF_WEIGHTS, SHARED, SEPARATE };
+
+DEVICE Scaling scaling_of(const LinearParams& p) { return !a_scales_vary(p) ? OF_WEIGHTS : p.shares_scales && !p.epilogue.gated ? SHARED : SEPARATE; }
+
+// Waits until at most PENDING later chunks are unfinished, and adds this one's sums times their scales.
+template <int SCALING, int PENDING> DEVICE void promote(float* acc, Sums& sums, float2 weights, u32 row_scales) {
+    // So many fours of scales have registers to be loaded during the wait.
+    constexpr int ALL = CHUNK / 16, EARLY = MAX_WIDTH == 64 ? 0 : 2;
+    RowScales<CHUNK / 2> rows;
+    auto load = [&](int first, int end) {
+#pragma unroll
+        for (int i = first; SCALING != OF_WEIGHTS && i < end; ++i) {
+            rows.load(row_scales, i);
+            if (SCALING == SHARED)
+                for (float& scale : rows.fours[i].at) scale *= weights.x, fence_register(scale);
+        }
+    };
+    load(0, EARLY);
+    await_steps<PENDING>();
+    load(EARLY, ALL);
     for (auto& sum : sums) fence_register(sum);
-    if (!a_scales_vary(p)) {
 #pragma unroll
-        for (int i = 0; i < CHUNK / 2; ++i) add(i, i / 2 % 2 ? weights.y : weights.x);
-    } else if (p.shares_scales && !p.epilogue.gated) {
-        with_row_scales<CHUNK / 2>(row_scales, weights.x, [&](int i, bool, float scale) { add(i, scale); });
-    } else {
-        with_row_scales<CHUNK / 2>(row_scales, 1, [&](int i, bool second, float scale) { add(i, scale * (second ? weights.y : weights.x)); });
+    for (int i = 0; i < CHUNK / 2; ++i) {
+        float sum = sums[i], of_weights = i / 2 % 2 ? weights.y : weights.x;
+        acc[i] = multiply_add(SCALING == SEPARATE ? times(sum, of_weights) : sum, SCALING == OF_WEIGHTS ? of_weights : rows.of(i), acc[i]);
+        fence_register(acc[i]);
     }
 }
 
-DEVICE u32 own_row_scales(const LinearParams& p, const Pipeline& pipe) { return pipe.scales(p) + thread_index() % 4 * sizeof(Four); }
+DEVICE u32 own_row_scales() { return thread_index() % 4 * sizeof(Four); }
 
-// A warp's main loop, for so many `rows` and `k_tiles`.
+// Calls `body` with each `Constant` in [FIRST, END).
+template <int FIRST, int END, class Body> DEVICE void each_constant(Body body) {
+    if constexpr (FIRST < END) body(Constant<FIRST>()), each_constant<FIRST + 1, END>(body);
+}
+
+// A warp's main loop, for so many `rows` and `k_tiles`. `Acc` is always `Accumulators`: as a template parameter,
+// it keeps the loop that a configuration does not use from being compiled.
 struct Consumer {
     Loader loader;
     Release release;
-    Pipeline pipe;
+    Pipeline& pipe;
 
-    DEVICE Consumer(const LinearParams& p, u32 warp) : loader(p, warp), release(p), pipe(p) {}
 
     template <class Acc> DEVICE void multiply_plainly(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
         u32 width = width_of(rows);
@@ -106,60 +132,86 @@ struct Consumer {
         for (float& sum : acc) fence_register(sum);
     }
 
-    // The two warpgroups run freely: making them take turns at the tensor cores is slower.
-    // A stage is released only in the next one, since the last has the scales that are the same for all k.
-    template <class Acc> DEVICE void multiply_scaled(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
-        // ptxas would serialise the instructions if it knew that this is false, or that the sums start as constants.
-        bool keeps = TMA && p.width == 0;
-        Sums sums;
-        for (auto& sum : sums) sum = rows;
-        u32 widths[2] = {width_of(rows), width_of(rows - CHUNK)};
-        bool has_second = warp_uniform(u32(CHUNK < MAX_WIDTH && rows > CHUNK));
-        Pipeline last = pipe;
-        Barrier used = {shared_address(shared_memory) + p.barriers_start - 8};
-        pipe.each_stage(p, k_tiles, [&] {
+    // One chunk of rows is promoted while the Tensor Cores have the next, and the last one while the next k tile's
+    // weights are loaded. Nothing would hide a branch in this loop, so there is a copy of it for each choice.
+    // The `last` stage is left to the caller to release.
+    template <int CHUNKS, int SCALING> DEVICE void multiply_chunks(const LinearParams& p, float* acc, int rows, u32 k_tiles, Pipeline& last) {
+        constexpr int BUFFERS = CHUNKS > 1 ? 2 : 1;
+        // As with `never`, ptxas must not see constants here.
+        Sums sums[BUFFERS];
+#pragma unroll
+        for (int i = 0; i < BUFFERS * CHUNK / 2; ++i) sums[i / (CHUNK / 2)][i % (CHUNK / 2)] = rows;
+        u32 width = width_of(rows), own_scales = own_row_scales();
+        float2 weights = {};
+        auto add = [&](int chunk, auto pending) INLINE {
+            u32 row_scales = last.scales + own_scales + chunk * CHUNK * sizeof(float);
+            promote<SCALING, decltype(pending)::VALUE>(acc + chunk * CHUNK / 2, sums[chunk % BUFFERS], weights, row_scales);
+        };
+        Barrier used = spare_barrier(p);
+        pipe.each_stage(p, k_tiles, [&]() INLINE {
             Fragments fragments;
+            auto start = [&](int chunk) INLINE { multiply(sums[chunk % BUFFERS], width, fragments, pipe.activations + chunk * CHUNK * LINE, never(p)); };
             pipe.full().wait(pipe.parity);
             loader.load(pipe, fragments);
-            multiply(sums, widths[0], fragments, pipe.activations, keeps);
-            release(used);
-            float2 weights = b_scales_vary(p) ? loader.scales(p, pipe) : float2{1, 1};
-            weights.x *= SUM_FACTOR, weights.y *= SUM_FACTOR;
+            if (used.address != spare_barrier(p).address) add(CHUNKS - 1, Constant<0>());
+            weights = loader.load_scales(pipe), last = pipe;
 #pragma unroll
-            for (int top = 0; top < MAX_WIDTH && (top == 0 || has_second); top += CHUNK) {
-                if (top > 0) multiply(sums, widths[1], fragments, pipe.activations + top * LINE, keeps);
-                u32 row_scales = opaque(own_row_scales(p, pipe));
-                await_steps<0>();
-                promote(p, acc + top / 2, sums, weights, row_scales + 4 * top);
+            for (int chunk = 0; chunk < BUFFERS; ++chunk) start(chunk);
+            release(used);
+            weights = loader.scales_in(p, weights), weights.x *= SUM_FACTOR, weights.y *= SUM_FACTOR;
+#pragma unroll
+            for (int chunk = 0; chunk < CHUNKS - 1; ++chunk) {
+                add(chunk, Constant<1>());
+                if (chunk + BUFFERS < CHUNKS) start(chunk + BUFFERS);
             }
-            used = pipe.empty(), last = pipe;
+            used = pipe.empty();
+            await_steps<0>();
         });
-        if (!a_scales_vary(p) || !b_scales_vary(p)) {
-            float2 weights = b_scales_vary(p) ? float2{1, 1} : loader.scales(p, last);
-            with_row_scales<MAX_WIDTH / 2>(own_row_scales(p, last), 1, [&](int i, bool second, float scale) {
-                acc[i] = times(acc[i], a_scales_vary(p) ? 1 : scale);
-                if (!PACKED) acc[i] = times(acc[i], second ? weights.y : weights.x);
+        add(CHUNKS - 1, Constant<0>());
+    }
+
+    template <class Acc> DEVICE void multiply_scaled(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
+        Pipeline last = pipe;
+        // ptxas finds registers for loops that follow each other, but not for loops that are alternatives.
+        each_constant<1, MAX_WIDTH / CHUNK + 1>([&](auto chunks) INLINE {
+            each_constant<OF_WEIGHTS, PACKED ? SHARED : SEPARATE + 1>([&](auto scaling) INLINE {
+                constexpr int CHUNKS = decltype(chunks)::VALUE, SCALING = decltype(scaling)::VALUE;
+                if (warp_uniform(u32((rows + CHUNK - 1) / CHUNK == CHUNKS && scaling_of(p) == SCALING))) multiply_chunks<CHUNKS, SCALING>(p, acc, rows, k_tiles, last);
             });
+        });
+        // The last stage has the scales that are the same for all k.
+        if (!a_scales_vary(p) || !b_scales_vary(p)) {
+            float2 weights = b_scales_vary(p) ? float2{1, 1} : loader.load_scales(last);
+            RowScales<MAX_WIDTH / 2> of_rows;
+            u32 own_scales = last.scales + own_row_scales();
+#pragma unroll
+            for (int i = 0; i < MAX_WIDTH / 2; ++i) {
+                if (i % 8 == 0) of_rows.load(own_scales, i / 8);
+                acc[i] = times(acc[i], a_scales_vary(p) ? 1 : of_rows.of(i));
+                if (!PACKED) acc[i] = times(acc[i], i / 2 % 2 ? weights.y : weights.x);
+            }
         }
-        release(used);
+        release(last.empty());
     }
 };
 
 template <class Acc> DEVICE void consume(const LinearParams& p, u32 warp) {
-    Consumer consumer(p, warp);
-    each_segment(p, [&](const Segment& segment) {
+    Pipeline pipe(p);
+    each_segment(p, [&](const Segment& segment) INLINE {
         constexpr bool WORKS_AHEAD = TMA && (!IS_SCALED || MAX_WIDTH <= 32);
+        // Made for each segment, so that its registers are free during the store.
+        Consumer consumer = {{p, warp}, p, pipe};
         await_earlier_kernels();
-        Output output(p, Corner(p, segment.tile), warp);
+        Output output(p, TileCoord(p, segment.tile), warp);
         Acc acc = {};
         if constexpr (IS_SCALED) consumer.multiply_scaled(p, acc, output.rows, segment.end - segment.begin);
         else consumer.multiply_plainly(p, acc, output.rows, segment.end - segment.begin);
-        if (!WORKS_AHEAD) output = Output(p, Corner(p, opaque(segment.tile)), warp);
+        if (!WORKS_AHEAD) output = Output(p, TileCoord(p, opaque(segment.tile)), warp);
         output.store(p, segment, warp, acc);
     });
     if (STAGES_STORES && threadIdx.x % 128 == 0) await_box_stores<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(const __grid_constant__ LinearParams p) {
-    run_block(p, [&](u32 warp) { consume<Accumulators>(p, warp); });
+    run_block(p, [&](u32 warp) INLINE { consume<Accumulators>(p, warp); });
 }

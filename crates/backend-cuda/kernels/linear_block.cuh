@@ -2,16 +2,16 @@
 // warps takes 16 rows of the weights from it, into the register operand of `wgmma` or `mma.sync`; the other
 // operand is a run-time number of rows of A.
 //
-// Configuration: LEAST_WIDTH, MAX_WIDTH, BLOCKS_PER_SM; and either MULTIPLY and ACCUMULATORS, the text of
-// `wgmma` from `src/kernel/ptx.rs`, or MMA, the name of `mma.sync`, and WEIGHT, the type of its first operand.
+// Configuration: MAX_WIDTH, the most rows of A in a tile; LEAST_WIDTH and CHUNK, the fewest and the most in an
+// instruction; BLOCKS_PER_SM; and either MULTIPLY and ACCUMULATORS, the text of `wgmma` from `src/kernel/ptx.rs`,
+// or MMA, the name of `mma.sync`, and WEIGHT, the type of its first operand.
 #pragma once
 #include "linear_store.cuh"
 
 // A lane's part of the operand, for each run of a step.
 typedef u32 Fragments[RUNS][4];
 
-// The most rows of A in one instruction, and its sums. Scaled ones need room beside the accumulators.
-constexpr int CHUNK = IS_SCALED && MAX_WIDTH > 128 ? 128 : MAX_WIDTH;
+// The sums of one instruction.
 typedef Accumulator<T> Sums[CHUNK / 2];
 
 DEVICE void load_matrices(u32* four, u32 address) {
@@ -91,6 +91,9 @@ DEVICE void multiply(Sums& acc, u32 width, const Fragments& a, u32 address, bool
 template <int PENDING> DEVICE void await_steps() {}
 #endif
 
+// False. ptxas would serialise the instructions if it knew that a `multiply` starts from 0.
+DEVICE bool never(const LinearParams& p) { return TMA && p.width == 0; }
+
 // How a warp tells the blocks that load for its own that it has finished with a stage. Every lane arrives for
 // its own reads, which is as fast as one lane for all. In the other block of a cluster one lane counts for 32.
 struct Release {
@@ -98,8 +101,7 @@ struct Release {
 
     DEVICE Release(const LinearParams& p) {
         u32 own = shared_address(shared_memory), other = threadIdx.x % 32 ? cluster_rank(p) : cluster_rank(p) ^ p.cluster_log2;
-        if constexpr (TMA) asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(shift) : "r"(own), "r"(other));
-        if constexpr (TMA) shift = pinned(other == cluster_rank(p) ? 0 : shift - own);
+        if constexpr (TMA) shift = pinned(other == cluster_rank(p) ? 0 : in_block(other, own) - own);
     }
 
     DEVICE void operator()(Barrier empty) const {
@@ -119,10 +121,11 @@ template <class Consume> DEVICE void run_block(const LinearParams& p, Consume co
         own.barrier += 16 * threadIdx.x;
         own.full().init(PRODUCERS);
         own.empty().init(32 * CONSUMER_WARPS << p.cluster_log2);
-        if (threadIdx.x == 0) Barrier{own.barrier - 8}.init(1 << 19);
+        if (threadIdx.x == 0) spare_barrier(p).init(1 << 19);
     }
+    if (TMA && p.cluster_splits.value > 1 && threadIdx.x < CONSUMER_WARPS) ClusterFixup::arrivals(p, threadIdx.x).init(1);
     make_schedule(p);
-    if constexpr (TMA) publish_barriers(p.cluster_log2);
+    if constexpr (TMA) publish_barriers(p.cluster_log2 || p.cluster_splits.value > 1);
     else __syncthreads();
 
     if (warp >= CONSUMER_WARPS) {

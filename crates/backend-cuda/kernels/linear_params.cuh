@@ -39,7 +39,7 @@ struct DecodeParams {
 // Which tiles there are. The first ones are shared: see `Segment`.
 struct Schedule {
     u32 work_tiles, shared_tiles;
-    Divisor quota;  // the k tiles of the shared tiles that each cluster takes
+    Divisor k_tiles_each;  // the k tiles of the shared tiles that each cluster takes
 };
 
 // Tiles are those of whole clusters.
@@ -55,7 +55,10 @@ struct LinearParams {
     u64* counters;      // of the shared tiles
     void* partials;
     u64 token;  // marks a counter as this launch's; it is random, so that scratch memory needs no clearing
-    Divisor k_tiles, tiles_n;
+    u32 k_tiles;
+    Divisor k_span;          // those rounded up to what a tile takes of the row of shared tiles
+    Divisor cluster_splits;  // the blocks of a cluster that splits k. Each then counts as a cluster by itself
+    Divisor tiles_n;
     u32 least_saving;  // the k tiles that a cut of k must take off a grouped product's last wave
     u32 clusters, cluster_log2;
     u32 width;           // the most rows of A in a tile
@@ -64,7 +67,7 @@ struct LinearParams {
     u32 batch_masks[3][2];   // of A, B and C: 0 for an axis that it is broadcast along
     u32 stages, step_bytes;  // the latter of A
     u32 has_halves;  // whether a tile's panels come from the two halves of packed weights
-    u32 is_usual;    // whether the epilogue suits `UsualStore`
+    u32 stores_pairs;    // whether the epilogue suits `PairStore`
     u32 is_staged;   // and `store_staged`
     u32 shares_scales;  // whether the lines of a panel have the same scale
     u32 weights_start, staging_start, scales_start, barriers_start, schedule_start;  // in shared memory

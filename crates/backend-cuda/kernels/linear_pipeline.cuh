@@ -11,24 +11,20 @@ constexpr int LINE = 128, STEP_DEPTH = LINE / sizeof(T), DEPTH = STEPS * STEP_DE
 constexpr bool IS_SCALED = sizeof(T) == 1;
 
 // Shared memory has every stage's k tile of A, then every stage's of both panels, the buffers of a staged
-// store, scales, a spare barrier, a full and an empty one for each stage, and the schedule.
+// store or of a `ClusterFixup`, scales, a spare barrier, a full and an empty one for each stage, and the schedule.
 //
 // This is a stage, and its phase. It only adds as it goes, since the loops have few cycles to spare.
 struct Pipeline {
     u32 activations, weights, barrier;  // addresses
+    u32 scales;                         // that of those of 8-bit inputs: one for each row of the tile, then a pair for each line of the panels
     u32 stages_left, parity = 0;        // of this lap
 
     DEVICE Pipeline(const LinearParams& p)
-        : activations(shared_address(shared_memory)), weights(activations + p.weights_start), barrier(activations + p.barriers_start), stages_left(p.stages) {}
+        : activations(shared_address(shared_memory)), weights(activations + p.weights_start), barrier(activations + p.barriers_start),
+          scales(activations + p.scales_start), stages_left(p.stages) {}
 
     DEVICE Barrier full() const { return {barrier}; }
     DEVICE Barrier empty() const { return {barrier + 8}; }
-
-    // The scales of 8-bit inputs: one for each row of the tile, then a pair for each line of the panels.
-    DEVICE u32 scales(const LinearParams& p) const {
-        u32 start = shared_address(shared_memory);
-        return start + p.scales_start + (barrier - start - p.barriers_start) * (p.scale_bytes / 16);
-    }
 
     // Calls `body` for each of the next stages, at least one.
     template <class Body> DEVICE void each_stage(const LinearParams& p, u32 count, Body body) {
@@ -39,32 +35,38 @@ struct Pipeline {
 #pragma unroll 1
             do {
                 body();
-                activations += STEPS * p.step_bytes, weights += 2 * p.weights.tile_bytes, barrier += 16;
+                activations += STEPS * p.step_bytes, weights += 2 * p.weights.tile_bytes, barrier += 16, scales += p.scale_bytes;
             } while (barrier != end);
-            if (stages_left == 0) weights = activations, activations -= p.weights_start, barrier -= 16 * p.stages, stages_left = p.stages, parity ^= 1;
+            if (stages_left == 0) {
+                weights = activations, activations -= p.weights_start, scales = activations + p.scales_start;
+                barrier -= 16 * p.stages, stages_left = p.stages, parity ^= 1;
+            }
         } while (count);
     }
 
-    // Calls `fill(corner, k_tile, is_last)` for each k tile of the block's segments, once its stage is empty.
-    template <class Fill> DEVICE void produce(const LinearParams& p, Fill fill) {
+    // Calls `fill(coord, k_tile, is_last)` for each k tile of the block's segments, once its stage is empty.
+    template <class Coord = TileCoord, class Fill> DEVICE void produce(const LinearParams& p, Fill fill) {
 #pragma unroll 1
         for (Segment segment(p); !segment.is_done(p); segment.advance(p)) {
-            Corner corner(p, segment.tile);
+            Coord coord(p, segment.tile);
             u32 k_tile = segment.begin;
             each_stage(p, segment.end - segment.begin, [&] {
                 empty().wait(parity ^ 1);
-                fill(corner, k_tile, k_tile + 1 == segment.end);
+                fill(coord, k_tile, k_tile + 1 == segment.end);
                 ++k_tile;
             });
         }
     }
 };
 
+// What a loop releases before it has used a stage. Its phase never ends.
+DEVICE Barrier spare_barrier(const LinearParams& p) { return {shared_address(shared_memory) + p.barriers_start - 8}; }
+
 // Past packed weights the last panel stands in, and makes sums that nobody stores.
-DEVICE const u8* packed_panel(const LinearParams& p, const Corner& corner, u32 second) {
+DEVICE const u8* packed_panel(const LinearParams& p, const TileCoord& coord, u32 second) {
     const Weights& w = p.weights;
-    u32 panel = p.has_halves ? corner.across + second * (w.panels / 2) : 2 * corner.across + second;
-    return w.data + corner.inner * w.matrix_bytes + min(panel, w.panels - 1) * w.panel_bytes;
+    u32 panel = p.has_halves ? coord.across + second * (w.panels / 2) : 2 * coord.across + second;
+    return w.data + coord.inner * w.matrix_bytes + min(panel, w.panels - 1) * w.panel_bytes;
 }
 
 // A packed k tile that lacks its second step gets the first one twice. That meets zeros of A.
@@ -74,33 +76,49 @@ DEVICE u32 stored_bytes(const Weights& w, u32 k_tile) { return w.tile_bytes - (k
 DEVICE bool a_scales_vary(const LinearParams& p) { return !PACKED && p.scales.a.col_stride != 0; }
 DEVICE bool b_scales_vary(const LinearParams& p) { return PACKED || p.scales.b.row_stride != 0; }
 
-// A warp copies the scales that a stage needs. Those of the rows lie as a lane's accumulators have them, in
-// fours. The usual ones take a few instructions, since their addresses for k tile 0 do not change in a tile.
-DEVICE void copy_scales(const LinearParams& p, const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) {
-    auto copy = [&](u32 index, const float* from) { asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(pipe.scales(p) + 4 * index), "l"(from) : "memory"); };
-    auto of_weights = [&](u32 index) {
-        u32 col = min((corner.across * 2 * PANEL + index) >> p.epilogue.gated, u32(p.epilogue.sides[1]) - 1);
-        return b_scale_at(p.scales, corner.item(), 0, col, index & p.epilogue.gated);
-    };
-    u32 lane = threadIdx.x % 32, place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-    const float *of_rows = scale_at(p.scales.a, corner.item(), corner.row + lane, 0), *own = of_weights(lane);
-    if (is_last || a_scales_vary(p)) {
-        of_rows += k_tile * p.scales.a.col_stride;
-#pragma unroll
-        for (u32 top = 0; top < MAX_WIDTH; top += 32, of_rows += 32 * p.scales.a.row_stride)
-            if (top + lane < corner.rows) copy(top + place, of_rows);
-    }
-    if (PACKED || !(is_last || b_scales_vary(p))) return;
-    copy(MAX_WIDTH + lane, own + k_tile * p.scales.b.row_stride);
-#pragma unroll 1
-    for (u32 index = lane + 32; !p.shares_scales && index < 2 * PANEL; index += 32) copy(MAX_WIDTH + index, of_weights(index) + k_tile * p.scales.b.row_stride);
-}
+// A tile, and how a warp copies the scales that one of its stages needs. Those of the rows lie as a lane's
+// accumulators have them, in fours. The warp has no longer than the consumers for a k tile, and nothing hides
+// its latencies, so it holds on to its addresses.
+struct ScaledTile : TileCoord {
+    const float *of_rows, *of_weights;  // this lane's first ones, for k tile 0
+    u32 place, rows_left;
 
-// A warp calls `copy(pipe, corner, k_tile, is_last)` for each stage, which is full when those copies have ended.
-template <class Copy> DEVICE void produce_by_copies(const LinearParams& p, Copy copy) {
+    DEVICE const float* weight_scale(const LinearParams& p, u32 index) const {
+        u32 col = min((across * 2 * PANEL + index) >> p.epilogue.gated, u32(p.epilogue.sides[1]) - 1);
+        return b_scale_at(p.scales, item(), 0, col, index & p.epilogue.gated);
+    }
+
+    DEVICE ScaledTile(const LinearParams& p, u32 tile) : TileCoord(p, tile) {
+        if (!IS_SCALED) return;
+        u32 lane = threadIdx.x % 32;
+        of_rows = pinned(scale_at(p.scales.a, item(), row + lane, 0)), of_weights = pinned(weight_scale(p, lane));
+        place = pinned(4 * (lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2)), rows_left = pinned(rows - min(lane, rows));
+    }
+
+    static DEVICE void copy(u32 to, const float* from, bool is_wanted = true) {
+        asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 4; }" :: "r"(to), "l"(from), "r"(u32(is_wanted)) : "memory");
+    }
+
+    DEVICE void copy_scales(const LinearParams& p, const Pipeline& pipe, u32 k_tile, bool is_last) const {
+        u32 to = pipe.scales, lane = threadIdx.x % 32;
+        if (is_last || a_scales_vary(p)) {
+            const float* from = of_rows + k_tile * p.scales.a.col_stride;
+#pragma unroll
+            for (u32 top = 0; top < MAX_WIDTH; top += 32, from += 32 * p.scales.a.row_stride) copy(to + place + 4 * top, from, top < rows_left);
+        }
+        if (PACKED || !(is_last || b_scales_vary(p))) return;
+        copy(to + 4 * (MAX_WIDTH + lane), of_weights + k_tile * p.scales.b.row_stride);
+        if (p.shares_scales) return;
+#pragma unroll 1
+        for (u32 index = lane + 32; index < 2 * PANEL; index += 32) copy(to + 4 * (MAX_WIDTH + index), weight_scale(p, index) + k_tile * p.scales.b.row_stride);
+    }
+};
+
+// A warp calls `copy(pipe, coord, k_tile, is_last)` for each stage, which is full when those copies have ended.
+template <class Coord, class Copy> DEVICE void produce_by_copies(const LinearParams& p, Copy copy) {
     Pipeline pipe(p);
-    pipe.produce(p, [&](const Corner& corner, u32 k_tile, bool is_last) {
-        copy(pipe, corner, k_tile, is_last);
+    pipe.produce<Coord>(p, [&](const Coord& coord, u32 k_tile, bool is_last) {
+        copy(pipe, coord, k_tile, is_last);
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(pipe.full().address) : "memory");
     });
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -115,22 +133,22 @@ DEVICE void produce_weights(const LinearParams& p) {
     if (!elect_one()) return;
     Pipeline pipe(p);
     u32 bytes = p.weights.tile_bytes;
-    auto box = [&](const Corner& corner, u32 k_tile) { return corner.box(p, 1, k_tile * DEPTH, corner.across * PANEL); };
+    auto box = [&](const TileCoord& coord, u32 k_tile) { return coord.box(p, 1, k_tile * DEPTH, coord.across * PANEL); };
     // Other weights can at least be asked of L2.
     if (!PACKED && !p.groups.count) {
         Segment first(p);
-        Corner corner(p, first.tile);
+        TileCoord coord(p, first.tile);
 #pragma unroll 1
-        for (u32 i = 2 * first.begin; p.read_once && i < 2 * min(first.end, first.begin + p.stages); ++i) prefetch_box(p.maps[1 + i % 2], box(corner, i / 2));
+        for (u32 i = 2 * first.begin; p.read_once && i < 2 * min(first.end, first.begin + p.stages); ++i) prefetch_box(p.maps[1 + i % 2], box(coord, i / 2));
         await_earlier_kernels();
     }
-    pipe.produce(p, [&](const Corner& corner, u32 k_tile, bool) {
+    pipe.produce(p, [&](const TileCoord& coord, u32 k_tile, bool) {
         pipe.full().expect(2 * bytes);
 #pragma unroll
         for (u32 second = 0; second < 2; ++second) {
             u32 to = pipe.weights + second * bytes, stored = stored_bytes(p.weights, k_tile);
-            const u8* from = packed_panel(p, corner, second) + k_tile * bytes;
-            if (!PACKED) load_box(p.maps[1 + second], box(corner, k_tile), to, pipe.full(), 0, p.read_once);
+            const u8* from = packed_panel(p, coord, second) + k_tile * bytes;
+            if (!PACKED) load_box(p.maps[1 + second], box(coord, k_tile), to, pipe.full(), 0, p.read_once);
             if (PACKED) load_bytes(from, stored, to, pipe.full(), p.read_once);
             if (PACKED && stored < bytes) load_bytes(from + p.weights.codes, STEP_BYTES, to + stored, pipe.full(), p.read_once);
         }
@@ -142,15 +160,15 @@ DEVICE void produce_activations(const LinearParams& p) {
     if (!elect_one()) return;
     prefetch_map(p.maps[0]);
     Pipeline pipe(p);
-    pipe.produce(p, [&, is_first = true](const Corner& corner, u32 k_tile, bool) mutable {
+    pipe.produce(p, [&, is_first = true](const TileCoord& coord, u32 k_tile, bool) mutable {
         if (is_first) follow_earlier_kernels();
         is_first = false;
         u32 blocks = p.cluster_log2 ? 3 : 0, lines = 0;
 #pragma unroll 1
-        for (u32 turn = cluster_rank(p); lines < corner.rows; lines += p.box_lines, turn ^= p.cluster_log2)
+        for (u32 turn = cluster_rank(p); lines < coord.rows; lines += p.box_lines, turn ^= p.cluster_log2)
 #pragma unroll
             for (u32 step = 0; step < STEPS && turn == 0; ++step)
-                load_box(p.maps[0], corner.box(p, 0, k_tile * DEPTH + step * STEP_DEPTH, corner.row + lines), pipe.activations + step * p.step_bytes + lines * LINE, pipe.full(), u16(blocks), false);
+                load_box(p.maps[0], coord.box(p, 0, k_tile * DEPTH + step * STEP_DEPTH, coord.row + lines), pipe.activations + step * p.step_bytes + lines * LINE, pipe.full(), u16(blocks), false);
         pipe.full().expect(STEPS * lines * LINE);
     });
     // The block must outlive the last arrivals from the rest of its cluster.
@@ -159,7 +177,7 @@ DEVICE void produce_activations(const LinearParams& p) {
 
 DEVICE void produce_scales(const LinearParams& p) {
     await_earlier_kernels();
-    produce_by_copies(p, [&](const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) { copy_scales(p, pipe, corner, k_tile, is_last); });
+    produce_by_copies<ScaledTile>(p, [&](const Pipeline& pipe, const ScaledTile& tile, u32 k_tile, bool is_last) { tile.copy_scales(p, pipe, k_tile, is_last); });
 }
 #else
 // Every thread of two warps.
@@ -171,10 +189,10 @@ DEVICE void copy_vector(u32 to, const void* from, u32 bytes) {
 }
 
 // A warp copies a k tile of so many `lines` of an input, from line `top` on. Steps are `step_bytes` apart.
-DEVICE void copy_lines(const LinearParams& p, const Input& input, const Corner& corner, u32 top, int lines, u32 k_tile, u32 to) {
+DEVICE void copy_lines(const LinearParams& p, const Input& input, const TileCoord& coord, u32 top, int lines, u32 k_tile, u32 to) {
     constexpr int PIECES = 8 * STEPS, VECTOR = 16 / sizeof(T);
     u32 piece = threadIdx.x % PIECES, column = k_tile * DEPTH + VECTOR * piece, bytes = sizeof(T) * max(0, min(int(p.raster.k - column), VECTOR));
-    const T* from = static_cast<const T*>(input.data) + corner.item().offset(input.batch_strides) + top * input.side_stride + (bytes ? column : 0);
+    const T* from = static_cast<const T*>(input.data) + coord.item().offset(input.batch_strides) + top * input.side_stride + (bytes ? column : 0);
 #pragma unroll 4
     for (int line = threadIdx.x % 32 / PIECES; line < lines; line += 32 / PIECES)
         copy_vector(to + piece / 8 * p.step_bytes + line * LINE + (piece ^ line) % 8 * 16, from + line * input.side_stride, bytes);
@@ -182,10 +200,10 @@ DEVICE void copy_lines(const LinearParams& p, const Input& input, const Corner& 
 
 DEVICE void produce_weights(const LinearParams& p) {
     if (!PACKED) await_earlier_kernels();
-    produce_by_copies(p, [&](const Pipeline& pipe, const Corner& corner, u32 k_tile, bool) {
-        u32 bytes = p.weights.tile_bytes, stored = stored_bytes(p.weights, k_tile), to = pipe.weights, top = corner.across * PANEL;
+    produce_by_copies<TileCoord>(p, [&](const Pipeline& pipe, const TileCoord& coord, u32 k_tile, bool) {
+        u32 bytes = p.weights.tile_bytes, stored = stored_bytes(p.weights, k_tile), to = pipe.weights, top = coord.across * PANEL;
         if constexpr (PACKED) {
-            const u8 *first = packed_panel(p, corner, 0) + k_tile * bytes, *second = packed_panel(p, corner, 1) + k_tile * bytes;
+            const u8 *first = packed_panel(p, coord, 0) + k_tile * bytes, *second = packed_panel(p, coord, 1) + k_tile * bytes;
 #pragma unroll 2
             for (u32 byte = threadIdx.x % 32 * 16; byte < bytes; byte += 32 * 16) {
                 u32 from = byte < stored ? byte : byte - STEP_BYTES;
@@ -193,16 +211,16 @@ DEVICE void produce_weights(const LinearParams& p) {
             }
         } else {
 #pragma unroll 1
-            for (u32 i = 0; i < 2; ++i) copy_lines(p, p.panels[i], corner, top, min(int(p.panel_lines[i] - top), PANEL), k_tile, to + i * bytes);
+            for (u32 i = 0; i < 2; ++i) copy_lines(p, p.panels[i], coord, top, min(int(p.panel_lines[i] - top), PANEL), k_tile, to + i * bytes);
         }
     });
 }
 
 DEVICE void produce_activations(const LinearParams& p) {
     follow_earlier_kernels();
-    produce_by_copies(p, [&](const Pipeline& pipe, const Corner& corner, u32 k_tile, bool is_last) {
-        copy_lines(p, p.a, corner, corner.row, corner.rows, k_tile, pipe.activations);
-        if (IS_SCALED) copy_scales(p, pipe, corner, k_tile, is_last);
+    produce_by_copies<ScaledTile>(p, [&](const Pipeline& pipe, const ScaledTile& tile, u32 k_tile, bool is_last) {
+        copy_lines(p, p.a, tile, tile.row, tile.rows, k_tile, pipe.activations);
+        if (IS_SCALED) tile.copy_scales(p, pipe, k_tile, is_last);
     });
 }
 

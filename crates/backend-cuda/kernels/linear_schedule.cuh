@@ -3,6 +3,7 @@
 // A tile of C is up to `width` rows of A by two panels of the weights. The blocks of a cluster have
 // neighbouring tiles, and share the loads of A. If the rows are grouped, no tile crosses a group's end, and
 // each block works out the schedule for itself.
+// Configuration: MOST_GROUPED_PARTS.
 #pragma once
 #include "hopper.cuh"
 #include "linear_params.cuh"
@@ -51,36 +52,35 @@ DEVICE void make_schedule(const LinearParams& p) {
         all = {__shfl_sync(~0u, end, 31), __shfl_sync(~0u, strips, 31)};
     }
     if (threadIdx.x > 0) return;
-    constexpr u32 MOST_PARTS = 8;
-    u32 tiles = all.strip * p.tiles_n.value, rest = tiles % p.clusters, parts = min(p.clusters / max(rest, 1), MOST_PARTS);
-    u32 quota = (p.k_tiles.value + parts - 1) / parts, shift = 63 - __clz(quota - 1);
-    bool is_cut = rest > 0 && p.k_tiles.value - quota >= p.least_saving;
+    u32 tiles = all.strip * p.tiles_n.value, rest = tiles % p.clusters, parts = min(p.clusters / max(rest, 1), u32(MOST_GROUPED_PARTS));
+    u32 k_tiles_each = (p.k_tiles + parts - 1) / parts, shift = 63 - __clz(k_tiles_each - 1);
+    bool is_cut = rest > 0 && p.k_tiles - k_tiles_each >= p.least_saving;
     starts(p)[0] = {0, 0};
-    schedule(p) = {tiles, is_cut ? rest : 0, {quota, is_cut ? u32(((1ull << shift) + quota - 1) / quota) : 0, shift}};
+    schedule(p) = {tiles, is_cut ? rest : 0, {k_tiles_each, is_cut ? u32(((1ull << shift) + k_tiles_each - 1) / k_tiles_each) : 0, shift}};
 }
 
 // Some k tiles of one tile. The tiles that do not fill a wave go first, and are shared as stream-K: their
-// k tiles make one row, of which each cluster takes its quota. It then takes one tile of each wave.
+// k tiles make one row, of which each cluster takes an equal share. It then takes one tile of each wave.
 struct Segment {
     u32 tile, begin, end;
 
     DEVICE Segment(const LinearParams& p) {
-        u32 first = cluster_index(p) * schedule(p).quota.value;
-        tile = quotient(first, p.k_tiles);
-        clip(p, first - tile * p.k_tiles.value);
+        u32 first = cluster_index(p) * schedule(p).k_tiles_each.value;
+        tile = quotient(first, p.k_span);
+        clip(p, first - tile * p.k_span.value);
     }
     DEVICE void advance(const LinearParams& p) {
         if (tile < schedule(p).shared_tiles) ++tile, clip(p, 0);
         else tile += p.clusters;
     }
     DEVICE bool is_done(const LinearParams& p) const { return tile >= schedule(p).work_tiles; }
-    DEVICE bool is_partial(const LinearParams& p) const { return end - begin < p.k_tiles.value; }
+    DEVICE bool is_partial(const LinearParams& p) const { return end - begin < p.k_tiles; }
 
-    // Takes what is left of the quota in this tile from k tile `from` on, or else the first wave's tile.
+    // Takes what is left of its share in this tile from k tile `from` on, or else the first wave's tile.
     DEVICE void clip(const LinearParams& p, u32 from) {
-        int left = (cluster_index(p) + 1) * schedule(p).quota.value - tile * p.k_tiles.value;
-        if (tile < schedule(p).shared_tiles && left > 0) begin = from, end = min(u32(left), p.k_tiles.value);
-        else tile = schedule(p).shared_tiles + cluster_index(p), begin = 0, end = p.k_tiles.value;
+        int left = (cluster_index(p) + 1) * schedule(p).k_tiles_each.value - tile * p.k_span.value;
+        if (tile < schedule(p).shared_tiles && left > 0) begin = from, end = min(u32(left), p.k_tiles);
+        else tile = schedule(p).shared_tiles + cluster_index(p), begin = 0, end = p.k_tiles;
     }
 };
 
@@ -94,10 +94,10 @@ template <class Body> DEVICE void each_segment(const LinearParams& p, Body body)
 }
 
 // Where this block's part of a cluster's tile lies. `across` counts tiles along n.
-struct Corner {
+struct TileCoord {
     u32 outer, inner, row, rows, across;
 
-    DEVICE Corner(const LinearParams& p, u32 tile) {
+    DEVICE TileCoord(const LinearParams& p, u32 tile) {
         if (p.groups.count) {
             find_in_groups(p, tile);
         } else {

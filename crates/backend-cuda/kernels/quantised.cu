@@ -14,12 +14,10 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
     DECODER decoder(w, lines.at, shared_address(shared_memory) + p.scales_start + warp * p.scale_bytes);
     Release release(p);
     Pipeline pipe(p);
-    // A stage is free once the first step of the next one has been started.
-    const Barrier spare = {pipe.barrier - 8};
 
     each_segment(p, [&](const Segment& segment) {
         await_earlier_kernels();
-        Output output(p, Corner(p, segment.tile), warp);
+        Output output(p, TileCoord(p, segment.tile), warp);
         u32 width = width_of(output.rows);
         // With SCALES_SUMS, `part` has the last k tile's sums, which await their `scales`.
         Accumulators acc = {}, part = {};
@@ -29,7 +27,8 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
 #pragma unroll
             for (int i = 0; i < MAX_WIDTH / 2; ++i) fence_register(part[i]), acc[i] = multiply_add(part[i], scales[i / 2 % 2], acc[i]), fence_register(acc[i]);
         };
-        Barrier used = spare;
+        // A stage is free once the first step of the next one has been started.
+        Barrier used = spare_barrier(p);
         pipe.each_stage(p, segment.end - segment.begin, [&] {
             const u8* tile = in_shared(pipe.weights);
             u32 words[2][2][WORDS];
@@ -48,7 +47,7 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
                 }
                 if (step == 0 && TMA && WORKS_AHEAD) load(1);
                 if (DECODER::SCALES_SUMS && step == 0) add_part(), decoder.get_scales(scales);
-                multiply(DECODER::SCALES_SUMS ? part : acc, width, fragments, pipe.activations + step * p.step_bytes, step || !DECODER::SCALES_SUMS);
+                multiply(DECODER::SCALES_SUMS ? part : acc, width, fragments, pipe.activations + step * p.step_bytes, step || !DECODER::SCALES_SUMS || never(p));
                 await_steps<1>();
                 if (step == 0 && !(TMA && WORKS_AHEAD)) load(1);
                 if (step == 0) release(used);
@@ -58,7 +57,7 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
         DECODER::SCALES_SUMS ? add_part() : await_steps<0>();
         for (float& sum : acc) fence_register(sum);
         release(used);
-        if (!PREPARES_STORE) output = Output(p, Corner(p, opaque(segment.tile)), warp);
+        if (!PREPARES_STORE) output = Output(p, TileCoord(p, opaque(segment.tile)), warp);
         output.store(p, segment, warp, acc);
     });
 }

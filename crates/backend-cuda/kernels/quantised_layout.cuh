@@ -23,6 +23,7 @@ DEVICE u32 code_offset(u32 slot, int word) { return 4 * (word < FIRST_WORDS ? sl
 
 // A value that stays in its register. ptxas would otherwise work it out again for every k tile.
 DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
+DEVICE const float* pinned(const float* at) { return reinterpret_cast<const float*>(__shfl_xor_sync(~0u, u64(at), 0)); }
 
 // The two rows of the weights that a lane has, among those of a tile's two panels.
 struct Lines {

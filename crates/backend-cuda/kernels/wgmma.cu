@@ -128,10 +128,10 @@ DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState 
         auto prepare = [&] {
             WorkTile work = locate(p.raster, PREPARES_LATE ? opaque(tile.index) : tile.index);
             int top = cluster.first_row(p, work), left = cluster.first_col(p, work);
-            Corner corner = {min(top, p.loads[0].last) + int(own_row), min(left, p.loads[1].last), top, left};
-            blocks = warp_uniform(corner.blocks(p)), own = in_cluster ? chunks_of_split(p, cluster.split, consumer, blocks) : blocks;
+            TileOrigin origin = {min(top, p.loads[0].last) + int(own_row), min(left, p.loads[1].last), top, left};
+            blocks = warp_uniform(origin.blocks(p)), own = in_cluster ? chunks_of_split(p, cluster.split, consumer, blocks) : blocks;
             await_earlier_kernels();
-            epilogue = EPILOGUE(p, warp, consumer_memory(p, consumer), work, corner);
+            epilogue = EPILOGUE(p, warp, consumer_memory(p, consumer), work, origin);
             if (EPILOGUE::HAS_ADDEND && !tile.is_shared(p)) epilogue.prefetch(p, own, arrivals);
         };
         u32 prepares_at = warp_uniform(u32(!is_first && k_tiles > 1));
@@ -160,7 +160,7 @@ DEVICE void consume(const WgmmaParams& p, const Cluster& cluster, PipelineState 
         for (int i = 0; i < STRIPS * MAX_WIDTH / 2; ++i) fence_register(acc[i / (MAX_WIDTH / 2)][i % (MAX_WIDTH / 2)]);
         release(used, true);
 
-        if (in_cluster || tile.is_shared(p)) own = fix_up(p, Cluster(p), tile, consumer, shared_memory, acc, blocks, own);
+        if (in_cluster || tile.is_shared(p)) own = fix_up(p, cluster, tile, consumer, shared_memory, acc, blocks, own);
         if (EPILOGUE::HAS_ADDEND && tile.is_shared(p)) epilogue.prefetch(p, own, arrivals);
         epilogue.store(p, acc, own, arrivals);
         if (in_cluster) await_cluster();

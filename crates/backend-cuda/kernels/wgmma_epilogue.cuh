@@ -17,13 +17,13 @@ struct Staged {
     DEVICE u8* buffer(u32 index) const { return shared + BIAS_BYTES + index * BUFFER; }
 
     Staged() = default;
-    DEVICE Staged(const WgmmaParams& p, Form form, u32 warp, u8* shared, const WorkTile& work, const Corner& corner)
-        : stager(form, warp), lines(p, stager, work, corner), addend(p, stager, work, corner), shared(shared) {}
+    DEVICE Staged(const WgmmaParams& p, Form form, u32 warp, u8* shared, const WorkTile& work, const TileOrigin& origin)
+        : stager(form, warp), lines(p, stager, work, origin), addend(p, stager, work, origin), shared(shared) {}
 
     // Without a bias it stages -0, which changes nothing.
-    DEVICE void stage_bias(const WgmmaParams& p, const Corner& corner) const {
+    DEVICE void stage_bias(const WgmmaParams& p, const TileOrigin& origin) const {
         if (!p.store.is_scaled) return;
-        int first = p.store.swapped ? corner.row : corner.col;
+        int first = p.store.swapped ? origin.row : origin.col;
         Acc values[2][1] = {{-Acc(0)}, {-Acc(0)}};
         int own = 32 * stager.warp + stager.lane;
 #pragma unroll
@@ -81,9 +81,9 @@ template <bool ADDS, bool ACTIVATES> struct Unrolled : Staged {
     static constexpr bool HAS_ADDEND = ADDS;
 
     Unrolled() = default;
-    DEVICE Unrolled(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const Corner& corner)
-        : Staged(p, {form_of(p).narrow, form_of(p).transposed, ACTIVATES && form_of(p).gated}, warp, shared, work, corner) {
-        if (ADDS || ACTIVATES) stage_bias(p, corner);
+    DEVICE Unrolled(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const TileOrigin& origin)
+        : Staged(p, {form_of(p).narrow, form_of(p).transposed, ACTIVATES && form_of(p).gated}, warp, shared, work, origin) {
+        if (ADDS || ACTIVATES) stage_bias(p, origin);
     }
 
     // Applies `function` to the upper or the lower of a lane's two rows.

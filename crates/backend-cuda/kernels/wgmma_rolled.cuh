@@ -29,8 +29,8 @@ struct Fused : Staged {
     static constexpr bool HAS_ADDEND = true;
 
     Fused() = default;
-    DEVICE Fused(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const Corner& corner) : Staged(p, form_of(p), warp, shared, work, corner) {
-        stage_bias(p, corner);
+    DEVICE Fused(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const TileOrigin& origin) : Staged(p, form_of(p), warp, shared, work, origin) {
+        stage_bias(p, origin);
     }
 
     // Leaves activation(gate) up in the first 8 values. Up is 8 columns to the right, or 8 rows below.
@@ -85,19 +85,19 @@ struct General {
     Stager stager;
     u8* buffer;
     WorkTile work;
-    Corner corner;
+    TileOrigin origin;
 
     DEVICE void prefetch(const WgmmaParams&, u32, const AddendBarriers&) const {}
     General() = default;
-    DEVICE General(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const Corner& corner)
-        : stager({}, warp), buffer(shared + BIAS_BYTES), work(work), corner(corner) {}
+    DEVICE General(const WgmmaParams& p, u32 warp, u8* shared, const WorkTile& work, const TileOrigin& origin)
+        : stager({}, warp), buffer(shared + BIAS_BYTES), work(work), origin(origin) {}
 
     DEVICE void store(const WgmmaParams& p, Accumulators& acc, u32 own, AddendBarriers&) const {
         each_block(acc, own, [&](const Block& values) { Stager({}, 4 * stager.consumer + stager.warp).put_wide(values, buffer); }, [&](int block) {
             int left = block % STRIP_BLOCKS * BLOCK_COLS, line = BLOCK_ROWS * stager.warp;
-            int row = corner.row + block / STRIP_BLOCKS * STRIP_ROWS + line, col = corner.col + left;
+            int row = origin.row + block / STRIP_BLOCKS * STRIP_ROWS + line, col = origin.col + left;
             auto at = [&](int r, int j) { return reinterpret_cast<const Acc*>(buffer + staged_offset(line + r, 4 * j)); };
-            int2 begin = {corner.own_row - row, corner.own_col - col}, end = {BLOCK_ROWS, min(int(p.width) - left, BLOCK_COLS)};
+            int2 begin = {origin.own_row - row, origin.own_col - col}, end = {BLOCK_ROWS, min(int(p.width) - left, BLOCK_COLS)};
             finish_block<Acc, 4>(p.epilogue, work, row, col, begin, end, at);
         });
     }

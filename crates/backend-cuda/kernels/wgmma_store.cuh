@@ -21,7 +21,7 @@ DEVICE u32 staged_offset(u32 line, u32 byte) { return line * LINE + (byte ^ line
 
 // A consumer's first element in the raster, and the first row and column that are its tile's own. A tile
 // that was moved back from an edge leaves the elements before those to its neighbour.
-struct Corner {
+struct TileOrigin {
     int row, col, own_row, own_col;
 
     // The consumer's rows and columns that it is to store, from and up to.
@@ -47,7 +47,7 @@ struct Form {
     DEVICE u32 fillings(u32 blocks) const { return narrow ? blocks & EVEN_BLOCKS : blocks; }
 
     // The line of C that a consumer's part starts in, and the element of that line.
-    DEVICE int2 start(const Corner& corner) const { return {transposed ? corner.col : corner.row, (transposed ? corner.row : corner.col) >> gated}; }
+    DEVICE int2 start(const TileOrigin& origin) const { return {transposed ? origin.col : origin.row, (transposed ? origin.row : origin.col) >> gated}; }
 
     // The lines and the bytes of the consumer's part of C that lie before a block's filling.
     DEVICE int2 place(u32 block) const {
@@ -134,12 +134,12 @@ struct Lines {
     int2 lines, bytes;
 
     Lines() = default;
-    DEVICE Lines(const WgmmaParams& p, const Stager& s, const WorkTile& work, const Corner& corner) {
+    DEVICE Lines(const WgmmaParams& p, const Stager& s, const WorkTile& work, const TileOrigin& origin) {
         Form form = s.form;
         const Matrix& c = p.epilogue.c;
         int own_line = BLOCK_ROWS * s.warp + s.lane / 8, own_byte = s.lane % 8 * 16;
-        int2 start = form.start(corner), down = form.transposed ? corner.cols(p) : corner.rows(p);
-        int begin = ((form.transposed ? corner.own_row : corner.own_col) >> form.gated) - start.y;
+        int2 start = form.start(origin), down = form.transposed ? origin.cols(p) : origin.rows(p);
+        int begin = ((form.transposed ? origin.own_row : origin.own_col) >> form.gated) - start.y;
         int end = min((form.transposed ? CONSUMER_ROWS : int(p.width)) >> form.gated, int(p.epilogue.sides[!form.transposed]) - start.y);
         lines = {down.x - own_line, down.y - own_line};
         bytes = {begin * form.size() - own_byte, end * form.size() - own_byte};
@@ -204,15 +204,15 @@ struct AddendBarriers {
 
 // The addend of a warp's lines. It comes by TMA, since so many ordinary loads would hold up the main loop.
 struct Addend {
-    int4 corner;
+    int4 origin;
 
     Addend() = default;
-    DEVICE Addend(const WgmmaParams& p, const Stager& s, const WorkTile& work, const Corner& tile)
-        : corner{s.form.start(tile).y, s.form.start(tile).x + BLOCK_ROWS * int(s.warp),
+    DEVICE Addend(const WgmmaParams& p, const Stager& s, const WorkTile& work, const TileOrigin& tile)
+        : origin{s.form.start(tile).y, s.form.start(tile).x + BLOCK_ROWS * int(s.warp),
                  int(work.item.inner & p.store.addend_masks[1]), int(work.item.outer & p.store.addend_masks[0])} {}
 
     DEVICE int4 box(Form form, u32 block) const {
-        return {corner.x + (form.place(block).y >> (form.narrow ? 1 : 2)), corner.y + form.place(block).x, corner.z, corner.w};
+        return {origin.x + (form.place(block).y >> (form.narrow ? 1 : 2)), origin.y + form.place(block).x, origin.z, origin.w};
     }
 
     // Starts to copy the first filling of `ahead`, if there is one, and takes that off.

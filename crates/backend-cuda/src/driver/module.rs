@@ -74,10 +74,18 @@ impl Geometry {
 }
 
 impl Function {
+    /// A kernel that `overlaps` others on an SM splits its L1 as they do, which that requires.
+    ///
     /// # Safety
     ///
     /// `code` is a whole image from the compiler.
-    pub unsafe fn load(current: &Current, chip: &Chip, code: &[u8], entry: &str) -> Result<Self> {
+    pub unsafe fn load(
+        current: &Current,
+        chip: &Chip,
+        code: &[u8],
+        entry: &str,
+        overlaps: bool,
+    ) -> Result<Self> {
         use sys::CUfunction_attribute::*;
         let (mut module, mut raw, mut fixed) = (std::ptr::null_mut(), std::ptr::null_mut(), 0);
         let entry = CString::new(entry).unwrap_or_default();
@@ -90,10 +98,8 @@ impl Function {
                 sys::cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw),
                 doing,
             )?;
-            // An SM runs two kernels at once only if they split its L1 the same way.
-            let carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-            let overlapping = ["reduce", "repack", "quantised", "wgmma", "linear", "rows", "moe"];
-            if overlapping.iter().any(|name| entry.to_bytes().starts_with(name.as_bytes())) {
+            if overlaps {
+                let carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
                 check(sys::cuFuncSetAttribute(raw, carveout, 100), doing)?;
             }
             let most = chip.shared_bytes as i32 - fixed;

@@ -121,6 +121,13 @@ pub(crate) static FORMS: [Form; 4] = [
 
 impl Form {
     pub const CONSUMER_WARPS: u32 = 8;
+    /// The most parts into which the kernel cuts the k of a grouped product.
+    pub const MOST_GROUPED_PARTS: u32 = 8;
+
+    /// The bytes of one warp's accumulators, which have 16 rows of the weights.
+    pub fn warp_sum_bytes(width: u32) -> u32 {
+        4 * 16 * width
+    }
 
     pub fn runs(&self, chip: &Chip) -> bool {
         if self.is_hopper { chip.arch == Arch::HOPPER } else { chip.arch >= Arch::AMPERE }
@@ -135,13 +142,14 @@ impl Form {
         (self.widths[0]..=self.widths[1]).step_by(self.widths[2] as usize)
     }
 
-    /// The widths of its instruction: for a tile's first 128 rows and for the others, if sums are promoted.
+    /// The widths of its instruction. Sums that are promoted need registers beside the accumulators, so a wide
+    /// tile of 8-bit inputs goes in chunks.
     pub fn instruction_widths(
         &self,
         math: Math,
     ) -> std::iter::StepBy<std::ops::RangeInclusive<u32>> {
         let [least, most, step] = self.widths;
-        let widths = if math.size() == 1 && most > 128 { step..=128 } else { least..=most };
+        let widths = if math.size() == 1 && most > 64 { 64..=64 } else { least..=most };
         widths.step_by(step as usize)
     }
 
@@ -152,6 +160,12 @@ impl Form {
     /// Whether it has registers for a second set of accumulators.
     pub fn scales_sums(&self) -> bool {
         self.max_width() <= 32
+    }
+
+    /// Whether it can store through shared memory. Wide tiles of weights that need no decoding are done so
+    /// soon that the store matters.
+    pub fn stages_stores(&self, decoder: Decoder) -> bool {
+        decoder.undecoded().is_some() && self.max_width() > 64
     }
 
     pub fn threads(&self) -> u32 {

@@ -173,6 +173,27 @@ impl Variant {
         all
     }
 
+    /// Whether it should be able to start on an SM where the kernel before it still runs.
+    pub fn overlaps(self) -> bool {
+        match self {
+            Self::Tiled { tile, .. } => tile.instruction() == Instruction::Wgmma,
+            Self::Reduce(_)
+            | Self::Repack { .. }
+            | Self::Linear { .. }
+            | Self::QuantisedDecode { .. }
+            | Self::Rows { .. }
+            | Self::MoeSort
+            | Self::MoeSum(_) => true,
+            Self::Direct(_)
+            | Self::DirectScaled
+            | Self::Survey
+            | Self::Measure(_)
+            | Self::Dots(_)
+            | Self::Slice(_)
+            | Self::Combine { .. } => false,
+        }
+    }
+
     /// The kernels that the same weights are likely to need for other numbers of rows, likeliest
     /// first: the same instruction in other tiles and either orientation, and what those launch.
     pub fn siblings(self, chip: &Chip) -> Vec<Self> {

@@ -85,6 +85,7 @@ fn by_width(
     let mut lines = vec![
         format!("{{ .reg .b32 low; .reg .b64 a, b; .reg .pred keep; setp.ne.u32 keep, %{keep}, 0;"),
         match &labels[..] {
+            [_] => String::new(),
             [_, second] => {
                 format!(".reg .pred wide; setp.ne.u32 wide, %{width}, 0; @wide bra.uni {second};")
             }

@@ -37,6 +37,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "quantised_layout",
     "linear_schedule",
     "linear_pipeline",
+    "linear_fixup",
     "linear_store",
     "linear_block",
     "quantised_decoders"
@@ -219,6 +220,7 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
     };
     let (maths, widths) =
         ([decoder.undecoded().unwrap_or(math), math], form.instruction_widths(math));
+    let chunk = widths.clone().max().unwrap_or(0);
     let source = source
         .element(math.dtype())
         .define("CODES", format!("{:?}", decoder.codes()).to_uppercase())
@@ -226,12 +228,15 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
         .define("STEPS", decoder.steps())
         .define("TMA", u8::from(form.is_hopper))
         .define("LEAST_WIDTH", widths.clone().next().unwrap_or(0))
+        .define("MOST_GROUPED_PARTS", Form::MOST_GROUPED_PARTS)
+        .define("CHUNK", chunk)
         .define("MAX_WIDTH", form.max_width())
+        .define("STAGES_STORES", form.stages_stores(decoder))
         .define("BLOCKS_PER_SM", form.blocks);
     match form.is_hopper {
         true => source
             .define("MULTIPLY", ptx::multiply_registers(form, maths))
-            .define("ACCUMULATORS(acc)", ptx::accumulators(1, widths.max().unwrap_or(0), math)),
+            .define("ACCUMULATORS(acc)", ptx::accumulators(1, chunk, math)),
         false => source.define("MMA", ptx::mma(maths)).define("WEIGHT", maths[0].name()),
     }
 }

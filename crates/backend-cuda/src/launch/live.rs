@@ -146,8 +146,9 @@ impl Live {
     ) -> Result<Function> {
         let (arch, driver) = (self.chip.arch, self.context.device.driver_version);
         // SAFETY: the code is the compiler's output, fresh or checked against its digest.
-        let load =
-            |code: &[u8], entry: &str| unsafe { Function::load(current, &self.chip, code, entry) };
+        let load = |code: &[u8], entry: &str| unsafe {
+            Function::load(current, &self.chip, code, entry, variant.overlaps())
+        };
         self.functions.get_or(&variant, usize::MAX, || {
             std::thread::scope(|scope| {
                 if with_siblings && compiler::must_compile(arch, variant, driver) {

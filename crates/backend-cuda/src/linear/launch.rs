@@ -7,7 +7,7 @@ use crossgemm_api::{Error, ErrorKind, Result};
 
 use super::plan::direct_kernel;
 use super::weights::{Layout, PANEL};
-use super::{Tiling, Weights, Work};
+use super::{Tiling, Weights, Work, panels};
 use crate::call::Call;
 use crate::driver::{Geometry, Scratch};
 use crate::kernel::{Decoder, Form, Variant, Wgmma};
@@ -22,7 +22,6 @@ const GROUP_ROWS: u32 = 4;
 /// The weights as the kernel finds them: packed, or as the lines of each of a tile's two panels.
 struct Source {
     packed: params::Weights,
-    has_halves: bool,
     panels: [Input; 2],
     lines: [usize; 2],
 }
@@ -41,10 +40,10 @@ unsafe fn layout_of(spec: &Spec) -> Result<Option<Layout>> {
             && [0, it.params.k as usize].contains(&spec.k())
             && it.scheme == scheme
     };
-    let matrices = spec.group_ends().map_or(1, |_| spec.batch());
     let weights = problem.packed_b().and_then(|packed| packed.downcast_ref::<Weights>());
-    let layout =
-        weights.and_then(|weights| weights.layout.part(spec.b_item(), matrices)).filter(fits);
+    let layout = weights
+        .and_then(|weights| weights.layout.part(spec.b_item(), panels::matrices(spec)))
+        .filter(fits);
     layout.map(Some).ok_or_else(|| Error::invalid("the weights are not this GPU's pack of B"))
 }
 
@@ -73,8 +72,7 @@ impl<'a> Launcher<'a> {
         let mut tiling = planner.linear(&work, spec.kernel())?;
 
         let (packed, mut copies) = (layout.map(|it| it.params).unwrap_or_default(), Vec::new());
-        let has_halves = call.epilogue.gated != 0 && !spec.is_interleaved();
-        let mut source = Source { packed, has_halves, panels: [call.inputs[1]; 2], lines: [0; 2] };
+        let mut source = Source { packed, panels: [call.inputs[1]; 2], lines: [0; 2] };
         // SAFETY: the call's memory is valid, the order is the weights' own, and `Work` bounds the rows.
         unsafe {
             if work.math != call.math || packed.order != 0 {
@@ -90,7 +88,7 @@ impl<'a> Launcher<'a> {
         while let Err(error) = unsafe { self.linear(&call, &source, &work, &tiling) } {
             match error.kind() {
                 ErrorKind::OutOfMemory if work.scratch => work.scratch = false,
-                ErrorKind::Device if tiling.cluster > 1 => work.clusters = false,
+                ErrorKind::Device if tiling.cluster_blocks() > 1 => work.clusters = false,
                 _ => return Err(error),
             }
             tiling = planner.linear(&work, spec.kernel()).map_err(|_| error)?;
@@ -151,8 +149,10 @@ impl<'a> Launcher<'a> {
             if least_saving < work.k_tiles { clusters / 2 } else { tiling.shared_tiles };
         let warps = (cluster * Form::CONSUMER_WARPS) as usize;
         let counter_bytes = 8 * warps * shared_tiles as usize;
-        let partial_bytes = (clusters + shared_tiles) as usize * warps * 64 * width as usize;
-        let scratch = (shared_tiles > 0).then(|| self.scratch(counter_bytes + partial_bytes));
+        let partial_bytes =
+            (clusters + shared_tiles) as usize * warps * Form::warp_sum_bytes(width) as usize;
+        let is_stream_k = shared_tiles > 0 && tiling.cluster_splits == 1;
+        let scratch = is_stream_k.then(|| self.scratch(counter_bytes + partial_bytes));
         let scratch = scratch.transpose()?;
         let partials = scratch.as_ref().map_or(0, |scratch| scratch.address);
 
@@ -163,9 +163,9 @@ impl<'a> Launcher<'a> {
             |&first: &usize| block % span == 0 && first % span < scales.step as usize;
         let shares_scales = scales.b.col_stride == 0
             || scales.firsts[..=epilogue.gated as usize].iter().all(in_one_block);
-        let memory = work.shared_memory(form, width, stages);
+        let memory = work.shared_memory(tiling);
         let params = LinearParams {
-            maps: maps(call, source, work, form, box_lines)?,
+            maps: maps(call, source, form, box_lines, work.is_staged(tiling))?,
             a,
             panels: source.panels,
             weights: params::Weights { tile_bytes: work.tile_bytes, ..source.packed },
@@ -176,12 +176,14 @@ impl<'a> Launcher<'a> {
             schedule: Schedule {
                 work_tiles: tiles[2],
                 shared_tiles,
-                quota: Divisor::new(tiling.quota),
+                k_tiles_each: Divisor::new(tiling.k_tiles_each),
             },
             counters: partials + partial_bytes,
             partials,
             token: scratch.as_ref().map_or(0, |_| RandomState::new().hash_one(())),
-            k_tiles: Divisor::new(work.k_tiles),
+            k_tiles: work.k_tiles,
+            k_span: Divisor::new(work.k_tiles.max(tiling.cluster_splits * tiling.k_tiles_each)),
+            cluster_splits: Divisor::new(tiling.cluster_splits),
             tiles_n: Divisor::new(tiles[1]),
             least_saving,
             clusters,
@@ -197,9 +199,9 @@ impl<'a> Launcher<'a> {
             .map(batch_masks),
             stages,
             step_bytes: width * Wgmma::LINE,
-            has_halves: source.has_halves.into(),
-            is_usual: work.is_usual.into(),
-            is_staged: work.is_staged(form).into(),
+            has_halves: work.has_halves.into(),
+            stores_pairs: work.stores_pairs.into(),
+            is_staged: work.is_staged(tiling).into(),
             shares_scales: shares_scales.into(),
             weights_start: memory.weights,
             staging_start: memory.staging,
@@ -211,7 +213,12 @@ impl<'a> Launcher<'a> {
                 .into(),
         };
         let (blocks, threads) = (clusters * cluster, form.threads());
-        let size = Geometry { blocks, threads, shared_bytes: memory.end, cluster };
+        let size = Geometry {
+            blocks,
+            threads,
+            shared_bytes: memory.end,
+            cluster: tiling.cluster_blocks(),
+        };
         let variant = Variant::Linear { form, math: call.math, decoder: tiling.decoder };
         // SAFETY: the caller's promise, and scratch memory is freed in the stream's order.
         unsafe { self.run(variant, size, &params) }
@@ -222,9 +229,9 @@ impl<'a> Launcher<'a> {
 fn maps(
     call: &Call,
     source: &Source,
-    work: &Work,
     form: &Form,
     box_lines: u32,
+    is_staged: bool,
 ) -> Result<[TensorMap; 4]> {
     let mut maps = [TensorMap::default(); 4];
     let axes = |lines: usize, pitch: i64, in_box: usize, batch_strides: [i64; 2]| {
@@ -242,7 +249,7 @@ fn maps(
         maps[1 + index] =
             tensor_map::encode(call.math.size(), options, panel.data, call.k as u64, axes)?;
     }
-    if work.is_staged(form) {
+    if is_staged {
         let (c, [m, n]) = (call.epilogue.c, call.epilogue.sides);
         let options = Options { is_narrow: call.epilogue.gated != 0, ..Options::default() };
         maps[3] = tensor_map::encode(

@@ -11,7 +11,6 @@ use crate::call::{Call, strided};
 use crate::driver::Geometry;
 use crate::kernel::Variant;
 use crate::launch::Launcher;
-use crate::params::Groups;
 use crate::params::linear::{MixtureParams, RowsParams};
 
 /// The most pairs, experts and columns that the kernels count.
@@ -62,17 +61,10 @@ impl Launcher<'_> {
             columns: down.n() as u32,
         };
         let gather = RowsParams {
-            from: call.inputs[0],
-            groups: Groups::default(),
-            to: wide.address,
-            scales: 0,
-            order: 0,
             slots: params.slots,
-            pitch: pitch(call.k),
-            k: call.k as u32,
             rows: pairs as u32,
-            inner_items: 1,
             top_k: params.top_k,
+            ..RowsParams::new(&call, wide.address, pitch(call.k))
         };
         let [first, second] = [(gate_up, 0), (down, 1)].map(|(spec, index)| {
             spec.with_rows(stages[index], stages[index + 1]).with_operand(Role::GroupEnds, ends)
@@ -80,11 +72,7 @@ impl Launcher<'_> {
         // SAFETY: the caller's promise. Each pair has a row of each stage, and slots are below `pairs`.
         unsafe {
             self.run(Variant::MoeSort, Geometry::plain(params.count, 1024), &params)?;
-            self.run(
-                Variant::Rows { from: dtype, to: dtype },
-                Geometry::plain(gather.rows, 128),
-                &gather,
-            )?;
+            self.copy_rows([call.math; 2], pairs, &gather)?;
             let name = self.multiply(&first)?;
             self.multiply(&second)?;
             self.run(Variant::MoeSum(dtype), Geometry::plain(sum_blocks as u32, 128), &params)?;

@@ -1,6 +1,7 @@
 //! Quantised, scaled and grouped products, and the mixture of experts. The linear kernels take most of
 //! them. Other quantised weights are decoded a panel at a time, and the rest goes to `direct`.
 
+mod cost;
 mod launch;
 mod mixture;
 mod panels;

@@ -31,7 +31,7 @@ fn row_bytes(spec: &Spec) -> usize {
 }
 
 /// The matrices that each panel is taken from.
-fn matrices(spec: &Spec) -> usize {
+pub(super) fn matrices(spec: &Spec) -> usize {
     spec.group_ends().map_or(1, |_| spec.batch())
 }
 

@@ -8,12 +8,14 @@ use super::{Work, panels};
 use crate::call::Call;
 use crate::chip::Chip;
 use crate::kernel::{Decoder, FORMS, Form, Wgmma};
-use crate::plan::{self, DIRECT, LIMIT, limited_by};
+use crate::plan::{self, DIRECT, LIMIT};
 
 /// Routes that small products would not take by themselves, for the conformance suite.
-const ROUTES: [&str; 7] = [
+const ROUTES: [&str; 9] = [
     "linear-wgmma/width=32/cluster=2/split=3",
+    "linear-wgmma/width=32/cluster-split=3",
     "linear-wgmma/width=64/blocks=2/split=0",
+    "linear-wgmma/width=144/cluster-split=2",
     "linear-wgmma/width=112/cluster=2/split=0",
     "linear-wgmma/width=208/cluster=1/split=1",
     "linear-wgmma/width=256/cluster=2/split=1",
@@ -30,6 +32,8 @@ pub(crate) struct Tiling {
     pub(super) decoder: Decoder,
     pub(super) width: u32,
     pub(super) cluster: u32,
+    /// The blocks of a cluster that splits k instead. Each then counts as a cluster by itself.
+    pub(super) cluster_splits: u32,
     pub(super) stages: u32,
     /// The tiles of whole clusters: down m, across n, and of the whole batch. With groups they are a guess.
     pub(super) tiles: [u32; 3],
@@ -37,10 +41,17 @@ pub(crate) struct Tiling {
     pub(super) clusters: u32,
     /// The tiles that they share, and the k tiles of those that each takes.
     pub(super) shared_tiles: u32,
-    pub(super) quota: u32,
+    pub(super) k_tiles_each: u32,
     /// With groups, the k tiles that a cut of k must save.
     pub(super) least_saving: u32,
     seconds: f64,
+}
+
+impl Tiling {
+    /// The size of the clusters that are launched.
+    pub(super) fn cluster_blocks(&self) -> u32 {
+        self.cluster * self.cluster_splits
+    }
 }
 
 /// A forced kernel: its name, then any number of `/CHOICE=VALUE`.
@@ -50,6 +61,7 @@ struct Request {
     cluster: Option<u32>,
     blocks: Option<u32>,
     split: Option<u32>,
+    cluster_split: Option<u32>,
 }
 
 impl Request {
@@ -62,6 +74,7 @@ impl Request {
                 "cluster" => Some(&mut request.cluster),
                 "blocks" => Some(&mut request.blocks),
                 "split" => Some(&mut request.split),
+                "cluster-split" => Some(&mut request.cluster_split),
                 _ => None,
             };
             let (own, value) = own.zip(value.parse().ok()).ok_or_else(|| {
@@ -99,8 +112,9 @@ impl Work {
                     for blocks in (1..=form.blocks).filter(|&it| allows(request.blocks, it)) {
                         let whole = self.whole_tiles(chip, form, width, cluster, blocks);
                         let whole = whole.filter(|_| allows(request.cluster, cluster));
-                        for mut tiling in whole.iter().flat_map(|it| self.cuts(it, request.split)) {
-                            tiling.seconds = self.seconds(chip, &tiling);
+                        let cuts = whole.iter().flat_map(|it| self.cuts(chip, it, &request));
+                        for tiling in cuts.filter_map(|it| self.with_stages(chip, it, blocks)) {
+                            let tiling = Tiling { seconds: self.seconds(chip, &tiling), ..tiling };
                             if best.is_none_or(|best| tiling.seconds < best.seconds) {
                                 best = Some(tiling);
                             }
@@ -123,14 +137,6 @@ impl Work {
         cluster: u32,
         blocks: u32,
     ) -> Option<Tiling> {
-        // A narrow tile leaves room for a second block, if only one of the next kernel.
-        let stages_in = |bytes: u32| {
-            (2..=MOST_STAGES)
-                .rev()
-                .find(|&stages| self.shared_memory(form, width, stages).end <= bytes)
-        };
-        let shared = stages_in(chip.shared_bytes_each(form.blocks)).filter(|&stages| stages > 2);
-        let stages = shared.or_else(|| stages_in(chip.shared_bytes_each(blocks)))?;
         let [whole, across] = [self.m.div_ceil(width as usize), self.across.div_ceil(cluster as _)];
         let most = (whole + self.groups as usize).saturating_mul(across).saturating_mul(self.items);
         let down = if self.groups > 0 { self.likely_strips(width).ceil() as usize } else { whole };
@@ -142,37 +148,63 @@ impl Work {
             decoder: self.decoder.in_form(form, self.math),
             width,
             cluster,
-            stages,
+            cluster_splits: 1,
+            stages: 0,
             tiles: [down, across, all].map(|tiles| tiles as u32),
             clusters,
             shared_tiles: 0,
-            quota: 1,
+            k_tiles_each: 1,
             least_saving: u32::MAX,
             seconds: 0.0,
         })
     }
 
-    /// The groups that are likely to have rows.
-    pub(super) fn likely_groups(&self) -> f64 {
-        let (groups, m) = (f64::from(self.groups.max(1)), self.m as f64);
-        (groups * (1.0 - (-m / groups).exp())).max(1.0)
+    /// The deepest pipeline that fits. A narrow tile leaves room for a second block, if only one of the
+    /// next kernel.
+    fn with_stages(&self, chip: &Chip, tiling: Tiling, blocks: u32) -> Option<Tiling> {
+        let deepest = |least: u32, blocks: u32| {
+            let mut all = (least..=MOST_STAGES).rev().map(|stages| Tiling { stages, ..tiling });
+            all.find(|it| self.shared_memory(it).end <= chip.shared_bytes_each(blocks))
+        };
+        deepest(3, tiling.form.blocks).or_else(|| deepest(2, blocks))
     }
 
-    /// The rows of tiles that those make, if their sizes fall off as in a geometric distribution.
-    fn likely_strips(&self, width: u32) -> f64 {
-        let goes_on = 1.0 - self.likely_groups() / self.m as f64;
-        self.likely_groups() / (1.0 - goes_on.max(0.0).powi(width as i32))
+    /// The ways to deal with the tiles that do not fill a wave.
+    fn cuts(&self, chip: &Chip, whole: &Tiling, request: &Request) -> impl Iterator<Item = Tiling> {
+        let streams = self.stream_k(whole, request.split);
+        let splits = [2, 3, 4, 6, 8].into_iter().filter(move |&own| {
+            request.cluster_split.map_or(request.split.is_none(), |wanted| wanted == own)
+        });
+        let splits = splits.filter_map(|parts| self.split_in_clusters(chip, whole, parts));
+        streams.filter(|_| request.cluster_split.is_none()).chain(splits)
     }
 
-    /// The ways to deal with the tiles that do not fill a wave: cut into so many `parts` each, or with
-    /// 0, evenly among all clusters.
-    fn cuts(&self, whole: &Tiling, parts: Option<u32>) -> impl Iterator<Item = Tiling> {
+    /// Split-K into at most so many `parts`, with a cluster for each tile. All of them run at once.
+    fn split_in_clusters(&self, chip: &Chip, whole: &Tiling, parts: u32) -> Option<Tiling> {
+        let (tiles, k_tiles_each) = (whole.tiles[2], self.k_tiles.div_ceil(parts));
+        let cluster_splits = self.k_tiles.div_ceil(k_tiles_each);
+        let room = chip.clusters[cluster_splits as usize - 1] * (whole.clusters / chip.clusters[0]);
+        let may_split = self.clusters && self.groups == 0 && !self.batch_invariant;
+        (may_split && whole.form.is_hopper && whole.cluster == 1 && tiles <= room).then(|| {
+            let shared_tiles = if cluster_splits > 1 { tiles } else { 0 };
+            Tiling {
+                cluster_splits,
+                clusters: tiles * cluster_splits,
+                shared_tiles,
+                k_tiles_each,
+                ..*whole
+            }
+        })
+    }
+
+    /// Stream-K, which cuts those tiles into so many `parts` each, or with 0, evenly among all clusters.
+    fn stream_k(&self, whole: &Tiling, parts: Option<u32>) -> impl Iterator<Item = Tiling> {
         let (tiles, clusters) = (whole.tiles[2], whole.clusters);
         let (rest, may_cut) = (tiles % clusters, self.scratch && !self.batch_invariant);
         let all = [1, 0, 2, 3, 4, 6, 8, 12, 16].into_iter();
         let wanted =
             all.filter(move |&own| parts.is_none_or(|it| it == own) && (own == 1 || may_cut));
-        // The kernel decides for grouped rows, by the rule of `make_schedule`.
+        // With groups the kernel decides, in `make_schedule`. The tiling only guesses that, for its time.
         let least_saving = match parts {
             Some(1) => u32::MAX,
             Some(_) => 1,
@@ -181,83 +213,24 @@ impl Work {
         };
         wanted.take(if self.groups > 0 { 1 } else { usize::MAX }).map(move |parts| {
             if self.groups > 0 {
-                let quota = self.k_tiles.div_ceil((clusters / rest.max(1)).min(8));
-                let shared_tiles = if self.k_tiles - quota >= least_saving { rest } else { 0 };
-                return Tiling { shared_tiles, quota, least_saving, ..*whole };
+                let k_tiles_each =
+                    self.k_tiles.div_ceil((clusters / rest.max(1)).min(Form::MOST_GROUPED_PARTS));
+                let shared_tiles =
+                    if self.k_tiles - k_tiles_each >= least_saving { rest } else { 0 };
+                return Tiling { shared_tiles, k_tiles_each, least_saving, ..*whole };
             }
             let even = (rest * self.k_tiles).div_ceil(clusters).max(1);
-            let quota = if parts == 0 { even } else { self.k_tiles.div_ceil(parts).max(even) };
-            match rest == 0 || quota == self.k_tiles {
+            let k_tiles_each =
+                if parts == 0 { even } else { self.k_tiles.div_ceil(parts).max(even) };
+            match rest == 0 || k_tiles_each == self.k_tiles {
                 true => Tiling { clusters: clusters.min(tiles), ..*whole },
-                false if tiles > rest => Tiling { shared_tiles: rest, quota, ..*whole },
+                false if tiles > rest => Tiling { shared_tiles: rest, k_tiles_each, ..*whole },
                 false => {
-                    let clusters = (rest * self.k_tiles).div_ceil(quota);
-                    Tiling { shared_tiles: rest, quota, clusters, ..*whole }
+                    let clusters = (rest * self.k_tiles).div_ceil(k_tiles_each);
+                    Tiling { shared_tiles: rest, k_tiles_each, clusters, ..*whole }
                 }
             }
         })
-    }
-
-    /// The cycles of a k tile. The constants here and below are a least-squares fit to 2200 forced tilings
-    /// of 106 quantised products on an H200, timed by `gpu-ratios quantised --kernel`. There the choice is
-    /// on average 1.3% behind the best. Those for 8-bit inputs are read off a sweep of 12 products, and
-    /// those for 16-bit weights are estimates.
-    fn k_tile(&self, tiling: &Tiling) -> f64 {
-        // Two stages do not cover a load.
-        let waiting = if tiling.stages < 3 { 435.0 } else { 0.0 };
-        if self.math.size() == 1 {
-            // Each k tile's sums are awaited and promoted, so a cluster has no slack to wait for its twin.
-            return waiting + 500.0 + 100.0 * f64::from(tiling.cluster) + 5.4 * self.rows(tiling);
-        }
-        let reading: f64 = match tiling.decoder {
-            Decoder::Strided(_) | Decoder::Packed(_) => 500.0,
-            Decoder::Int4Sums(_) | Decoder::Mxfp4 => 675.0,
-            Decoder::Int4(_, 1) => 960.0,
-            Decoder::Int4(..) => 1160.0,
-            Decoder::Widening(_) => 1330.0,
-        };
-        waiting + reading.hypot(3.75 * f64::from(self.decoder.steps()) * self.rows(tiling))
-    }
-
-    /// The rows that a tile multiplies, on average.
-    fn rows(&self, tiling: &Tiling) -> f64 {
-        let share = self.m.div_ceil(tiling.tiles[0] as usize).min(tiling.width as usize) as u32;
-        let rows = if self.groups > 0 { share } else { tiling.width };
-        f64::from(tiling.form.widths().find(|&width| width >= rows).unwrap_or(tiling.width))
-    }
-
-    /// The cycles to add up a tile whose k was cut into `parts`.
-    fn fix_up(&self, width: u32, parts: f64) -> f64 {
-        let (width, of_scales) = (f64::from(width), if self.math.size() == 1 { 36.0 } else { 0.0 });
-        3740.0 + of_scales * width + parts * (340.0 + 8.0 * width)
-    }
-
-    fn seconds(&self, chip: &Chip, tiling: &Tiling) -> f64 {
-        let Tiling { cluster, clusters, shared_tiles, quota, tiles, .. } = *tiling;
-        let (rows, k_tiles) = (self.rows(tiling), f64::from(self.k_tiles));
-        let busy_clusters = if shared_tiles > 0 { clusters } else { clusters.min(tiles[2]) };
-        let is_paired = busy_clusters * cluster > chip.sms;
-        // Two blocks on an SM fill each other's gaps.
-        let k_tile = self.k_tile(tiling) * if is_paired { 1.74 } else { 1.0 };
-        let store = rows * if self.is_staged(tiling.form) { 10.0 } else { 44.0 };
-        let waves = f64::from((tiles[2] - shared_tiles).div_ceil(clusters));
-        let mut busy = waves * (k_tiles * k_tile + store);
-        let mut ends =
-            100.0 + 200.0 * f64::from(cluster - 1) + if is_paired { 1220.0 } else { 0.0 };
-        if shared_tiles > 0 {
-            busy += f64::from(quota) * k_tile + store;
-            ends += self.fix_up(tiling.width, f64::from(self.k_tiles.div_ceil(quota)));
-            // A quota that straddles two tiles has two fix-ups.
-            if !self.k_tiles.is_multiple_of(quota) {
-                ends += self.fix_up(tiling.width, 1.0);
-            }
-        }
-        let matrix_bytes = 2.0 * self.across as f64 * k_tiles * f64::from(self.tile_bytes);
-        let memory = 1.24 * self.likely_groups() * matrix_bytes / chip.bandwidth;
-        // At the power limit the clock falls, and less so if blocks share their loads.
-        let steps = f64::from(tiles[2] * cluster) * k_tiles * f64::from(self.decoder.steps());
-        let power = steps * rows / f64::from(chip.sms) * if cluster > 1 { 5.1 } else { 5.225 };
-        ends / chip.hertz + limited_by([busy / chip.hertz, power / chip.hertz, memory])
     }
 }
 
@@ -297,6 +270,7 @@ pub(crate) fn describe(
         .with("tile", format!("{}x{}x{depth}", tiling.width, 2 * PANEL))
         .with("stages", tiling.stages)
         .with("cluster", format!("1x{}", tiling.cluster))
+        .with("cluster_splits", tiling.cluster_splits)
         .with("blocks", tiling.clusters * tiling.cluster)
         .with("shared_tiles", tiling.shared_tiles)
         .with("modelled_seconds", tiling.seconds);
@@ -314,7 +288,8 @@ mod tests {
             math: Math::BF16,
             items: 1,
             groups: 0,
-            is_usual: true,
+            has_halves: false,
+            stores_pairs: true,
             may_stage: true,
             m,
             across,
@@ -336,10 +311,9 @@ mod tests {
                     let it = work.choose(&chip, None).unwrap();
                     assert!((it.tiles[0] * it.width) as usize >= m);
                     assert!((it.tiles[1] * it.cluster) as usize >= across);
-                    assert!(it.clusters * it.quota >= it.shared_tiles * k_tiles);
-                    assert!(
-                        work.shared_memory(it.form, it.width, it.stages).end <= chip.shared_bytes
-                    );
+                    assert!(it.clusters * it.k_tiles_each >= it.shared_tiles * k_tiles);
+                    assert!(work.shared_memory(&it).end <= chip.shared_bytes);
+                    assert!((it.cluster_splits - 1) * it.k_tiles_each < k_tiles);
                 }
             }
         }

@@ -17,7 +17,44 @@ pub(super) fn row_pitch(length: usize, math: Math) -> usize {
     pitch_of(length.next_multiple_of(RUN), math.size())
 }
 
+impl RowsParams {
+    /// For the rows of one item of the call's A, in order.
+    pub(super) fn new(call: &Call, to: usize, pitch: usize) -> Self {
+        let (k, rows) = (call.k as u32, call.epilogue.sides[0] as u32);
+        let (from, groups) = (call.inputs[0], call.groups);
+        Self {
+            from,
+            groups,
+            to,
+            scales: 0,
+            order: 0,
+            slots: 0,
+            pitch,
+            k,
+            rows,
+            inner_items: 1,
+            top_k: 1,
+        }
+    }
+}
+
 impl<'a> Launcher<'a> {
+    /// Queues `rows.cu` for so many `rows`, from one type to another.
+    ///
+    /// # Safety
+    ///
+    /// The memory of those rows is valid, and they are fewer than 2³¹.
+    pub(super) unsafe fn copy_rows(
+        &self,
+        maths: [Math; 2],
+        rows: usize,
+        params: &RowsParams,
+    ) -> Result<()> {
+        let [from, to] = maths.map(Math::dtype);
+        // SAFETY: the caller's promise, and the kernel takes a row in each block of 128 threads.
+        unsafe { self.run(Variant::Rows { from, to }, Geometry::plain(rows as u32, 128), params) }
+    }
+
     /// Points the call's A at a copy in `math`, which has scales if that is another type. Unless it is 0,
     /// `order` is the address of the column that each place of a row gets, for each group.
     ///
@@ -36,21 +73,13 @@ impl<'a> Launcher<'a> {
             (outer * inner * m, (4 * outer * inner * m).next_multiple_of(256));
         let copy = self.scratch(scale_bytes + rows * pitch * math.size())?;
         let params = RowsParams {
-            from: call.inputs[0],
-            groups: call.groups,
-            to: copy.address + scale_bytes,
             scales: copy.address,
             order,
-            slots: 0,
-            pitch,
-            k: call.k as u32,
-            rows: m as u32,
             inner_items: inner as u32,
-            top_k: 1,
+            ..RowsParams::new(call, copy.address + scale_bytes, pitch)
         };
-        let variant = Variant::Rows { from: call.math.dtype(), to: math.dtype() };
         // SAFETY: the caller's promise, and the copy has every row in whole runs, and its scale.
-        unsafe { self.run(variant, Geometry::plain(rows as u32, 128), &params)? };
+        unsafe { self.copy_rows([call.math, math], rows, &params)? };
 
         let item_strides = |each: usize| {
             [(outer, inner * m), (inner, m)]

@@ -3,7 +3,7 @@
 use crossgemm_api::backend::Spec;
 use crossgemm_api::{Activation, Precision, Result};
 
-use super::plan::{cannot_run, forms_named};
+use super::plan::{Tiling, cannot_run, forms_named};
 use super::weights::{K_TILE, Layout, PANEL};
 use crate::call::{Call, suits_tma};
 use crate::chip::{Arch, Chip};
@@ -33,8 +33,10 @@ pub(crate) struct Work {
     pub(super) tile_bytes: u32,
     /// A warp's shared memory for the groups of a quantised k tile.
     pub(super) group_bytes: u32,
-    /// Whether `UsualStore` in `linear_store.cuh` can do the epilogue, and `store_staged`.
-    pub(super) is_usual: bool,
+    /// Whether a tile's panels come from the two halves of packed weights.
+    pub(super) has_halves: bool,
+    /// Whether `PairStore` in `linear_store.cuh` can do the epilogue, and `store_staged`.
+    pub(super) stores_pairs: bool,
     pub(super) may_stage: bool,
     pub(super) batch_invariant: bool,
     /// Whether it may use scratch memory for partial sums, and clusters.
@@ -121,7 +123,7 @@ impl Work {
             matrix.dtype == e.c.dtype && is_aligned && matrix.row_stride.abs() < 1 << 30
         };
         let output = spec.c().dtype();
-        let is_usual = (output == math.dtype() || math.size() == 1)
+        let stores_pairs = (output == math.dtype() || math.size() == 1)
             && output.size() == 2
             && e.beta == 0.0
             && has_pairs(e.c)
@@ -146,24 +148,29 @@ impl Work {
             tile_bytes: weights.map_or(PANEL as u32 * Wgmma::LINE, |it| it.tile_bytes),
             group_bytes: weights
                 .map_or(0, |it| (8 * entry_bytes) << it.numbers[0].each_log2.max(2)),
-            is_usual,
-            may_stage: is_usual && has_its_activation && is_mapped && e.residual.dtype == 0,
+            has_halves,
+            stores_pairs,
+            may_stage: stores_pairs && has_its_activation && is_mapped && e.residual.dtype == 0,
             batch_invariant: spec.batch_invariant(),
             scratch: true,
             clusters: true,
         }))
     }
 
-    /// Whether this form stores through shared memory.
-    pub(super) fn is_staged(&self, form: &Form) -> bool {
-        self.may_stage && self.decoder.steps() == 1 && form.max_width() > 64
+    /// Whether C goes through shared memory.
+    pub(super) fn is_staged(&self, tiling: &Tiling) -> bool {
+        self.may_stage && tiling.form.stages_stores(self.decoder) && tiling.cluster_splits == 1
     }
 
-    pub(super) fn shared_memory(&self, form: &Form, width: u32, stages: u32) -> SharedMemory {
+    pub(super) fn shared_memory(&self, tiling: &Tiling) -> SharedMemory {
+        let Tiling { form, width, stages, cluster_splits, .. } = *tiling;
         let weights = stages * self.decoder.steps() * width * Wgmma::LINE;
         let (mut staging, mut staging_bytes) = (weights + stages * 2 * self.tile_bytes, 0);
-        if self.is_staged(form) {
+        if self.is_staged(tiling) {
             (staging, staging_bytes) = (staging.next_multiple_of(1024), 2 * 3 * 32 * Wgmma::LINE);
+        } else if cluster_splits > 1 {
+            let slots = Form::CONSUMER_WARPS.div_ceil(cluster_splits) * (cluster_splits - 1);
+            staging_bytes = 8 * Form::CONSUMER_WARPS + slots * Form::warp_sum_bytes(width);
         }
         let (scale_bytes, count) = match self.math.size() {
             1 => (4 * (form.max_width() + 2 * PANEL as u32), stages),

@@ -29,7 +29,7 @@ twins! {
 
     struct DecodeParams { weights: Weights, to: usize, first: u32, step: u32, rows: u32, matrices: u32 }
 
-    struct Schedule { work_tiles: u32, shared_tiles: u32, quota: Divisor }
+    struct Schedule { work_tiles: u32, shared_tiles: u32, k_tiles_each: Divisor }
 
     struct LinearParams {
         maps: [TensorMap; 4],
@@ -44,7 +44,9 @@ twins! {
         counters: usize,
         partials: usize,
         token: u64,
-        k_tiles: Divisor,
+        k_tiles: u32,
+        k_span: Divisor,
+        cluster_splits: Divisor,
         tiles_n: Divisor,
         least_saving: u32,
         clusters: u32,
@@ -56,7 +58,7 @@ twins! {
         stages: u32,
         step_bytes: u32,
         has_halves: u32,
-        is_usual: u32,
+        stores_pairs: u32,
         is_staged: u32,
         shares_scales: u32,
         weights_start: u32,
