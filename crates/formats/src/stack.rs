@@ -142,3 +142,28 @@ impl Source for Expert<'_> {
         self.stack.read(self.index * self.n + first, rows)
     }
 }
+
+/// A matrix whose row i is row `order[i]` of another.
+pub(crate) struct Reordered<'a> {
+    pub matrix: Arc<dyn Source + 'a>,
+    pub order: Vec<usize>,
+}
+
+impl Source for Reordered<'_> {
+    fn shape(&self) -> [usize; 2] {
+        [self.order.len(), self.matrix.shape()[1]]
+    }
+
+    fn scheme(&self) -> Scheme {
+        self.matrix.scheme()
+    }
+
+    fn column_order(&self) -> Option<&[u32]> {
+        self.matrix.column_order()
+    }
+
+    fn read(&self, first: usize, mut rows: Rows) -> Result<()> {
+        let wanted = &self.order[first..][..rows.count];
+        wanted.iter().try_for_each(|&row| self.matrix.read(row, rows.split_off(1)))
+    }
+}

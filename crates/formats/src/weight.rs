@@ -9,7 +9,7 @@ use crossgemm_api::{
 use crossgemm_broadcast::Tuple;
 
 use crate::quantise::Quantiser;
-use crate::stack::{Expert, Pieces, Stack};
+use crate::stack::{Expert, Pieces, Reordered, Stack};
 
 /// An n×k weight as `nn.Linear` has it, or a stack of them. It borrows its tensors.
 #[derive(Clone)]
@@ -169,6 +169,25 @@ impl<'a> Weight<'a> {
             }
         };
         Self::new(&self.format, &[n, k], bytes, form)
+    }
+
+    /// The matrix whose row i is this one's row `order[i]`. llama.cpp, for one, stores the rows of
+    /// queries and keys in another order than Transformers.
+    pub fn rows(&self, order: &[usize]) -> Result<Self> {
+        let (n, k) = match self.shape[..] {
+            [n, k] if order.iter().all(|&row| row < n) => (n, k),
+            _ => return Err(Error::invalid(format!("a weight of {self:?} lacks those rows"))),
+        };
+        let form = match &self.form {
+            Form::Dense(pieces) => {
+                let all = Pieces::new(pieces);
+                Form::Dense(order.iter().flat_map(|row| all.part(row * k, k)).collect())
+            }
+            Form::Quantised(matrix) => {
+                Form::Quantised(Arc::new(Reordered { matrix: matrix.clone(), order: order.into() }))
+            }
+        };
+        Self::new(&self.format, &[order.len(), k], self.bytes / n * order.len(), form)
     }
 
     /// n×k, or experts×n×k.

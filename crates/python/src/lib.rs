@@ -33,6 +33,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<weights::Weights>()?;
     module.add_function(wrap_pyfunction!(pack::load, module)?)?;
     module.add_function(wrap_pyfunction!(pack::pack, module)?)?;
+    // These stay out of `__all__`.
+    module.setattr("_contents", wrap_pyfunction!(pack::_contents, module)?)?;
+    module.setattr("_load_joined", wrap_pyfunction!(pack::_load_joined, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::grouped_linear, module)?)?;
     module.add_function(wrap_pyfunction!(moe::moe, module)?)?;

@@ -1,8 +1,9 @@
 //! `crossgemm.load` and `crossgemm.pack`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crossgemm::formats::{Checkpoint, Tensor, Weight};
+use crossgemm::formats::{Checkpoint, Listing, Tensor, Weight};
 use crossgemm::{DType, Device, Layout, MatRef, Registry, Result};
 use crossgemm_api::strided::Strides;
 use crossgemm_broadcast::Tuple;
@@ -73,6 +74,54 @@ pub(crate) fn load(
     }
     // SAFETY: as with any mapped file in Python, nobody may change it during the call.
     py.detach(|| pack(unsafe { Checkpoint::open(path) })).map_err(exception)
+}
+
+/// The format and the shape of each quantised weight of a model, by name, and the names of the tensors
+/// that are no part of one. It is for `crossgemm.torch`, and fails if any weight cannot be read.
+#[pyfunction]
+#[allow(clippy::type_complexity)]
+pub(crate) fn _contents(
+    py: Python<'_>,
+    path: PathBuf,
+) -> PyResult<(BTreeMap<String, (String, Vec<usize>)>, Vec<String>)> {
+    let list = || {
+        // SAFETY: as in `load`.
+        let checkpoint = unsafe { Checkpoint::open(path) }?;
+        let (mut quantised, mut others) = (BTreeMap::new(), Vec::new());
+        for Listing { name, format, shape, problem, .. } in checkpoint.list()? {
+            problem.map_or(Ok(()), Err)?;
+            match checkpoint.quantised(&name)? {
+                Some(_) => _ = quantised.insert(name, (format, shape)),
+                None => others.push(name),
+            }
+        }
+        Ok((quantised, others))
+    };
+    py.detach(list).map_err(exception)
+}
+
+/// `load` for `crossgemm.torch`: one weight with the rows of all the `parts`, each of which is a name
+/// and perhaps another order for its rows.
+#[pyfunction]
+pub(crate) fn _load_joined(
+    path: PathBuf,
+    parts: Vec<(String, Option<Vec<usize>>)>,
+    device: &Object<'_>,
+) -> PyResult<Weights> {
+    let (py, device) = (device.py(), device_of(Some(device), None)?);
+    let join = || {
+        // SAFETY: as in `load`.
+        let checkpoint = unsafe { Checkpoint::open(path) }?;
+        let read = |(name, order): &(String, Option<Vec<usize>>)| match order {
+            Some(order) => checkpoint.weight(name)?.rows(order),
+            None => checkpoint.weight(name),
+        };
+        match &parts.iter().map(read).collect::<Result<Vec<_>>>()?[..] {
+            [only] => Weights::new(only, device),
+            several => Weights::new(&Weight::stack(&[several.to_vec()])?.expert(0)?, device),
+        }
+    };
+    py.detach(join).map_err(exception)
 }
 
 /// Copies an n×k weight into the form that `linear` multiplies fastest.

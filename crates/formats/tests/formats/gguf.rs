@@ -1,7 +1,7 @@
 //! GGUF files, whole, cut short and damaged.
 
 use crossgemm_api::{Matrix, Result};
-use crossgemm_formats::Checkpoint;
+use crossgemm_formats::{Checkpoint, Weight};
 use proptest::prelude::*;
 
 use crate::{assert_refused, seeded};
@@ -101,5 +101,17 @@ proptest! {
         if let Ok(values) = read(&bytes, "w") {
             prop_assert!(values.as_slice().len() <= 2 * bytes.len());
         }
+    }
+}
+
+#[test]
+fn rows_come_in_the_order_that_is_asked_for() {
+    let values = Vec::from_iter((0..96).map(|at| at as f32));
+    let dense = Weight::dense(&values, &[3, 32]).unwrap();
+    for weight in [dense.quantise("int4").unwrap(), dense] {
+        let all = weight.decode().unwrap();
+        let expected = [2, 0, 2, 1].map(|row| &all.as_slice()[32 * row..][..32]).concat();
+        assert_eq!(weight.rows(&[2, 0, 2, 1]).unwrap().decode().unwrap().as_slice(), expected);
+        assert_refused(weight.rows(&[3]).and_then(|it| it.decode()), "lacks those rows");
     }
 }
