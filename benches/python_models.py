@@ -110,7 +110,11 @@ def cases(variant: str, rows: list[str], args: argparse.Namespace) -> Iterator[C
     ours, our_head = patch(copy.deepcopy(stock), *options), patch(copy.copy(head))
     repeats = sizes["num_hidden_layers"] / args.layers
     memory = [repeats * weight_bytes(it.layers) + 2 * weight_bytes(head) for it in (ours, stock)]
-    compiled = torch.compile(decoder_layers, fullgraph=True, dynamic=False, backend=args.compiler)
+    # On the CPU, Transformers' own experts break the graph.
+    is_whole = device != "cpu" or variant != "experts"
+    compiled = torch.compile(
+        decoder_layers, fullgraph=is_whole, dynamic=False, backend=args.compiler
+    )
 
     for row in rows:
         _, work, count = row.split("-")
@@ -175,6 +179,9 @@ def random_layers(args: argparse.Namespace) -> list[dict[str, Any]]:
     torch._dynamo.config.recompile_limit = 64
     with torch.cuda.stream(None if args.device == "cpu" else torch.cuda.Stream()):
         built = [case for variant in rows for case in cases(variant, rows[variant], args)]
+        # A later case may have made an earlier one compile again.
+        for calls in (it for case in built for it in case.layers.values()):
+            calls[0]().cpu()
         if args.ready:
             args.ready.touch()
         while args.wait_for and not args.wait_for.exists():

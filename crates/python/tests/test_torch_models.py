@@ -109,6 +109,25 @@ def test_a_batch_invariant_layer_gives_a_sequence_the_same_bits(kind, dtype, for
                 assert torch.equal(module(*(it[rows] for it in inputs)), together[rows]), name
 
 
+@on_each_device
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_lora_trains_on_a_patched_model(format, device):
+    peft, stock = pytest.importorskip("peft"), small("llama", device)
+    ours = patch(copy.deepcopy(stock), format)
+    stock, gradients = rounded(stock, report(ours), format) if format else stock, []
+    for model in (stock, ours):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(model, config)
+        adapted.gradient_checkpointing_enable()
+        adapted.train()(tokens(model), labels=tokens(model)).loss.backward()
+        gradients.append([it.grad for it in adapted.parameters() if it.requires_grad])
+    assert len(gradients[0]) == 8
+    for expected, found in zip(*gradients, strict=True):
+        assert_close(found, expected, 1e-4)
+    assert_close(logits(ours), logits(stock))
+
+
 @pytest.mark.parametrize("change", ["clamp", "scale", "activation"])
 def test_experts_that_compute_something_else_are_left(change):
     stock = small("gpt_oss" if change == "clamp" else "mixtral")

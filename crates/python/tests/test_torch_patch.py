@@ -362,10 +362,11 @@ def test_a_compiled_model_is_one_graph_with_its_fusions(device, format):
     assert_close(*(torch.autograd.grad(it(x).square().sum(), x)[0] for it in (compiled, stock)))
 
 
-def test_a_dense_model_is_exported_with_its_weights_once():
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_dense_model_is_exported_with_its_weights_once(strict):
     stock, ours = pair(network())
     with torch.no_grad():
-        program = torch.export.export(ours, (torch.randn(2, 5, 64),))
+        program = torch.export.export(ours, (torch.randn(2, 5, 64),), strict=strict)
     assert not program.constants
     assert_same(stock, program.module())
 

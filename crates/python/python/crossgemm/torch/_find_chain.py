@@ -143,7 +143,9 @@ class Matcher:
         elif node.op == "call_function":
             name = activation_named(lambda it: node.target(it, *node.args[1:], **node.kwargs))
         elif node.op == "call_method":
-            name = activation_named(operator.methodcaller(node.target, *node.args[1:], **node.kwargs))
+            name = activation_named(
+                operator.methodcaller(node.target, *node.args[1:], **node.kwargs)
+            )
         return None if name is None else (node, name, module)
 
     def gate(self, layers: list[fx.Node], gate: fx.Node, up: fx.Node) -> Match | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from ._calls import Options
 from ._packed import Packed
@@ -130,6 +130,12 @@ class DenseGroup(Group):
             self.whole = None
             return None
         return options.linear(x, whole, self.bias(), activation, gated)
+
+
+def is_exporting() -> bool:
+    # An exported program would hold the weights twice. `torch.compiler.is_exporting()` is no use
+    # here, since it is also true under `torch.compile`.
+    return bool(getattr(torch.compiler, "_is_exporting_flag", False))
 
 
 def all_parameters(weights: list[Any]) -> bool:
