@@ -206,7 +206,11 @@ def test_errors_name_the_cause(tmp_path):
         write(tmp_path, {name: it for name, it in whole.items() if left_out not in name}, GPTQ)
         with pytest.raises(ValueError, match=words):
             from_pretrained(tmp_path)
-    write(tmp_path, whole, GPTQ)
+    write(tmp_path, {**whole, "model.layers.0.mlp.up_proj.pre_quant_scale": torch.ones(128)}, GPTQ)
+    with pytest.raises(NotImplementedError, match="pre_quant_scale"):
+        from_pretrained(tmp_path)
+    write(tmp_path, {**whole, "model.layers.0.mlp.up_proj.bias": torch.zeros(256)}, GPTQ)
+    assert_never_expanded(from_pretrained(tmp_path))
     config = (tmp_path / "config.json").read_text()
     (tmp_path / "config.json").write_text(config.replace('size": 256', 'size": 512'))
     with pytest.raises(ValueError, match=r"is stored as \(128, 256\)"):

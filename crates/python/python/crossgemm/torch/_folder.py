@@ -19,7 +19,7 @@ from ._stored import read
 # The end of the name of one expert's weight.
 EXPERT = re.compile(r"\.\d+\.\w+\.weight$")
 # The scales of activations and of the cache, neither of which is quantised here.
-UNUSED = re.compile(r"\.(input|output|k|v)_(global_)?(scale|zero_point)$")
+UNUSED = re.compile(r"\.(input|output|activation|[qkv])_(global_)?(scale|scale_ub|zero_point)$")
 
 
 class Folder(Checkpoint):
@@ -28,7 +28,9 @@ class Folder(Checkpoint):
         self.config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
         # Transformers would hand these settings to their maker's library.
         for config in (self.config, self.config.get_text_config(decoder=True)):
-            vars(config).pop("quantization_config", None)
+            settings = vars(config).pop("quantization_config", None) or {}
+            if settings.get("transform_config"):
+                raise NotImplementedError(f"{path} has a transform_config, which is not applied")
 
     def weights(self, model: nn.Module) -> Weights:
         transforms, parameters = get_model_conversion_mapping(model), model.state_dict()

@@ -56,7 +56,8 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    Patcher(model, checked_options(precision, batch_invariant), checked_format(format)).run()
+    gpus = {it.device for it in model.parameters() if it.is_cuda}
+    Patcher(model, checked_options(precision, batch_invariant, gpus), checked_format(format)).run()
     return model
 
 
@@ -68,10 +69,13 @@ def trying_out() -> Iterator[None]:
             yield
 
 
-def checked_options(precision: str | None, batch_invariant: bool) -> Options:
+def checked_options(precision: str | None, batch_invariant: bool, devices: set[Any]) -> Options:
+    """Fails before a model is changed, if the options are wrong or a device cannot be used."""
     options = Options(precision, batch_invariant)
     with trying_out():
-        options.linear(torch.ones(1, 1), torch.ones(1, 1), None)
+        for device in {torch.device("cpu"), *devices}:
+            ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
+            options.linear(ones, ones, None)
     return options
 
 

@@ -31,8 +31,8 @@ def from_pretrained(
     # `patch` does without Transformers.
     from ._quantizer import CrossgemmConfig, restore
 
-    options, path = checked_options(precision, batch_invariant), Path(path).absolute()
-    device = torch.empty(0, device=device).device
+    path, device = Path(path).absolute(), torch.empty(0, device=device).device
+    options = checked_options(precision, batch_invariant, {device})
     checkpoint = open_checkpoint(path)
     config = checkpoint.config
     dtype = dtype or config.dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
@@ -55,6 +55,8 @@ def from_pretrained(
         else None,
         output_loading_info=True,
     )
+    unused = {name: dense[name] for name in found["unexpected_keys"] if name in dense}
+    refuse_unused(unused, stored)
     del dense
     if found["missing_keys"]:
         raise ValueError(f"{path} lacks {', '.join(sorted(found['missing_keys'])[:5])}")
@@ -86,6 +88,15 @@ def open_checkpoint(path: Path) -> Any:
     from ._gguf import Gguf
 
     return Gguf(files[0])
+
+
+def refuse_unused(unused: dict[str, torch.Tensor], stored: dict[str, Stored]) -> None:
+    """Some methods scale or rotate a layer's input, and without that its output would be wrong."""
+    layers = tuple(it.name.removesuffix("weight") for it in stored.values())
+    for name, values in unused.items():
+        # GPTQ's tools give a bias of zeros to a layer that has none.
+        if (name.startswith(layers) or name.endswith(".scales")) and values.any():
+            raise NotImplementedError(f"the quantised model needs {name}, which is not applied")
 
 
 def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -24,7 +24,7 @@ def warm(model: nn.Module) -> None:
     for module, shape, call, arguments in products(model):
         weight = module.down_proj if isinstance(module, Experts) else module.weight
         format = weight.packed.weights.format if isinstance(module, Quantised) else None
-        key = shape, arguments, format, weight.dtype, weight.device
+        key = type(module), shape, arguments, format, weight.dtype, weight.device
         if key in seen or not weight.is_cuda:
             continue
         seen.add(key)
