@@ -4,13 +4,14 @@ use std::fmt;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use crossgemm::quant::Source;
 use crossgemm::{Device, Element, Error, Gemm, MatRef, Matrix, Precision, Product, Registry};
 use crossgemm::{Report, Result, Weights};
 use mpi::traits::Communicator;
 
 use crate::group::Group;
 use crate::placement::{DeviceRequest, Place};
-use crate::{shares, transfer};
+use crate::{sample, shares, transfer};
 
 /// The options of a [`Cluster`]. They may differ from rank to rank, except for the precision.
 #[derive(Clone, Debug)]
@@ -104,6 +105,15 @@ impl Cluster {
         let b = b.into();
         self.group.require_same(&[("B", &format!("{} {}", b.layout(), b.dtype()))])?;
         self.group.agree(self.device.pack(b))
+    }
+
+    /// Like [`Cluster::keep`], for quantised n×k weights, which stay quantised on the devices. The
+    /// ranks must agree on their shape, their scheme, and their first and last rows.
+    pub fn keep_quantised<T>(&self, weights: &dyn Source) -> Result<Weights<T>> {
+        let (hash, [n, k]) = (self.group.agree(sample::hash_quantised(weights))?, weights.shape());
+        let form = format!("{n}×{k} in {} matrices of {:?}", weights.matrices(), weights.scheme());
+        self.group.require_same(&[("B", &form), ("the contents of B", &hash)])?;
+        self.group.agree(self.device.pack_quantised(weights))
     }
 
     /// Like [`Cluster::keep`], for a B that only the rank `root` has. The others pass `None`.

@@ -14,6 +14,7 @@ pub mod command;
 mod group;
 mod launcher;
 mod placement;
+mod sample;
 mod shares;
 mod transfer;
 

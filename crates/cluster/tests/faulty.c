@@ -38,6 +38,7 @@ static crossgemm_status gemm(void *device, const crossgemm_problem *p, crossgemm
     if (strikes && is("frozen")) raise(SIGSTOP);
     if (strikes && is("hung")) sleep(600);
     if (strikes && is("no-room")) setrlimit(RLIMIT_FSIZE, &(struct rlimit){1000, 1000});
+    if (is("slow")) usleep(100000);
     int fails = strikes && is("error");
     for (uint64_t item = 0; item < p->batch; item++)
         for (uint64_t row = 0; row < p->m; row++)

@@ -1,9 +1,10 @@
 //! The library on three ranks. Each test starts itself again under Open MPI's `mpirun`.
 
-#![cfg(all(feature = "ascend", feature = "cpu"))]
+#![cfg(all(feature = "ascend", feature = "cpu", feature = "formats"))]
 
 use std::process::Command;
 
+use crossgemm::formats::Weight;
 use crossgemm::{ErrorKind, Gemm, Matrix, Precision, Product};
 use crossgemm_cluster::Cluster;
 use mpi::topology::SimpleCommunicator;
@@ -54,6 +55,37 @@ fn shards_give_the_bits_of_one_device() {
             let whole = cluster.gather(1, &y.download().unwrap()).unwrap();
             assert!(whole.as_ref() == (cluster.rank() == 1).then_some(&expected));
         }
+    });
+}
+
+#[test]
+fn quantised_weights_stay_resident_and_give_the_bits_of_one_device() {
+    on_three_ranks(|world| {
+        let builder = Cluster::builder().precision(Precision::Reproducible);
+        let cluster = builder.backend("cpu,ascend-sim").join(world).unwrap();
+        let (a, mut values) = (numbers(60, 256), numbers(72, 256).into_vec());
+        let keep = |values: &[f32], format: &str| {
+            let weight = Weight::dense(values, &[72, 256]).unwrap().quantise(format).unwrap();
+            cluster
+                .keep_quantised::<f32>(weight.source().unwrap())
+                .map(|kept| (kept, weight.decode().unwrap()))
+        };
+        let (weights, decoded) = keep(&values, "int4").unwrap();
+        assert!(weights.bytes() < values.len());
+
+        let one = Gemm::on("cpu").unwrap().precision(Precision::Reproducible);
+        let expected = one.run(&a, decoded.view().t()).unwrap();
+        for shares in [cluster.shares(&weights, 60).unwrap(), vec![0..7, 7..41, 41..60]] {
+            let shard = cluster.scatter(0, Some(&a), shares[cluster.rank()].clone()).unwrap();
+            let whole = cluster.gather(0, &cluster.run(&shard, &weights).unwrap()).unwrap();
+            assert!(whole.is_none_or(|whole| whole == expected));
+        }
+
+        let error = keep(&values, ["int4", "mxfp4"][cluster.rank() / 2]).unwrap_err().to_string();
+        assert!(error.contains("disagree on B"), "{error}");
+        values[72 * 256 - 1] += cluster.rank() as f32;
+        let error = keep(&values, "int4").unwrap_err().to_string();
+        assert!(error.contains("disagree on the contents of B"), "{error}");
     });
 }
 

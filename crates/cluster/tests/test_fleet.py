@@ -1,7 +1,10 @@
-"""devices, conform and plan."""
+"""devices, conform, plan and bench."""
 
 import json
 import os
+import re
+import socket
+from datetime import UTC, datetime, timedelta
 from xml.etree import ElementTree
 
 import pytest
@@ -33,6 +36,11 @@ def test_the_fleet_conforms(cluster):
     assert report["success"] and all(rank["passed"] > 30 for rank in report["ranks"])
     suites = ElementTree.parse(cluster.folder / "fleet.xml").getroot()
     assert [it.get("name").split("/", 1)[1] for it in suites] == ["0/cpu:0", "1/ascend-sim:0"]
+    for rank, suite in zip(report["ranks"], suites, strict=True):
+        assert suite.get("hostname") == socket.gethostname()
+        assert suite.find("properties/property").get("value") == rank["version"]
+        assert suite.get("timestamp") == rank["time"]
+        assert abs(datetime.now(UTC) - datetime.fromisoformat(rank["time"])) < timedelta(hours=1)
 
 
 def test_plan_weighs_the_network(cluster):
@@ -62,3 +70,35 @@ def test_plan_weighs_the_network(cluster):
 def test_plan_refuses_nonsense(cluster, words, message):
     done = cluster.call([cluster.command, "plan", *words.split()])
     assert done.returncode in [1, 2] and message in done.stderr
+
+
+BENCH = ["bench", "--shape", "8x8x8", "--dtype", "f32", "--transfers", "--seconds", 0]
+
+
+def bench_with(cluster, faulty, fault, *flags):
+    """Two sound ranks of a kind, a third that has the fault, and one of another kind."""
+    bench = [cluster.command, *BENCH, "--tolerance", 5000, *flags, *faulty, "--backend"]
+    sound = [*bench, "faulty"]
+    return cluster.each(sound, ["env", f"FAULT={fault}", *sound], sound, [*bench, "ascend-sim"])
+
+
+def test_bench_names_a_rank_that_is_slower_than_its_kind(cluster, faulty):
+    done = bench_with(cluster, faulty, "slow", "--json")
+    report = json.loads(done.stdout)
+    assert done.returncode == 0 and report["slow_ranks"] == [1]
+    assert report["ranks"][3]["results"][0]["slowdown"] is None
+
+    done = bench_with(cluster, faulty, "slow", "--strict")
+    assert done.returncode != 0 and re.search(r"rank 1 on \S+ \(faulty:1\) is slow", done.stdout)
+
+
+def test_bench_does_not_time_a_wrong_result(cluster, faulty):
+    done = bench_with(cluster, faulty, "wrong")
+    assert done.returncode != 0 and re.search(r"rank 1 on .* failed 8×8×8", done.stdout)
+
+
+def test_bench_suits_its_shapes_to_each_device(cluster):
+    args = ["bench", "--backend", "cpu,ascend-sim", "--format", "int4", "--seconds", 0]
+    ranks = cluster.json(2, *args)["ranks"]
+    assert [[it["n"] for it in rank["results"]] for rank in ranks] == [[1024, 4096], [128, 256]]
+    assert all(it["gflops"] > 0 for rank in ranks for it in rank["results"])

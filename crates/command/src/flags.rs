@@ -4,10 +4,10 @@ use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crossgemm_api::{Activation, DType, Precision};
+use crossgemm_api::{Activation, DType, Library, Precision};
 
 /// How a product is computed.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Method {
     /// tf32 lets f32 inputs be cut to 10 fraction bits; int8 lets A be rounded to 8 bits beside
     /// quantised weights; reproducible gives the same bits on every device
@@ -27,6 +27,11 @@ pub struct Method {
 /// Reads a type by crossgemm's name or NumPy's.
 pub fn dtype(text: &str) -> crossgemm_api::Result<DType> {
     text.to_ascii_lowercase().replace("float", "f").replace("int", "i").parse().or(text.parse())
+}
+
+/// The type that a back end is usually measured in.
+pub fn usual_dtype(library: Library) -> DType {
+    if library.name() == "cpu" { DType::F32 } else { DType::F16 }
 }
 
 /// Reads an activation, and lists them in the help.

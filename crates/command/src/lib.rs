@@ -8,7 +8,9 @@
 pub mod flags;
 pub mod inventory;
 pub mod junit;
+pub mod layer;
 pub mod output;
 pub mod run;
 pub mod selection;
 pub mod signals;
+pub mod timing;

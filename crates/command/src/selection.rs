@@ -47,6 +47,10 @@ pub fn device_json(outcome: &Outcome) -> serde_json::Value {
     json!({
         "device": device.name(),
         "plugin": device.library().path().map(|path| path.to_string_lossy()),
+        "host": outcome.host(),
+        "version": outcome.version(),
+        "backend_version": device.library().version(),
+        "time": outcome.time(),
         "success": outcome.is_success(),
         "cases": outcome.cases(),
         "left_out": outcome.left_out(),

@@ -62,10 +62,14 @@ pub fn junit_suite(outcome: &Outcome, name: &str) -> String {
     }
     format!(
         "  <testsuite name=\"{device}\" tests=\"{}\" failures=\"{failures}\" errors=\"{}\" \
-         skipped=\"{skipped}\" time=\"{:.3}\">\n{}  </testsuite>\n",
+         skipped=\"{skipped}\" time=\"{:.3}\" hostname=\"{}\" timestamp=\"{}\">\n    \
+         <properties><property name=\"version\" value=\"{}\"/></properties>\n{}  </testsuite>\n",
         tests.len(),
         outcome.problems().len(),
         outcome.seconds(),
+        escape(outcome.host()),
+        outcome.time(),
+        outcome.version(),
         tests.concat()
     )
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::{Duration, SystemTime};
 
 use crossgemm_api::{Device, Error};
 
@@ -138,6 +139,8 @@ pub struct Outcome {
     left_out: usize,
     problems: Vec<String>,
     seconds: f64,
+    host: String,
+    ended: SystemTime,
 }
 
 impl Outcome {
@@ -148,7 +151,9 @@ impl Outcome {
         problems: Vec<String>,
         seconds: f64,
     ) -> Self {
-        let mut outcome = Self { device, kernels, cases, left_out, problems, seconds };
+        let (host, ended) =
+            (gethostname::gethostname().to_string_lossy().into(), SystemTime::now());
+        let mut outcome = Self { device, kernels, cases, left_out, problems, seconds, host, ended };
         if outcome.passed() + outcome.failed() == 0 && outcome.problems.is_empty() {
             outcome.problems.push("no case ran".to_owned());
         }
@@ -210,6 +215,22 @@ impl Outcome {
     pub fn seconds(&self) -> f64 {
         self.seconds
     }
+
+    /// The name of the host that it ran on.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// When it started, in UTC, such as `2026-03-01T09:30:00Z`.
+    pub fn time(&self) -> String {
+        let started = self.ended - Duration::from_secs_f64(self.seconds);
+        humantime::format_rfc3339_seconds(started.max(SystemTime::UNIX_EPOCH)).to_string()
+    }
+
+    /// The version of crossgemm whose suite this is.
+    pub fn version(&self) -> &'static str {
+        env!("CARGO_PKG_VERSION")
+    }
 }
 
 impl fmt::Display for Outcome {
@@ -231,6 +252,7 @@ impl fmt::Display for Outcome {
             }
         }
         self.problems.iter().try_for_each(|problem| writeln!(f, "  {problem}"))?;
+        writeln!(f, "crossgemm {} on {} at {}", self.version(), self.host, self.time())?;
         let verdict = if self.is_success() { "passed" } else { "FAILED" };
         write!(f, "{} {verdict}: {} cases", self.device, self.cases)?;
         if self.left_out > 0 {

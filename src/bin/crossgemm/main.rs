@@ -4,7 +4,6 @@ mod bench;
 mod conform;
 mod devices;
 mod inspect;
-mod layer;
 mod plan;
 mod run;
 mod target;

@@ -6,11 +6,11 @@ use crossgemm::{DType, Layout, Registry};
 use crossgemm_api::strided;
 use crossgemm_broadcast::Strided;
 use crossgemm_command::flags::{self, Method};
+use crossgemm_command::layer::Layer;
 use crossgemm_command::output;
 use serde_json::json;
 
-use crate::layer::Layer;
-use crate::target::{Targets, usual_dtype};
+use crate::target::Targets;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +73,7 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     let scheme = args.layer.scheme()?.map(Into::into);
     let (mut plans, mut declined) = (Vec::new(), Vec::new());
     for &library in &targets.libraries {
-        let spec = spec(args, args.dtype.unwrap_or(usual_dtype(library)))?;
+        let spec = spec(args, args.dtype.unwrap_or(flags::usual_dtype(library)))?;
         let spec = scheme.as_ref().map_or(Ok(spec), |scheme| spec.with_b_scheme(scheme))?;
         match library.plan(arch, &spec) {
             Ok(facts) => plans.push((library.name(), spec.a().dtype(), spec.c().dtype(), facts)),

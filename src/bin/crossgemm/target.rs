@@ -1,7 +1,7 @@
 //! What `--backend` stands for.
 
 use anyhow::Result;
-use crossgemm::{DType, Gemm, Library, Registry};
+use crossgemm::{Gemm, Library, Registry};
 use crossgemm_command::flags::Method;
 
 /// `method` on the device `backend`, or on the one that suits each call.
@@ -43,9 +43,4 @@ impl Targets {
         };
         Ok(Self { libraries: vec![library], is_named: true, arch })
     }
-}
-
-/// The type that a back end is usually measured in.
-pub fn usual_dtype(library: Library) -> DType {
-    if library.name() == "cpu" { DType::F32 } else { DType::F16 }
 }

@@ -88,5 +88,12 @@ fn print(ranks: &[Value], session: &Session) -> Result<()> {
             output::print(format_args!("{}: {line}", session.group.label(rank)))?;
         }
     }
+    if let Some(first) = ranks.iter().find(|it| it["time"].is_string()) {
+        output::print(format_args!(
+            "crossgemm {} at {}",
+            text(&first["version"]),
+            text(&first["time"])
+        ))?;
+    }
     output::print(format_args!("{} of {} ranks passed", ranks.len() - failed.len(), ranks.len()))
 }

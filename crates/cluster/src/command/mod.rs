@@ -1,5 +1,6 @@
 //! The `crossgemm-cluster` command. It is no part of the library's interface.
 
+mod bench;
 mod conform;
 mod devices;
 mod plan;
@@ -25,6 +26,8 @@ use session::Session;
 use watchdog::Watchdog;
 
 const DEFAULT_TIMEOUT: &str = "300";
+const THREADS_HELP: &str =
+    "This rank's host threads [default: CROSSGEMM_THREADS, or its part of its cores]";
 
 /// Multiplies matrices across the GPUs, NPUs and CPUs of a cluster. Start it with mpirun or srun.
 #[derive(Parser)]
@@ -55,6 +58,8 @@ enum Job {
     Devices(devices::Args),
     /// Check the device of every rank against known results
     Conform(conform::Args),
+    /// Time the device of every rank, and name those that are slower than their kind
+    Bench(Box<bench::Args>),
 }
 
 // The flags of every job. They may differ from rank to rank.
@@ -88,6 +93,7 @@ impl Job {
             Self::Run(args) => ("run", &args.rank),
             Self::Devices(args) => ("devices", &args.rank),
             Self::Conform(args) => ("conform", &args.rank),
+            Self::Bench(args) => ("bench", &args.rank),
         }
     }
 }
@@ -172,6 +178,7 @@ fn together(
             Job::Run(args) => run::run(args, &mut session).map(|()| true),
             Job::Devices(args) => devices::run(args, &mut session).map(|()| true),
             Job::Conform(args) => conform::run(args, &mut session, junit.as_ref()),
+            Job::Bench(args) => bench::run(args, &mut session),
         }
     };
     let outcome = take_part();

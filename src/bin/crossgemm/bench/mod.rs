@@ -2,20 +2,16 @@
 
 mod shapes;
 mod table;
-mod timing;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use crossgemm::{DType, ErrorKind, Registry};
-use crossgemm_command::flags::{self, Method};
+use crossgemm::{DType, Registry};
 use crossgemm_command::output::{self, Progress, Seconds};
-use crossgemm_harness::{BLayout, Shape};
-use serde_json::json;
+use crossgemm_command::timing::{Timing, Workload, status};
+use crossgemm_harness::Shape;
 
-use crate::layer::Layer;
 use crate::target;
-use timing::Timing;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,23 +38,8 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     kernel: Vec<String>,
 
-    /// The inputs' type [default: f32 on the CPU, f16 elsewhere]
-    #[arg(long, value_name = "T", value_parser = flags::dtype)]
-    dtype: Option<DType>,
-
     #[command(flatten)]
-    layer: Layer,
-
-    #[command(flatten)]
-    method: Method,
-
-    /// Keep the operands in host memory, so that each call pays for its transfers
-    #[arg(long)]
-    transfers: bool,
-
-    /// How long to time each shape
-    #[arg(long, value_name = "X", default_value = "0.3")]
-    seconds: f64,
+    workload: Workload,
 
     /// Print the results as JSON
     #[arg(long)]
@@ -66,31 +47,19 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
-    ensure!((0.0..f64::INFINITY).contains(&args.seconds), "--seconds must be a finite duration");
-    ensure!(args.dtype != Some(DType::I32), "i32 is an output type; use --dtype i8");
-    let device = target::gemm(&args.method, args.backend.as_deref(), registry)?.device()?;
-    let dtype = args.dtype.unwrap_or(target::usual_dtype(device.library()));
-    let is_quantised = args.layer.scheme()?.is_some();
-    ensure!(
-        !is_quantised || matches!(dtype, DType::F16 | DType::BF16 | DType::F32),
-        "--format needs f16, bf16 or f32, not {dtype}"
-    );
-    let mut shapes =
+    let workload = &args.workload;
+    workload.check()?;
+    let device = target::gemm(&workload.method, args.backend.as_deref(), registry)?.device()?;
+    let dtype = workload.dtype(device);
+    let shapes =
         if args.shape.is_empty() { shapes::listed(args, device)? } else { args.shape.clone() };
-    // One quantised weight serves a whole batch, which is then as many more rows.
-    for shape in shapes.iter_mut().filter(|_| is_quantised) {
-        (shape.m, shape.batch, shape.b_layout) =
-            (shape.m.saturating_mul(shape.batch), 1, BLayout::Nk);
-    }
+    let shapes = Vec::from_iter(shapes.into_iter().map(|shape| workload.adapt(shape)));
     let kernels = if args.kernel.is_empty() { &[String::new()][..] } else { &args.kernel };
 
     let facts = device.describe()?;
     if !args.json {
         let model = facts.get("model").map_or(String::new(), |model| format!(" ({model})"));
-        let place = if args.transfers { "host" } else { "resident" };
-        let invariant = if args.method.batch_invariant { ", batch-invariant" } else { "" };
-        let method = format!("{}{invariant}{}", args.method.precision, args.layer.words());
-        output::print(format_args!("{device}{model}, {dtype}, {method}, {place} operands"))?;
+        output::print(format_args!("{device}{model}, {dtype}, {}", workload.words()))?;
         let rate = if dtype == DType::I8 { "GOP/s" } else { "GFLOP/s" };
         output::print(line(["class", "m×n×k", "median", "spread", rate, "kernel"]))?;
     }
@@ -98,45 +67,28 @@ pub fn run(args: &Args, registry: &'static Registry) -> Result<()> {
     let (mut results, mut timed, mut failed) = (Vec::new(), 0, 0);
     for (shape, kernel) in shapes.iter().flat_map(|s| kernels.iter().map(move |k| (s, k))) {
         progress.working_on(shape.to_string());
-        let outcome = timing::measure(device, dtype, shape, kernel, args);
+        let outcome = workload.measure(device, shape, kernel);
         timed += usize::from(outcome.is_ok());
         failed += usize::from(status(&outcome) == "failed");
-        let gflop = shape.flops() * args.layer.widening() as f64 / 1e9;
         if args.json {
-            results.push(result_json(shape, gflop, kernel, &outcome));
+            results.push(workload.result_json(shape, kernel, &outcome));
         } else {
-            progress.print(result_line(shape, gflop, &outcome))?;
+            progress.print(result_line(shape, workload.gflop(shape), &outcome))?;
         }
         progress.advance(1);
     }
     drop(progress);
     if args.json {
-        output::print_json(&json!({
-            "format": output::JSON_FORMAT,
-            "device": device.name(),
-            "facts": output::facts_json(&facts),
-            "dtype": dtype.name(),
-            "precision": args.method.precision.name(),
-            "batch_invariant": args.method.batch_invariant,
-            "weights": args.layer.format,
-            "activation": args.layer.activation.name(),
-            "gated": args.layer.gated,
-            "residual": args.layer.residual,
-            "transfers": args.transfers,
-            "results": results,
-        }))?;
+        output::print_json(&workload.document([
+            ("device", device.name().into()),
+            ("facts", output::facts_json(&facts)),
+            ("dtype", dtype.name().into()),
+            ("results", results.into()),
+        ]))?;
     }
     ensure!(failed == 0, "{failed} of the measurements failed");
     ensure!(timed > 0, "nothing was measured: {device} declined every shape");
     Ok(())
-}
-
-fn status(outcome: &Result<Timing>) -> &'static str {
-    match outcome.as_ref().map_err(|error| error.downcast_ref::<crossgemm::Error>()) {
-        Ok(_) => "timed",
-        Err(Some(error)) if error.kind() == ErrorKind::Unsupported => "declined",
-        Err(_) => "failed",
-    }
 }
 
 fn line([class, shape, median, spread, rate, kernel]: [&str; 6]) -> String {
@@ -155,29 +107,4 @@ fn result_line(shape: &Shape, gflop: f64, outcome: &Result<Timing>) -> String {
         }
         Err(error) => line([class, name, status(outcome), "", "", &format!("{error:#}")]),
     }
-}
-
-fn result_json(
-    shape: &Shape,
-    gflop: f64,
-    forced: &str,
-    outcome: &Result<Timing>,
-) -> serde_json::Value {
-    let timing = outcome.as_ref().ok();
-    json!({
-        "class": shape.class,
-        "batch": shape.batch,
-        "m": shape.m,
-        "n": shape.n,
-        "k": shape.k,
-        "b_layout": shape.b_layout.name(),
-        "status": status(outcome),
-        "kernel": timing.map(|timing| timing.kernel).or(Some(forced).filter(|k| !k.is_empty())),
-        "composed": timing.map(|timing| timing.is_composed),
-        "seconds": timing.map(|timing| timing.median),
-        "spread": timing.map(|timing| timing.spread),
-        "samples": timing.map(|timing| timing.samples),
-        "gflops": timing.map(|timing| gflop / timing.median),
-        "error": outcome.as_ref().err().map(|error| format!("{error:#}")),
-    })
 }

@@ -9,7 +9,6 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::ByteSize;
-use crossgemm::quant::Reader;
 use crossgemm::{DType, Error, Layout};
 use crossgemm_broadcast::{Strided, Tuple};
 use crossgemm_command::flags::Method;
@@ -20,14 +19,13 @@ use crossgemm_tensor_files::{Draft, Tensor, Writer, available_memory};
 
 use super::RankArgs;
 use super::session::Session;
+use crate::sample;
 use schedule::Schedule;
 use worker::Worker;
 
 #[derive(clap::Args)]
 #[command(after_help = HELP)]
-#[command(mut_arg("threads", |threads| threads.help(
-    "This rank's host threads [default: CROSSGEMM_THREADS, or its part of its cores]"
-)))]
+#[command(mut_arg("threads", |threads| threads.help(super::THREADS_HELP)))]
 pub struct Args {
     #[command(flatten)]
     formula: Formula,
@@ -150,7 +148,7 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(String, String)>> {
     Ok(terms)
 }
 
-/// A tensor's form, and a hash of a few elements, which tells a stale copy on one node apart.
+/// A tensor's form, and a hash of a few elements.
 fn describe(tensor: &Tensor) -> Result<[String; 2]> {
     let (count, axes) = (tensor.count(), tensor.axes());
     let order = if *axes == Strided::row_major(axes.shape()) { "C" } else { "Fortran" };
@@ -158,20 +156,14 @@ fn describe(tensor: &Tensor) -> Result<[String; 2]> {
     let samples = count.min(16);
     let step = count.saturating_sub(1) / samples.saturating_sub(1).max(1);
     let (values, _) = tensor.read(0, Layout::strided(1, samples, 0, step as isize), DType::F64)?;
-    Ok([form, sample_hash(&values)])
+    Ok([form, sample::hash(&values)])
 }
 
-/// The same for a quantised weight, by its first row.
+/// The same for a quantised weight.
 fn describe_quantised(weight: &Quantised) -> Result<[String; 2]> {
     let weight = weight.weight()?;
-    let mut row = vec![0.0; weight.shape()[1]];
-    weight.source().map_or(Ok(()), |source| Reader::new(source)?.decode(0, &mut row))?;
-    Ok([format!("{weight:?}"), sample_hash(bytemuck::cast_slice(&row))])
-}
-
-fn sample_hash(bytes: &[u8]) -> String {
-    let mix = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    format!("the sample hash {:016x}", bytes.iter().fold(1, mix))
+    let hash = weight.source().map(sample::hash_quantised).transpose()?;
+    Ok([format!("{weight:?}"), hash.unwrap_or_default()])
 }
 
 /// Rank 0 starts the output, and every rank opens it. It stays without a name, so that no kill can

@@ -1,10 +1,11 @@
 //! The weights and the epilogue of a product that `plan` and `bench` make up.
 
-use crossgemm::quant::Scheme;
-use crossgemm::{Activation, Result, formats};
-use crossgemm_command::flags;
+use crossgemm_api::quant::Scheme;
+use crossgemm_api::{Activation, Result};
 
-#[derive(clap::Args)]
+use crate::flags;
+
+#[derive(Clone, clap::Args)]
 pub struct Layer {
     /// Quantise B, such as to int4, fp8-block, mxfp4, nf4 or Q4_K
     #[arg(long, value_name = "NAME")]
@@ -27,7 +28,7 @@ pub struct Layer {
 impl Layer {
     /// How B is quantised, if it is.
     pub fn scheme(&self) -> Result<Option<Scheme>> {
-        self.format.as_deref().map(formats::scheme).transpose()
+        self.format.as_deref().map(crossgemm_formats::scheme).transpose()
     }
 
     /// The columns of B for each of C.

@@ -1,54 +1,26 @@
-//! Timing one shape.
+//! Timing one shape, and checking its result.
 
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use crossgemm::quant::Reader;
-use crossgemm::{Activation, DType, Device, MatRef, Matrix, Precision, Product, Report, bf16, f16};
-use crossgemm_api::activate;
+use crossgemm_api::quant::Reader;
+use crossgemm_api::{
+    Activation, DType, Device, MatRef, Matrix, Precision, Product, Report, activate, f16,
+};
 use crossgemm_harness::{Number, RandomWeights, Shape, check_with, dot, fill_normal, quartiles};
 use crossgemm_tensor_files::{Buffer, Bytes, available_memory};
 
-use super::Args;
+use super::{Timing, Workload};
 use crate::layer::Layer;
 
 /// A sample repeats the call for this long, so that waiting for the device does not count.
 const SAMPLE_SECONDS: f64 = 2e-3;
 
-pub struct Timing {
-    pub kernel: &'static str,
-    pub is_composed: bool,
-    pub samples: usize,
-    /// The median time of one call.
-    pub median: f64,
-    /// The interquartile range, as a share of the median.
-    pub spread: f64,
-}
-
-/// Times `shape` on `device` and checks the result. An empty `kernel` leaves the choice open.
-pub fn measure(
-    device: Device,
-    dtype: DType,
-    shape: &Shape,
-    kernel: &str,
-    args: &Args,
-) -> Result<Timing> {
-    let measure = match dtype {
-        DType::F16 => measure_as::<f16>,
-        DType::BF16 => measure_as::<bf16>,
-        DType::F32 => measure_as::<f32>,
-        DType::F64 => measure_as::<f64>,
-        DType::I8 => measure_as::<i8>,
-        other => bail!("bench times f16, bf16, f32, f64 or i8, not {other}"),
-    };
-    measure(device, shape, kernel, args)
-}
-
-fn measure_as<T: Number<Output: Number>>(
+pub(super) fn measure_as<T: Number<Output: Number>>(
     device: Device,
     shape: &Shape,
     kernel: &str,
-    args: &Args,
+    args: &Workload,
 ) -> Result<Timing> {
     let Layer { activation, gated, residual, .. } = args.layer;
     let both = &Shape { n: shape.n.saturating_mul(args.layer.widening()), ..shape.clone() };
@@ -149,7 +121,7 @@ fn normal<T: Number>(count: usize, seed: u64) -> Result<Buffer> {
 fn sample(
     device: Device,
     seconds: f64,
-    call: &mut dyn FnMut() -> crossgemm::Result<Report>,
+    call: &mut dyn FnMut() -> crossgemm_api::Result<Report>,
 ) -> Result<Timing> {
     // The first call compiles, allocates and touches pages.
     let report = call()?;
@@ -182,10 +154,10 @@ fn sample(
 #[inline(always)]
 fn execute<'a, C: Number>(
     device: Device,
-    Args { method, layer, .. }: &Args,
+    Workload { method, layer, .. }: &Workload,
     product: Product<'a>,
     residual: Option<MatRef<'a, C>>,
-) -> crossgemm::Result<Report> {
+) -> crossgemm_api::Result<Report> {
     let product = product.activation(layer.activation).precision(method.precision);
     let product = product.threads(method.threads).batch_invariant(method.batch_invariant);
     match (layer.gated, residual) {
