@@ -116,7 +116,9 @@ template <int FIRST, int END, class Body> DEVICE void each_constant(Body body) {
 struct Consumer {
     Loader loader;
     Release release;
-    Pipeline& pipe;
+    Pipeline pipe;
+
+    DEVICE Consumer(const LinearParams& p, u32 warp) : loader(p, warp), release(p), pipe(p) {}
 
 
     template <class Acc> DEVICE void multiply_plainly(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
@@ -196,11 +198,11 @@ struct Consumer {
 };
 
 template <class Acc> DEVICE void consume(const LinearParams& p, u32 warp) {
-    Pipeline pipe(p);
+    Consumer consumer(p, warp);
     each_segment(p, [&](const Segment& segment) INLINE {
         constexpr bool WORKS_AHEAD = TMA && (!IS_SCALED || MAX_WIDTH <= 32);
-        // Made for each segment, so that its registers are free during the store.
-        Consumer consumer = {{p, warp}, p, pipe};
+        // Made anew, these take no registers during the store.
+        if (IS_SCALED) consumer.loader = Loader(p, warp), consumer.release = Release(p);
         await_earlier_kernels();
         Output output(p, TileCoord(p, segment.tile), warp);
         Acc acc = {};
