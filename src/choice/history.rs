@@ -120,6 +120,11 @@ impl History {
         verdicts.sort_by(|x, y| cost(x).total_cmp(&cost(y)));
     }
 
+    pub fn is_in_backoff(&self, device: Device) -> bool {
+        let until = self.records().and_then(|it| Some(it.backoffs.get(device.name())?.until));
+        until.is_some_and(|until| until > Instant::now())
+    }
+
     /// Rules out the devices in backoff, and puts them last, unless no other can take the call.
     pub fn apply_backoff(&self, verdicts: &mut [Verdict]) {
         let Some(records) = self.records().filter(|it| !it.backoffs.is_empty()) else { return };

@@ -4,6 +4,9 @@
 //! a context, compiling) is paid once the time lost by avoiding it has grown as large, so a short
 //! run never pays it and a long one loses no more than that cost again.
 //!
+//! Opening a device can cost a context and a self-test, and every rank of a job may see every card.
+//! So of each back end only the first device that works is weighed, and the next when that fails.
+//!
 //! A call that fails moves on to the next device if its C is still of use. The device that failed
 //! then gets an exponential backoff, so that a full card costs little and is used again once it has
 //! room.
@@ -31,6 +34,17 @@ const SMALL: usize = 1 << 19;
 
 /// No round trip to an accelerator is this short, and weighing the devices would show in it.
 const BRIEF_SECONDS: f64 = 2e-5;
+
+/// How far to look for devices.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    /// The first working device of each back end that can be probed in these seconds and the call's.
+    Within(f64),
+    /// Every device there is.
+    All,
+}
+
+const EVERY_BACK_END: Reach = Reach::Within(f64::INFINITY);
 
 #[derive(Debug)]
 pub(crate) struct Chooser {
@@ -106,10 +120,10 @@ impl Chooser {
             return launch(device);
         }
         let mut failures: Vec<(Device, Error)> = Vec::new();
-        // The last resort is to look for every back end, and to ask the devices in backoff.
+        // The last resort is to look for every device, and to ask the devices in backoff.
         for last_resort in [false, true] {
             let verdicts =
-                if last_resort { self.rank(spec, f64::INFINITY) } else { self.rank_now(spec) };
+                if last_resort { self.rank(spec, Reach::All) } else { self.rank_now(spec) };
             for (device, estimate) in verdicts.iter().filter_map(Verdict::able) {
                 if failures.iter().any(|(other, _)| *other == device) {
                     continue;
@@ -132,7 +146,7 @@ impl Chooser {
             }
         }
         let failures = failures.into_iter().map(|(_, error)| error).collect();
-        Err(self.no_device(failures, &self.rank(spec, f64::INFINITY)))
+        Err(self.no_device(failures, &self.rank(spec, Reach::All)))
     }
 
     /// The verdicts for a batch-invariant call, whose device may depend neither on its size nor on
@@ -142,7 +156,10 @@ impl Chooser {
         if let Some(verdict) = on_host.filter(Verdict::is_chosen) {
             return vec![verdict];
         }
-        let mut verdicts = self.ask(spec, f64::INFINITY);
+        let mut verdicts = self.ask(spec, EVERY_BACK_END);
+        if verdicts.iter().all(|verdict| verdict.able().is_none()) {
+            verdicts = self.ask(spec, Reach::All);
+        }
         verdicts.sort_by_key(|verdict| verdict.able().is_none());
         verdicts
     }
@@ -178,7 +195,7 @@ impl Chooser {
         for dtype in [DType::F16, DType::F32, DType::BF16, DType::F64, DType::I8] {
             let square = |dtype| Operand::new(dtype, Layout::row_major(4096, 4096));
             let spec = Spec::from_operands(square(dtype), square(dtype), square(dtype.output()))?;
-            verdicts = self.rank(&spec, f64::INFINITY);
+            verdicts = self.rank(&spec, EVERY_BACK_END);
             let able = verdicts.iter().filter_map(Verdict::able);
             if let Some((best, _)) = able.min_by(|x, y| x.1.seconds().total_cmp(&y.1.seconds())) {
                 return Ok(best);
@@ -187,30 +204,34 @@ impl Chooser {
         Err(self.no_device(Vec::new(), &verdicts))
     }
 
-    /// Every device that a call could go to.
+    /// The devices that calls go to while none fails.
     pub fn candidates(&self) -> Vec<Device> {
         let allowed =
             |it: &&Library| !(it.is_explicit_only() || self.forbid_cpu && it.name() == HOST);
-        self.libraries.iter().filter(allowed).flat_map(|&library| open_devices(library)).collect()
+        self.libraries
+            .iter()
+            .filter(allowed)
+            .filter_map(|&library| open_devices(library).next())
+            .collect()
     }
 
     /// The verdicts as things stand: without slow probes, and without the devices in backoff.
     fn rank_now(&self, spec: &Spec) -> Vec<Verdict> {
-        let mut verdicts = self.rank(spec, self.history.spent());
+        let mut verdicts = self.rank(spec, Reach::Within(self.history.spent()));
         self.history.apply_backoff(&mut verdicts);
         verdicts
     }
 
     /// A verdict on every device, cheapest first.
-    fn rank(&self, spec: &Spec, probe_budget: f64) -> Vec<Verdict> {
-        let mut verdicts = self.ask(spec, probe_budget);
+    fn rank(&self, spec: &Spec, reach: Reach) -> Vec<Verdict> {
+        let mut verdicts = self.ask(spec, reach);
         self.history.sort(spec, &mut verdicts);
         verdicts
     }
 
-    /// A verdict on every device. A back end is not probed if that would take longer than
-    /// `probe_budget` and this call together.
-    fn ask(&self, spec: &Spec, probe_budget: f64) -> Vec<Verdict> {
+    /// A verdict on every device within reach, and on each back end for those that are not.
+    fn ask(&self, spec: &Spec, reach: Reach) -> Vec<Verdict> {
+        let probe_budget = if let Reach::Within(seconds) = reach { seconds } else { f64::INFINITY };
         let mut verdicts = Vec::new();
         let mut best = f64::INFINITY;
         for &library in &self.libraries {
@@ -223,11 +244,21 @@ impl Chooser {
                 verdicts
                     .push(passed("not looked for yet: that takes longer than all the work so far"));
             } else {
-                for ordinal in 0..library.device_count().unwrap_or(1) {
+                let count = library.device_count().unwrap_or(1);
+                for ordinal in 0..count {
                     let verdict = Verdict::ask(library, ordinal, spec);
                     best =
                         verdict.able().map_or(best, |(_, estimate)| best.min(estimate.seconds()));
+                    let works = verdict.device().map_or_else(
+                        || verdict.is_unsupported() && library.device(ordinal).is_ok(),
+                        |device| !self.history.is_in_backoff(device),
+                    );
                     verdicts.push(verdict);
+                    if works && reach != Reach::All && ordinal + 1 < count {
+                        verdicts
+                            .push(passed("its further devices are used only if that one fails"));
+                        break;
+                    }
                 }
             }
         }

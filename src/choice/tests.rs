@@ -291,3 +291,39 @@ fn a_failed_call_that_added_to_c_in_place_does_not_move() {
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Device);
     });
 }
+
+#[test]
+fn a_further_device_is_opened_only_when_the_one_before_fails() {
+    static OPENED: AtomicUsize = AtomicUsize::new(0);
+    struct Fails;
+    impl Model for Fails {
+        const ONLY: Option<DType> = Some(DType::F32);
+        const FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory);
+        const FAILURES: usize = 1;
+        const UNTOUCHED: bool = true;
+    }
+    /// Four devices, of which the first fails its first call.
+    struct Node;
+    impl Backend for Node {
+        const NAME: &'static str = "npu";
+        const VERSION: &'static str = "0";
+        const FEATURES: Features = Features::all();
+        type Engine = Modelled<Fails>;
+
+        fn device_count() -> Result<u32> {
+            Ok(4)
+        }
+
+        fn open(ordinal: u32) -> Result<Self::Engine> {
+            OPENED.fetch_add(1, Relaxed);
+            Ok(Modelled(AtomicUsize::new(ordinal as usize), PhantomData))
+        }
+    }
+    let chooser = among(&[host(), Library::built_in::<Node>().unwrap()], false);
+    assert!(explain(&chooser, LARGE)[0].starts_with("npu:0: chosen"));
+    // It declines the f16 product that this asks about.
+    chooser.fastest().unwrap();
+    assert_eq!((chooser.candidates().len(), OPENED.load(Relaxed)), (2, 1));
+    assert_eq!(run(&chooser, LARGE).unwrap(), "cpu:0");
+    assert_eq!((run(&chooser, LARGE).unwrap(), OPENED.load(Relaxed)), ("npu:1", 2));
+}
