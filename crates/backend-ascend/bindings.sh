@@ -11,18 +11,19 @@ pip download --quiet --no-deps --only-binary :all: --python-version 3.11 \
 unzip -q "$work"/*.whl 'torch_npu/include/acl/*' -d "$work"
 
 functions=(
-    aclInit aclGetRecentErrMsg aclrtGetLastError aclrtGetVersion
+    aclInit aclGetRecentErrMsg aclrtGetLastError aclrtGetThreadLastTaskId aclrtGetVersion
     aclrtGetDeviceCount aclrtSetDevice aclrtResetDevice aclrtSynchronizeDevice
     aclrtGetSocName aclrtGetDeviceInfo aclGetDeviceCapability aclrtGetMemInfo
     aclrtGetCurrentContext aclrtSetCurrentContext
     aclrtMalloc aclrtFree aclrtMemcpy aclrtMemset
     aclrtCreateStream aclrtDestroyStream aclrtSynchronizeStream aclrtStreamWaitEvent
-    aclrtCreateEventExWithFlag aclrtDestroyEvent aclrtRecordEvent
+    aclrtCreateEventExWithFlag aclrtDestroyEvent aclrtRecordEvent aclmdlRICaptureGetInfo
 )
 constants=(
     ACL_SUCCESS ACL_ERROR_REPEAT_INITIALIZE ACL_ERROR_BAD_ALLOC ACL_EVENT_SYNC
     'ACL_ERROR_RT_(MEMORY_ALLOCATION|CONTEXT_NULL|STREAM_CONTEXT|AICORE_TIMEOUT|AICORE_EXCEPTION)'
-    'ACL_ERROR_RT_VECTOR_CORE_(TIMEOUT|EXCEPTION)'
+    'ACL_ERROR_RT_VECTOR_CORE_(TIMEOUT|EXCEPTION)' 'ACL_ERROR_RT_FFTS_PLUS_(TIMEOUT|EXCEPTION)'
+    'ACL_ERROR_RT_(STREAM_CAPTURED|CAPTURE_MODE_NOT_SUPPORT)'
 )
 # The sed brings bindgen's loader up to libloading 0.9.
 bindgen "$work/torch_npu/include/acl/acl.h" \

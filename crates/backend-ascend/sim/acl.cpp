@@ -1,5 +1,7 @@
 // The simulator's library: the ACL functions that the back end calls, and `crossgemm_sim_*`
 // functions that add devices, inject failures and count what is alive.
+#include <atomic>
+
 #include "device.hpp"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -10,17 +12,19 @@ namespace {
 
 std::mutex registry;
 std::vector<Device*>& devices = *new std::vector<Device*>; // never destroyed: threads may outlive main
-bool initialised;
+std::atomic<bool> initialised;
 
 // A device is its own context.
 thread_local Device* context;
 thread_local Failure last;
 thread_local bool hasMessage;
+thread_local uint32_t lastTask;
+thread_local uint64_t logLines; // that the real runtime would have written for this thread
 
 Device* device_at(int32_t id)
 {
     std::lock_guard<std::mutex> lock(registry);
-    return initialised && id >= 0 && size_t(id) < devices.size() ? devices[id] : nullptr;
+    return id >= 0 && size_t(id) < devices.size() ? devices[id] : nullptr;
 }
 
 int fail(const Failure& failure)
@@ -67,6 +71,7 @@ size_t index_of(const std::vector<T*>& list, const void* handle, const Failure& 
 
 constexpr Failure kNotOurStream = {kForeignStream, {"the stream is not in the current context"}};
 constexpr Failure kNotOurEvent = {kInvalid, {"the event is not in the current context"}};
+constexpr Failure kBlocksCapture = {kNotDuringCapture, {"a call that blocks is made during a capture"}};
 constexpr Failure kNotADevice = {kNoSuchDevice, {"no such device, or aclInit has not been called"}};
 
 Stream& stream_of(Device& d, void* handle) { return *d.streams[index_of(d.streams, handle, kNotOurStream)]; }
@@ -86,19 +91,18 @@ void launch(StreamPort* handle, const Launch* launch)
         for (size_t i = 0; i < launch->pointerCount; ++i) {
             task.pointers.push_back(uintptr_t(launch->pointers[i]));
         }
-        stream.tasks.push_back(std::move(task));
+        (stream.capturing ? stream.graph : stream.tasks).push_back(std::move(task));
         ++device.launches;
+        ++lastTask;
     });
 }
 
 } // namespace
 
+// Only the first call's settings count.
 EXPORT int aclInit(const char*)
 {
-    std::lock_guard<std::mutex> lock(registry);
-    const bool repeated = initialised;
-    initialised = true;
-    return repeated ? 100002 : 0;
+    return initialised.exchange(true) ? 100002 : 0;
 }
 
 EXPORT const char* aclGetRecentErrMsg()
@@ -110,9 +114,16 @@ EXPORT const char* aclGetRecentErrMsg()
 
 EXPORT int aclrtGetLastError(int)
 {
+    ++logLines;
     const int code = last.code;
     last.code = 0;
     return code;
+}
+
+EXPORT int aclrtGetThreadLastTaskId(uint32_t* id)
+{
+    *id = lastTask;
+    return 0;
 }
 
 EXPORT int aclrtGetVersion(int32_t* major, int32_t* minor, int32_t* patch)
@@ -131,7 +142,7 @@ EXPORT int aclrtGetDeviceCount(uint32_t* count)
 EXPORT int aclrtSetDevice(int32_t id)
 {
     Device* device = device_at(id);
-    if (!device) {
+    if (!device || !initialised) {
         return fail(kNotADevice);
     }
     std::lock_guard<std::mutex> lock(device->mutex);
@@ -223,6 +234,7 @@ EXPORT int aclrtFree(void* pointer)
 EXPORT int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t size, int kind)
 {
     return in_context([&](Device& device) {
+        device.refuse_during_capture(kBlocksCapture);
         check_range("aclrtMemcpy's kind", kind, 1, 2);
         check_range("aclrtMemcpy's size", size, 1, capacity);
         const bool upload = kind == 1;
@@ -243,6 +255,7 @@ EXPORT int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t size,
 EXPORT int aclrtMemset(void* to, size_t capacity, int32_t value, size_t size)
 {
     return in_context([&](Device& device) {
+        device.refuse_during_capture(kBlocksCapture);
         check_range("aclrtMemset's size", size, 1, capacity);
         device.check_idle(device.memory.span(uintptr_t(to), size), "aclrtMemset", false);
         memset(device.memory.write(uintptr_t(to), size), value, size);
@@ -291,6 +304,7 @@ EXPORT int aclrtSynchronizeDevice()
 {
     return in_context([&](Device& device) {
         ++device.waits;
+        device.refuse_during_capture(kCaptured);
         // Newest first, against the order in which programs tend to use their streams.
         for (size_t i = device.streams.size(); i-- > 0;) {
             Stream* stream = device.streams[i];
@@ -329,7 +343,34 @@ EXPORT int aclrtRecordEvent(void* event, void* handle)
 
 EXPORT int aclrtStreamWaitEvent(void* handle, void* event)
 {
-    return in_context([&](Device& device) { stream_of(device, handle).tasks.push_back({event_of(device, event)}); });
+    return in_context([&](Device& device) {
+        Stream& stream = stream_of(device, handle);
+        if (stream.capturing) {
+            throw Failure{kOutsideGraph, {"the event was recorded outside the graph"}};
+        }
+        stream.tasks.push_back({event_of(device, event)});
+    });
+}
+
+EXPORT int aclmdlRICaptureGetInfo(void* handle, int* status, void** graph)
+{
+    return in_context([&](Device& device) {
+        Stream& stream = stream_of(device, handle);
+        *status = stream.capturing;
+        *graph = &stream.graph;
+    });
+}
+
+// Begins a stream's capture (0), ends it (1), or queues what it recorded (2).
+EXPORT void crossgemm_sim_graph(Stream* stream, int action)
+{
+    std::lock_guard<std::mutex> lock(stream->device->mutex);
+    stream->capturing = action == 0;
+    if (action == 0) {
+        stream->graph.clear();
+    } else if (action == 2) {
+        stream->tasks.insert(stream->tasks.end(), stream->graph.begin(), stream->graph.end());
+    }
 }
 
 // Returns the new device's id.
@@ -370,7 +411,7 @@ EXPORT void crossgemm_sim_counters(int32_t id, uint64_t* counters)
     if (Device* d = device_at(id)) {
         std::lock_guard<std::mutex> lock(d->mutex);
         const uint64_t values[] = {uint64_t(d->references), d->memory.allocations.size(), d->streams.size(),
-                                   d->events.size(), d->violations, d->launches, d->mallocs, d->waits};
+                                   d->events.size(), d->violations, d->launches, d->mallocs, d->waits, logLines};
         memcpy(counters, values, sizeof values);
     }
 }

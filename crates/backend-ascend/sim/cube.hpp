@@ -47,6 +47,7 @@ public:
     // Injected faults.
     bool reluDropsNan = false;
     bool wrongSum = false;
+    bool nanFaults = false;
 
     explicit Cube(Storage& storage) : storage(storage) {}
 
@@ -176,7 +177,13 @@ public:
                                 unpack<int16_t>(lefts, a, true, depth / c0, m, k, 1, decode),
                                 unpack<int16_t>(rights, b, false, width / 16, n, k, 1, decode), m, n, k);
         } else {
-            const auto decode = [type](const uint8_t* from) { return widen(type, from); };
+            const auto decode = [type, faults = nanFaults](const uint8_t* from) {
+                const float value = widen(type, from);
+                if (faults && isnan(value)) {
+                    violate("injected fault: an input of the cube is NaN");
+                }
+                return value;
+            };
             add_product(reinterpret_cast<float*>(sums.data()),
                         unpack<float>(lefts, a, true, depth / c0, m, k, size, decode),
                         unpack<float>(rights, b, false, width / 16, n, k, size, decode), m, n, k);

@@ -16,17 +16,22 @@ constexpr int kInvalid = 107000;
 constexpr int kNoSuchDevice = 107001;
 constexpr int kNoContext = 107002;
 constexpr int kForeignStream = 107003;
+constexpr int kOutsideGraph = 107024;
+constexpr int kStreamCaptured = 107027;
+constexpr int kNotDuringCapture = 107030;
 constexpr int kOutOfMemory = 207001;
 constexpr int kTimeout = 507014;
 constexpr int kException = 507015;
 
 // Failures that can be injected, numbered as `Fault` in src/sim.rs.
-enum Fault { kNoMemory, kKernelException, kKernelTimeout, kLaunchRefused, kReluDropsNan, kWrongSum, kFaults };
+enum Fault { kNoMemory, kKernelException, kKernelTimeout, kLaunchRefused, kReluDropsNan, kWrongSum, kNanFaults, kFaults };
 
 struct Failure {
     int code;
     Violation reason;
 };
+
+constexpr Failure kCaptured = {kStreamCaptured, {"a stream that is being captured cannot be waited for"}};
 
 struct Device;
 struct Stream;
@@ -50,6 +55,8 @@ struct Stream : StreamPort {
     std::vector<Task> tasks;
     uint64_t finished = 0;
     Failure failure = {}; // reported by the next wait
+    bool capturing = false;
+    std::vector<Task> graph; // what its last capture recorded
 };
 
 struct Device {
@@ -62,12 +69,21 @@ struct Device {
     std::vector<Stream*> streams;
     std::vector<Mark*> events;
     std::unique_ptr<Core> core;
-    int64_t countdown[kFaults] = {-1, -1, -1, -1, -1, -1}; // successes before each fault; negative: never
-    char removedFile[32] = {};                             // a line of kernel source that does nothing
+    int64_t countdown[kFaults] = {-1, -1, -1, -1, -1, -1, -1}; // successes before each fault; negative: never
+    char removedFile[32] = {};                                 // a line of kernel source that does nothing
     int removedLine = 0;
     uint64_t launches = 0, mallocs = 0, waits = 0, violations = 0;
 
     bool strikes(Fault fault) { return countdown[fault] >= 0 && countdown[fault]-- == 0; }
+
+    void refuse_during_capture(const Failure& failure) const
+    {
+        for (const Stream* stream : streams) {
+            if (stream->capturing) {
+                throw failure;
+            }
+        }
+    }
 
     void run_until(Mark mark)
     {
@@ -87,6 +103,9 @@ struct Device {
     // Waits for a stream and reports its failure, once.
     void synchronise(Stream& stream)
     {
+        if (stream.capturing) {
+            throw kCaptured;
+        }
         run_until({&stream, stream.finished + stream.tasks.size()});
         if (const Failure failure = stream.failure; failure.code != 0) {
             stream.failure = {};
@@ -122,6 +141,7 @@ private:
         }
         core->storage.memory = &memory;
         core->cube.reluDropsNan = countdown[kReluDropsNan] >= 0;
+        core->cube.nanFaults = countdown[kNanFaults] >= 0;
         core->cube.wrongSum = strikes(kWrongSum);
         core->removed = Site(removedFile, removedLine);
         try {

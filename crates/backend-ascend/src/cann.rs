@@ -14,7 +14,7 @@ use crate::npu::Npu;
 /// The ACL runtime reads this itself: it hides the other devices and numbers the rest from 0.
 pub const VISIBLE_DEVICES: &str = "ASCEND_RT_VISIBLE_DEVICES";
 
-const SET_UP: &str = "install CANN 8.5 or later and source its set_env.sh";
+const SET_UP: &str = "install CANN 9.1 and source its set_env.sh";
 
 const FLAGS: &[&str] =
     &["-fPIC", "-shared", "-xcce", "-O2", "-std=c++17", "--npu-arch=dav-2201", "-DMEMORY_BASE"];
@@ -103,8 +103,7 @@ impl Cann {
     }
 
     pub fn open(&self, ordinal: u32) -> Result<Npu> {
-        let context = self.runtime()?.device(ordinal)?.context()?;
-        Npu::open(context, self.toolchain.clone())
+        Npu::open(self.runtime()?, ordinal, self.toolchain.clone())
     }
 }
 
@@ -130,7 +129,7 @@ impl Places {
         )
     }
 
-    /// The folder that holds `pto/`, in a version that has the compact tiles for ragged edges.
+    /// The folder that holds `pto/`, in a version that has the newest parts that the kernels use.
     fn pto_include(&self) -> Result<PathBuf, String> {
         let roots = if self.pto.is_some() { self.pto.as_slice() } else { &self.homes };
         let mut reason = match &self.pto {
@@ -138,12 +137,17 @@ impl Places {
             None => "the PTO headers are missing".to_owned(),
         };
         for include in roots.iter().flat_map(|root| [root.join("include"), root.clone()]) {
-            match std::fs::read(include.join("pto/common/pto_tile.hpp")) {
-                Ok(text) if String::from_utf8_lossy(&text).contains("TileAccCompact") => {
-                    return Ok(include);
+            let has = |(header, name): (&str, &str)| {
+                let text = std::fs::read(include.join("pto/common").join(header));
+                text.map(|text| String::from_utf8_lossy(&text).contains(name))
+            };
+            match [("pto_tile.hpp", "TileAccCompact"), ("pto_instr.hpp", "TCOLEXPANDADD")].map(has)
+            {
+                [Ok(true), Ok(true)] => return Ok(include),
+                [Ok(_), _] => {
+                    reason = format!("the PTO headers in {} are too old", include.display())
                 }
-                Ok(_) => reason = format!("the PTO headers in {} are too old", include.display()),
-                Err(_) => {}
+                [Err(_), _] => {}
             }
         }
         Err(format!("{reason}; set CROSSGEMM_PTO_PATH to a checkout of pto-isa 9.1"))

@@ -1,5 +1,6 @@
 //! Running plans on a device, with whichever kernels the caller gives.
 
+use std::collections::HashMap;
 use std::sync::Mutex;
 
 use crossgemm_accelerator::{Output, Panels, lock};
@@ -22,6 +23,9 @@ struct Workspace {
     buffers: Vec<Option<Buffer>>,
     /// The end of their last use, on whichever stream.
     released: Event,
+    /// Those of each graph and stream. A graph may be replayed at any time, beside other calls, so
+    /// these are its own and are never freed.
+    captured: HashMap<[usize; 2], Vec<Buffer>>,
 }
 
 /// Where a step finds its kernel.
@@ -32,7 +36,11 @@ impl Launcher {
         let (stream, released) = (context.stream()?, context.event()?);
         stream.borrow().record(&released)?;
         Ok(Self {
-            workspace: Mutex::new(Workspace { buffers: Vec::new(), released }),
+            workspace: Mutex::new(Workspace {
+                buffers: Vec::new(),
+                released,
+                captured: HashMap::new(),
+            }),
             stream,
             context,
         })
@@ -107,8 +115,9 @@ impl Call<'_> {
         for panel in panels.at(memory.address()) {
             let plan = Plan::new(&panel.spec, target)?;
             let entries = self.entries_of(&plan)?;
-            let scratch = plan.scratch.iter().map(|&bytes| self.context.buffer(bytes).map(Some));
+            let scratch = plan.scratch.iter().map(|&bytes| self.context.buffer(bytes));
             let scratch = scratch.collect::<Result<Vec<_>>>()?;
+            let addresses = Vec::from_iter(scratch.iter().map(Buffer::address));
             if panel.download.is_none() {
                 self.output.touch();
             }
@@ -116,11 +125,11 @@ impl Call<'_> {
             // the memory, and only this panel's launches use that and the scratch buffers.
             unsafe {
                 panel.uploads.iter().try_for_each(|transfer| self.context.upload(transfer))?;
-                self.queue(|role| panel.spec.operand(role), &plan, &entries, &scratch)?;
+                self.queue(|role| panel.spec.operand(role), &plan, &entries, &addresses)?;
                 self.stream.synchronize()?;
                 self.output.touch();
                 panel.download.iter().try_for_each(|transfer| self.context.download(transfer))?;
-                scratch.into_iter().flatten().for_each(|buffer| buffer.free_idle());
+                scratch.into_iter().for_each(|buffer| buffer.free_idle());
             }
             name.get_or_insert(plan.name());
         }
@@ -136,7 +145,12 @@ impl Call<'_> {
             self.output.touch();
             return self.queue(|role| spec.operand(role), plan, &entries, &[]);
         }
-        let Workspace { buffers, released } = &mut *lock(workspace);
+        let Workspace { buffers, released, captured } = &mut *lock(workspace);
+        if let Some(capture) = self.stream.capture()? {
+            let addresses = self.distinct(captured.entry(capture).or_default(), &plan.scratch)?;
+            self.output.touch();
+            return self.queue(|role| spec.operand(role), plan, &entries, &addresses);
+        }
         buffers.resize_with(buffers.len().max(plan.scratch.len()), || None);
         for (buffer, &bytes) in buffers.iter_mut().zip(&plan.scratch) {
             if buffer.as_ref().is_none_or(|buffer| buffer.len() < bytes) {
@@ -147,10 +161,29 @@ impl Call<'_> {
         }
         self.stream.wait_for(released)?;
         self.output.touch();
-        let queued = self.queue(|role| spec.operand(role), plan, &entries, buffers);
+        let addresses =
+            Vec::from_iter(buffers.iter().map(|it| it.as_ref().map_or(0, Buffer::address)));
+        let queued = self.queue(|role| spec.operand(role), plan, &entries, &addresses);
         // Even a call that fails midway has queued some uses.
         let recorded = self.stream.record(released).or_else(|_| self.stream.synchronize());
         queued.and(recorded)
+    }
+
+    /// The addresses of a buffer of `pool` for each size. What the pool lacks is added to it.
+    fn distinct(&self, pool: &mut Vec<Buffer>, sizes: &[usize]) -> Result<Vec<usize>> {
+        let mut taken = Vec::new();
+        for &bytes in sizes {
+            let suits = |it: &&Buffer| it.len() >= bytes && !taken.contains(&it.address());
+            let address = match pool.iter().filter(suits).min_by_key(|it| it.len()) {
+                Some(buffer) => buffer.address(),
+                None => {
+                    pool.push(self.context.buffer(bytes)?);
+                    pool[pool.len() - 1].address()
+                }
+            };
+            taken.push(address);
+        }
+        Ok(taken)
     }
 
     /// The kernel of each step.
@@ -164,12 +197,12 @@ impl Call<'_> {
         operand: impl Fn(Role) -> Option<Operand>,
         plan: &Plan,
         entries: &[Entry],
-        scratch: &[Option<Buffer>],
+        scratch: &[usize],
     ) -> Result<()> {
         let resolve = |Address { base, offset }| {
             let first = match base {
                 Base::Operand(role) => operand(role).map(|operand| operand.ptr().addr()),
-                Base::Scratch(index) => scratch[index].as_ref().map(Buffer::address),
+                Base::Scratch(index) => scratch.get(index).copied(),
             };
             first.expect("a plan names only memory that it lists").wrapping_add_signed(offset)
         };

@@ -7,7 +7,7 @@ use crossgemm_accelerator::lock;
 use crossgemm_api::backend::Problem;
 use crossgemm_api::{Error, ErrorKind, Result};
 
-use crate::acl::{Context, Entry};
+use crate::acl::{Context, Entry, Runtime};
 use crate::chip::Chip;
 use crate::compile::Toolchain;
 use crate::kernel::Kernel;
@@ -27,7 +27,22 @@ pub struct Npu {
 
 impl Npu {
     /// Opens the device, unless it is another kind of chip or fails the first self-test.
-    pub fn open(context: Context, toolchain: Arc<Toolchain>) -> Result<Self> {
+    ///
+    /// ACL cannot unbind a thread, and torch_npu takes the bound device for its current one, so a
+    /// thread of its own does this.
+    pub fn open(runtime: &'static Runtime, id: u32, toolchain: Arc<Toolchain>) -> Result<Self> {
+        let open = move || Self::admit(runtime.device(id)?.context()?, toolchain);
+        let thread =
+            std::thread::Builder::new().stack_size(8 << 20).spawn(open).map_err(|error| {
+                Error::new(
+                    ErrorKind::Unavailable,
+                    format!("no thread can open the device: {error}"),
+                )
+            })?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    fn admit(context: Context, toolchain: Arc<Toolchain>) -> Result<Self> {
         let rejected = |error: Error| Error::new(ErrorKind::Unavailable, error.to_string());
         let mut chip = Chip::named(&context.soc_name()?).map_err(rejected)?;
         chip.cores = context.cube_cores().unwrap_or(chip.cores);

@@ -17,9 +17,9 @@ const FILLER: u8 = 0xff;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
-    pub ilaunchert: DType,
+    pub input: DType,
     pub output: DType,
-    /// These have the same batch; an ilaunchert that is shared has a batch stride of 0.
+    /// These have the same batch; an input that is shared has a batch stride of 0.
     pub a: Layout,
     pub b: Layout,
     pub c: Layout,
@@ -29,7 +29,8 @@ pub struct Probe {
     pub alpha: f32,
     pub beta: f32,
     pub activation: Activation,
-    /// Puts infinity and NaN into A.
+    /// Puts infinity at the end of some rows of A, which meets zeros in B and so gives NaN too. The
+    /// cube is never fed a NaN, on which the vendor says that it may fault.
     pub specials: bool,
     /// Where A, B, the bias and C are.
     pub memory: [Memory; 4],
@@ -37,10 +38,10 @@ pub struct Probe {
 
 impl Probe {
     /// C = A·B, all row-major and on the device.
-    pub fn new(ilaunchert: DType, [m, n, k]: [usize; 3]) -> Self {
+    pub fn new(input: DType, [m, n, k]: [usize; 3]) -> Self {
         Self {
-            ilaunchert,
-            output: ilaunchert.accumulator(),
+            input,
+            output: input.accumulator(),
             a: Layout::row_major(m, k),
             b: Layout::row_major(k, n),
             c: Layout::row_major(m, n),
@@ -59,12 +60,8 @@ impl Probe {
         let bias = Layout::strided(1, self.c.cols(), 0, stride);
         let old = |at| if self.beta == 0.0 { f64::NAN } else { old_value(at) };
         let mut stores = [
-            Store::new(self.ilaunchert, self.a, &|[item, row, p]| {
-                self.a_value(row_kind(item, row), p)
-            }),
-            Store::new(self.ilaunchert, self.b, &|[item, p, col]| {
-                self.b_value(p, col_kind(item, col))
-            }),
+            Store::new(self.input, self.a, &|[item, row, p]| self.a_value(row_kind(item, row), p)),
+            Store::new(self.input, self.b, &|[item, p, col]| self.b_value(p, col_kind(item, col))),
             Store::new(bias_type, bias, &|[.., col]| bias_value(col)),
             Store::new(self.output, self.c, &old),
         ];
@@ -90,10 +87,9 @@ impl Probe {
 
     fn a_value(&self, kind: usize, p: usize) -> f64 {
         match (kind, p) {
-            (1, 0) if self.specials => f64::NAN,
-            (2, 0) if self.specials => f64::INFINITY,
+            (2, _) if self.specials && p + 1 == self.a.cols() => f64::INFINITY,
             // This bit is lost if f32 is multiplied in less.
-            (_, 0) if self.ilaunchert == DType::F32 => 1.0 + 1.0 / 4096.0,
+            (_, 0) if self.input == DType::F32 => 1.0 + 1.0 / 4096.0,
             _ => self.small(2 * kind, p),
         }
     }
@@ -106,7 +102,7 @@ impl Probe {
     fn small(&self, line: usize, p: usize) -> f64 {
         let mixed = ((p * 64 + line + 1) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let mixed = (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32;
-        if self.ilaunchert == DType::I8 { (mixed as i8).into() } else { (mixed % 5) as f64 - 2.0 }
+        if self.input == DType::I8 { (mixed as i8).into() } else { (mixed % 5) as f64 - 2.0 }
     }
 
     fn check(&self, c: &mut Store) -> Result<(), String> {

@@ -36,13 +36,17 @@ pub fn run(
     for (probe, tiling) in probes {
         let target = Target { tiling: Some(tiling.unwrap_or(reference)), ..target };
         let failed = |error: Error| {
-            if error.kind() == ErrorKind::OutOfMemory {
-                return Error::new(
-                    error.kind(),
-                    format!(
-                        "kernel `{kernel}` cannot have its self-test: {error}; free some device memory"
-                    ),
-                );
+            let remedy = match error.kind() {
+                ErrorKind::OutOfMemory => Some("free some device memory"),
+                ErrorKind::Unavailable if error.to_string().contains("being captured") => {
+                    Some("make the call once before the capture")
+                }
+                _ => None,
+            };
+            if let Some(remedy) = remedy {
+                let message =
+                    format!("kernel `{kernel}` cannot have its self-test: {error}; {remedy}");
+                return Error::new(error.kind(), message);
             }
             let Probe { a, b, output, .. } = probe;
             let what =
@@ -58,7 +62,7 @@ pub fn run(
 
 /// Whether the ReLU in the cube's store lets NaN through, which the vendor does not document.
 pub fn cube_relu_keeps_nan(launcher: &Launcher, target: Target, first: Entry) -> Result<bool> {
-    let probe = Probe::new(DType::F16, [5, 9, 3]);
+    let probe = Probe::new(DType::F16, [5, 17, 3]);
     let tiling = Tiling { block: BLOCKS[0], step_k: 1, raster: Raster::Grid { rows: 1, cols: 1 } };
     let target = Target { cube_relu: true, tiling: Some(tiling), ..target };
     let probe = Probe { activation: Activation::Relu, specials: true, ..probe };

@@ -81,6 +81,9 @@ pub enum Fault {
     /// One TSTORE of the cube writes a wrong first element.
     #[cfg(test)]
     WrongSum,
+    /// From then on, a NaN among the cube's inputs is a kernel fault.
+    #[cfg(test)]
+    NanFaults,
 }
 
 /// The loaded simulator.
@@ -89,7 +92,9 @@ pub struct Simulator {
     add_device: unsafe extern "C" fn(*const c_char, i64, i64, usize) -> u32,
     inject: unsafe extern "C" fn(u32, i32, i64),
     #[cfg(test)]
-    pub counters: unsafe extern "C" fn(u32, *mut [u64; 8]),
+    pub counters: unsafe extern "C" fn(u32, *mut [u64; 9]),
+    #[cfg(test)]
+    pub graph: unsafe extern "C" fn(usize, crate::tests::Graph),
     #[cfg(test)]
     pub remove_line: unsafe extern "C" fn(u32, *const c_char, i32),
 }
@@ -116,6 +121,8 @@ impl Simulator {
                 #[cfg(test)]
                 counters: *library.get(c"crossgemm_sim_counters").map_err(missing)?,
                 #[cfg(test)]
+                graph: *library.get(c"crossgemm_sim_graph").map_err(missing)?,
+                #[cfg(test)]
                 remove_line: *library.get(c"crossgemm_sim_remove_line").map_err(missing)?,
                 runtime: Runtime::new(library)?,
             })
@@ -137,7 +144,7 @@ impl Simulator {
     }
 
     pub fn open(&self, id: u32) -> Result<Npu> {
-        Npu::open(self.runtime.device(id)?.context()?, TOOLCHAIN.clone())
+        Npu::open(self.runtime, id, TOOLCHAIN.clone())
     }
 }
 

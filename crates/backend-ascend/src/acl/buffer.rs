@@ -153,13 +153,12 @@ impl backend::Buffer for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if !self.idle {
-            // The context keeps a failure for the next caller.
-            let _ = self.context.synchronize();
+        // SAFETY: this is its last use, and `idle` is the promise of `free_idle`.
+        unsafe {
+            match self.idle {
+                true => self.context.free(self.address),
+                false => self.context.free_when_idle(self.address),
+            }
         }
-        let Ok(_current) = self.context.bind() else { return };
-        let first = std::ptr::without_provenance_mut(self.address);
-        // SAFETY: no queued work uses the allocation, and this is its last use.
-        let _ = unsafe { acl!(self.context.runtime(), aclrtFree(first)) };
     }
 }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crossgemm_accelerator::{Inside, lock, with_large_stack};
-use crossgemm_api::{Error, Result};
+use crossgemm_api::{Error, ErrorKind, Result};
 
 use super::{Runtime, acl, enter, sys, text};
 
@@ -20,6 +20,7 @@ pub struct Device {
 impl Runtime {
     /// Opens the device with this id among those that are visible.
     pub fn device(&'static self, id: u32) -> Result<Device> {
+        self.start()?;
         let _restore = Current::save(self)?;
         // SAFETY: ACL checks the id.
         unsafe { acl!(self, aclrtSetDevice(id as i32)) }?;
@@ -35,7 +36,8 @@ impl Runtime {
 impl Device {
     /// The context in which the device's streams, events and buffers are made.
     pub fn context(self) -> Result<Context> {
-        let shared = Shared { device: self, waiting: Mutex::new(()), failure: OnceLock::new() };
+        let (waiting, failure, unfreed) = Default::default();
+        let shared = Shared { device: self, waiting, failure, unfreed };
         let context = Context(Arc::new(shared));
         context.bind()?;
         Ok(context)
@@ -58,6 +60,8 @@ struct Shared {
     device: Device,
     waiting: Mutex<()>,
     failure: OnceLock<Error>,
+    /// Allocations that were dropped while ACL refused to wait for their work.
+    unfreed: Mutex<Vec<usize>>,
 }
 
 /// Gives the calling thread its earlier context back when dropped.
@@ -72,7 +76,10 @@ impl Current {
     fn save(runtime: &'static Runtime) -> Result<Self> {
         let (_inside, mut earlier) = (enter()?, null_mut());
         // SAFETY: the pointer is to a local. The call fails on a thread that has no context.
-        let _ = unsafe { acl!(runtime, aclrtGetCurrentContext(&mut earlier)) };
+        if unsafe { acl!(runtime, aclrtGetCurrentContext(&mut earlier)) }.is_err() {
+            // SAFETY: the level is a valid one. Reading the code keeps a launch from being blamed.
+            let _ = unsafe { acl!(runtime, aclrtGetLastError(sys::ACL_RT_THREAD_LEVEL)) };
+        }
         Ok(Self { runtime, earlier, thread: PhantomData, _inside })
     }
 }
@@ -118,21 +125,59 @@ impl Context {
         }
     }
 
-    /// Runs a call that waits for queued work, and keeps the failure that it reports.
+    /// Runs a call that waits for queued work, and keeps the failure that it reports. A refusal to
+    /// wait, as during a capture, is no failure of the device.
     pub(super) fn wait(&self, call: impl FnOnce() -> Result<()>) -> Result<()> {
         let _current = self.bind()?;
         // Without the lock, a second waiter could succeed before the first has kept its failure.
         let _waiting = lock(&self.0.waiting);
-        if let Err(error) = with_large_stack(call) {
-            self.0.failure.get_or_init(|| error);
+        match with_large_stack(call) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::InvalidInput) =>
+            {
+                return Err(error);
+            }
+            Err(error) => _ = self.0.failure.get_or_init(|| error),
+            Ok(()) => {}
         }
         self.check_health()
     }
 
     /// Waits for every stream of the device.
     pub fn synchronize(&self) -> Result<()> {
+        let unfreed = std::mem::take(&mut *lock(&self.0.unfreed));
         // SAFETY: the call takes no arguments.
-        self.wait(|| unsafe { acl!(self.runtime(), aclrtSynchronizeDevice()) })
+        let waited = self.wait(|| unsafe { acl!(self.runtime(), aclrtSynchronizeDevice()) });
+        if waited.is_err() && self.check_health().is_ok() {
+            lock(&self.0.unfreed).extend(unfreed);
+        } else {
+            // SAFETY: their owners are gone, and the work queued before that has ended or failed.
+            unfreed.into_iter().for_each(|address| unsafe { self.free(address) });
+        }
+        waited
+    }
+
+    /// Frees an allocation after the work that is queued: now, or at the first wait that ACL allows.
+    ///
+    /// # Safety
+    ///
+    /// No more work is queued on it.
+    pub(super) unsafe fn free_when_idle(&self, address: usize) {
+        // The child of a fork may find the list locked for ever.
+        let Ok(_inside) = enter() else { return };
+        lock(&self.0.unfreed).push(address);
+        // A failure is kept for the next caller.
+        let _ = self.synchronize();
+    }
+
+    /// # Safety
+    ///
+    /// No queued work uses the allocation, and this is its last use.
+    pub(super) unsafe fn free(&self, address: usize) {
+        let Ok(_current) = self.bind() else { return };
+        // SAFETY: the caller's promise.
+        let _ =
+            unsafe { acl!(self.runtime(), aclrtFree(std::ptr::without_provenance_mut(address))) };
     }
 
     /// The chip's name, as `Ascend910B1`.

@@ -11,6 +11,7 @@ mod stream;
 pub mod sys;
 
 use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
 
 pub use buffer::Buffer;
 pub use context::Context;
@@ -42,10 +43,11 @@ pub fn guarded<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
     with_large_stack(call)
 }
 
-/// The ACL library, initialised. Other code in the process may use ACL too, so it is never
+/// The ACL library. Other code in the process may use ACL too, so it is never
 /// finalised or unloaded.
 pub struct Runtime {
     pub acl: sys::Acl,
+    started: OnceLock<Result<()>>,
 }
 
 impl Runtime {
@@ -56,14 +58,18 @@ impl Runtime {
         // SAFETY: the caller's promise.
         let acl = unsafe { sys::Acl::from_library(library) };
         let acl = acl.map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))?;
-        let runtime = Box::leak(Box::new(Self { acl }));
+        Ok(Box::leak(Box::new(Self { acl, started: OnceLock::new() })))
+    }
+
+    /// Initialises ACL. Only the first `aclInit` of a process reads its settings, and torch_npu
+    /// needs its own, so this waits until a device is opened.
+    fn start(&self) -> Result<()> {
         // SAFETY: a null path stands for the default settings.
-        let started = unsafe { acl!(runtime, aclInit(std::ptr::null())) };
-        started.map_err(|error| {
+        let init = || unsafe { acl!(self, aclInit(std::ptr::null())) };
+        self.started.get_or_init(init).clone().map_err(|error| {
             let remedy = "check `npu-smi info`, and that CANN matches the driver";
             Error::new(ErrorKind::Unavailable, format!("{error}; {remedy}"))
-        })?;
-        Ok(runtime)
+        })
     }
 
     /// The number of devices that this process may see.
@@ -87,21 +93,24 @@ impl Runtime {
         if status == sys::ACL_SUCCESS || status == sys::ACL_ERROR_REPEAT_INITIALIZE {
             return Ok(());
         }
-        let meaning = match status as u32 {
+        let (kind, meaning) = match status as u32 {
             _ if status == sys::ACL_ERROR_BAD_ALLOC => OUT_OF_MEMORY,
             sys::ACL_ERROR_RT_MEMORY_ALLOCATION => OUT_OF_MEMORY,
-            sys::ACL_ERROR_RT_CONTEXT_NULL => " (no context)",
-            sys::ACL_ERROR_RT_STREAM_CONTEXT => " (the stream belongs to another context)",
-            sys::ACL_ERROR_RT_AICORE_TIMEOUT | sys::ACL_ERROR_RT_VECTOR_CORE_TIMEOUT => {
-                " (a kernel timed out)"
+            sys::ACL_ERROR_RT_CONTEXT_NULL => (ErrorKind::Device, " (no context)"),
+            sys::ACL_ERROR_RT_STREAM_CONTEXT => {
+                (ErrorKind::InvalidInput, " (the stream belongs to another context)")
             }
-            sys::ACL_ERROR_RT_AICORE_EXCEPTION | sys::ACL_ERROR_RT_VECTOR_CORE_EXCEPTION => {
-                " (a kernel faulted)"
+            sys::ACL_ERROR_RT_STREAM_CAPTURED | sys::ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT => {
+                (ErrorKind::Unavailable, " (a graph is being captured)")
             }
-            _ => "",
+            sys::ACL_ERROR_RT_AICORE_TIMEOUT
+            | sys::ACL_ERROR_RT_VECTOR_CORE_TIMEOUT
+            | sys::ACL_ERROR_RT_FFTS_PLUS_TIMEOUT => (ErrorKind::Device, " (a kernel timed out)"),
+            sys::ACL_ERROR_RT_AICORE_EXCEPTION
+            | sys::ACL_ERROR_RT_VECTOR_CORE_EXCEPTION
+            | sys::ACL_ERROR_RT_FFTS_PLUS_EXCEPTION => (ErrorKind::Device, " (a kernel faulted)"),
+            _ => (ErrorKind::Device, ""),
         };
-        let kind =
-            if meaning == OUT_OF_MEMORY { ErrorKind::OutOfMemory } else { ErrorKind::Device };
         let detail = self.take_message().map(|text| format!(": {text}")).unwrap_or_default();
         Err(Error::new(kind, format!("{function} returned {status}{meaning}{detail}")))
     }
@@ -114,10 +123,10 @@ impl Runtime {
     }
 }
 
-const OUT_OF_MEMORY: &str = " (out of memory)";
+const OUT_OF_MEMORY: (ErrorKind, &str) = (ErrorKind::OutOfMemory, " (out of memory)");
 
 pub fn too_old(function: &str) -> Error {
-    let message = format!("libascendcl lacks {function}; install CANN 8.5 or later");
+    let message = format!("libascendcl lacks {function}; install CANN 9.1");
     Error::new(ErrorKind::Unavailable, message)
 }
 

@@ -90,6 +90,18 @@ impl StreamRef<'_> {
         self.context.wait(|| unsafe { acl!(runtime, aclrtSynchronizeStream(self.handle)) })
     }
 
+    /// The graph and this stream as numbers, if the stream's work is being captured into one.
+    pub fn capture(self) -> Result<Option<[usize; 2]>> {
+        let (_current, runtime) = (self.context.bind()?, self.context.runtime());
+        let (mut status, mut graph) = (sys::ACL_MODEL_RI_CAPTURE_STATUS_NONE, null_mut());
+        // A runtime or a driver without graphs fails the call.
+        // SAFETY: the stream is alive, and the pointers are to locals.
+        let _ =
+            unsafe { acl!(runtime, aclmdlRICaptureGetInfo(self.handle, &mut status, &mut graph)) };
+        let is_captured = status != sys::ACL_MODEL_RI_CAPTURE_STATUS_NONE;
+        Ok(is_captured.then(|| [graph.addr(), self.handle.addr()]))
+    }
+
     /// Moves `event` to the end of the work queued so far.
     pub fn record(self, event: &Event) -> Result<()> {
         let _current = self.context.bind()?;
@@ -117,14 +129,25 @@ impl StreamRef<'_> {
         addresses: [usize; 4],
     ) -> Result<()> {
         let (_current, runtime) = (self.context.bind()?, self.context.runtime());
-        // A launch returns nothing. Its status is the thread's last error, which reading clears.
-        // SAFETY: the level is a valid one, and the caller vouches for the kernel's arguments.
-        unsafe {
-            let _ = acl!(runtime, aclrtGetLastError(sys::ACL_RT_THREAD_LEVEL));
-            entry(blocks, self.handle, addresses.as_ptr(), arguments);
-            acl!(runtime, aclrtGetLastError(sys::ACL_RT_THREAD_LEVEL))
+        // A launch returns nothing. Its status is the thread's last error, each reading of which
+        // writes a line to the run log, so that is read only if the thread has no new task.
+        // SAFETY: the level is a valid one.
+        let take_status = || unsafe { acl!(runtime, aclrtGetLastError(sys::ACL_RT_THREAD_LEVEL)) };
+        let last_task = || {
+            let mut id = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { acl!(runtime, aclrtGetThreadLastTaskId(&mut id)) }.ok().map(|()| id)
+        };
+        let before = last_task();
+        if before.is_none() {
+            let _ = take_status();
         }
-        .map_err(|error| error.context("a kernel was not launched"))
+        // SAFETY: the caller vouches for the kernel's arguments.
+        unsafe { entry(blocks, self.handle, addresses.as_ptr(), arguments) };
+        if last_task() != before {
+            return Ok(());
+        }
+        take_status().map_err(|error| error.context("a kernel was not launched"))
     }
 }
 

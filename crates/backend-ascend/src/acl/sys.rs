@@ -2,11 +2,15 @@
 
 pub const ACL_ERROR_RT_CONTEXT_NULL: u32 = 107002;
 pub const ACL_ERROR_RT_STREAM_CONTEXT: u32 = 107003;
+pub const ACL_ERROR_RT_STREAM_CAPTURED: u32 = 107027;
+pub const ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT: u32 = 107030;
 pub const ACL_ERROR_RT_MEMORY_ALLOCATION: u32 = 207001;
 pub const ACL_ERROR_RT_AICORE_TIMEOUT: u32 = 507014;
 pub const ACL_ERROR_RT_AICORE_EXCEPTION: u32 = 507015;
 pub const ACL_ERROR_RT_VECTOR_CORE_TIMEOUT: u32 = 507034;
 pub const ACL_ERROR_RT_VECTOR_CORE_EXCEPTION: u32 = 507035;
+pub const ACL_ERROR_RT_FFTS_PLUS_TIMEOUT: u32 = 507048;
+pub const ACL_ERROR_RT_FFTS_PLUS_EXCEPTION: u32 = 507049;
 pub const ACL_EVENT_SYNC: u32 = 1;
 pub type aclrtStream = *mut ::std::os::raw::c_void;
 pub type aclrtEvent = *mut ::std::os::raw::c_void;
@@ -60,6 +64,11 @@ pub const ACL_MEM_P2P_NORMAL: aclrtMemAttr = 15;
 pub const ACL_MEM_P2P_HUGE: aclrtMemAttr = 16;
 pub const ACL_MEM_P2P_HUGE1G: aclrtMemAttr = 17;
 pub type aclrtMemAttr = ::std::os::raw::c_uint;
+pub type aclmdlRI = *mut ::std::os::raw::c_void;
+pub const ACL_MODEL_RI_CAPTURE_STATUS_NONE: aclmdlRICaptureStatus = 0;
+pub const ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE: aclmdlRICaptureStatus = 1;
+pub const ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED: aclmdlRICaptureStatus = 2;
+pub type aclmdlRICaptureStatus = ::std::os::raw::c_uint;
 pub const ACL_RT_THREAD_LEVEL: aclrtLastErrLevel = 0;
 pub type aclrtLastErrLevel = ::std::os::raw::c_uint;
 pub const ACL_DEV_ATTR_AICPU_CORE_NUM: aclrtDevAttr = 1;
@@ -137,6 +146,8 @@ pub struct Acl {
         ) -> aclError,
         ::libloading::Error,
     >,
+    pub aclrtGetThreadLastTaskId:
+        Result<unsafe extern "C" fn(taskId: *mut u32) -> aclError, ::libloading::Error>,
     pub aclrtFree: Result<
         unsafe extern "C" fn(devPtr: *mut ::std::os::raw::c_void) -> aclError,
         ::libloading::Error,
@@ -176,6 +187,14 @@ pub struct Acl {
     >,
     pub aclrtGetDeviceInfo: Result<
         unsafe extern "C" fn(deviceId: u32, attr: aclrtDevAttr, value: *mut i64) -> aclError,
+        ::libloading::Error,
+    >,
+    pub aclmdlRICaptureGetInfo: Result<
+        unsafe extern "C" fn(
+            stream: aclrtStream,
+            status: *mut aclmdlRICaptureStatus,
+            modelRI: *mut aclmdlRI,
+        ) -> aclError,
         ::libloading::Error,
     >,
     pub aclrtGetVersion: Result<
@@ -221,6 +240,8 @@ impl Acl {
         let aclrtDestroyEvent = unsafe { __library.get(b"aclrtDestroyEvent\0") }.map(|sym| *sym);
         let aclrtRecordEvent = unsafe { __library.get(b"aclrtRecordEvent\0") }.map(|sym| *sym);
         let aclrtMalloc = unsafe { __library.get(b"aclrtMalloc\0") }.map(|sym| *sym);
+        let aclrtGetThreadLastTaskId =
+            unsafe { __library.get(b"aclrtGetThreadLastTaskId\0") }.map(|sym| *sym);
         let aclrtFree = unsafe { __library.get(b"aclrtFree\0") }.map(|sym| *sym);
         let aclrtMemcpy = unsafe { __library.get(b"aclrtMemcpy\0") }.map(|sym| *sym);
         let aclrtMemset = unsafe { __library.get(b"aclrtMemset\0") }.map(|sym| *sym);
@@ -232,6 +253,8 @@ impl Acl {
             unsafe { __library.get(b"aclrtStreamWaitEvent\0") }.map(|sym| *sym);
         let aclrtGetMemInfo = unsafe { __library.get(b"aclrtGetMemInfo\0") }.map(|sym| *sym);
         let aclrtGetDeviceInfo = unsafe { __library.get(b"aclrtGetDeviceInfo\0") }.map(|sym| *sym);
+        let aclmdlRICaptureGetInfo =
+            unsafe { __library.get(b"aclmdlRICaptureGetInfo\0") }.map(|sym| *sym);
         let aclrtGetVersion = unsafe { __library.get(b"aclrtGetVersion\0") }.map(|sym| *sym);
         Ok(Acl {
             __library,
@@ -250,6 +273,7 @@ impl Acl {
             aclrtDestroyEvent,
             aclrtRecordEvent,
             aclrtMalloc,
+            aclrtGetThreadLastTaskId,
             aclrtFree,
             aclrtMemcpy,
             aclrtMemset,
@@ -259,6 +283,7 @@ impl Acl {
             aclrtStreamWaitEvent,
             aclrtGetMemInfo,
             aclrtGetDeviceInfo,
+            aclmdlRICaptureGetInfo,
             aclrtGetVersion,
         })
     }
@@ -339,6 +364,11 @@ impl Acl {
             )
         }
     }
+    pub unsafe fn aclrtGetThreadLastTaskId(&self, taskId: *mut u32) -> aclError {
+        unsafe {
+            (self.aclrtGetThreadLastTaskId.as_ref().expect("Expected function, got error."))(taskId)
+        }
+    }
     pub unsafe fn aclrtFree(&self, devPtr: *mut ::std::os::raw::c_void) -> aclError {
         unsafe { (self.aclrtFree.as_ref().expect("Expected function, got error."))(devPtr) }
     }
@@ -410,6 +440,18 @@ impl Acl {
         unsafe {
             (self.aclrtGetDeviceInfo.as_ref().expect("Expected function, got error."))(
                 deviceId, attr, value,
+            )
+        }
+    }
+    pub unsafe fn aclmdlRICaptureGetInfo(
+        &self,
+        stream: aclrtStream,
+        status: *mut aclmdlRICaptureStatus,
+        modelRI: *mut aclmdlRI,
+    ) -> aclError {
+        unsafe {
+            (self.aclmdlRICaptureGetInfo.as_ref().expect("Expected function, got error."))(
+                stream, status, modelRI,
             )
         }
     }

@@ -47,6 +47,7 @@ impl Home {
             write(&format!("include/{name}"), text.as_bytes());
         }
         write("include/pto/common/pto_tile.hpp", b"TileAccCompact");
+        write("include/pto/common/pto_instr.hpp", b"TCOLEXPANDADD");
         // A file that this process has had open for writing may be busy in a child being forked.
         let script = write("bin/script", BISHENG.as_bytes());
         let bisheng = script.with_file_name("bisheng");
@@ -118,6 +119,30 @@ fn a_node_without_the_compiler_runs_kernels_compiled_ahead() {
 }
 
 #[test]
+fn counting_devices_leaves_the_first_acl_init_to_others() {
+    let home = Home::new();
+    home.simulator.add_device(Chip::REFERENCE, sim::MEMORY_BYTES);
+    assert_eq!(home.cann("cache").device_count().unwrap(), 1);
+    // SAFETY: the path is a C string.
+    assert_eq!(unsafe { home.simulator.runtime.acl.aclInit(c"theirs.json".as_ptr()) }, 0);
+    home.cann("cache").open(0).unwrap();
+}
+
+#[test]
+fn a_kernel_built_for_a_newer_runtime_is_compiled_again() {
+    let home = Home::new();
+    home.simulator.add_device(Chip::REFERENCE, sim::MEMORY_BYTES);
+    let header = home.at("include/pto/pto-inst.hpp");
+    let ours = fs::read_to_string(&header).unwrap();
+    let import = "extern \"C\" int rtNewer(); static int registered = rtNewer();\n";
+    fs::write(&header, ours.clone() + import).unwrap();
+    home.cann("cache").toolchain().warm(&[FIRST.unit()], None, &mut |_| {}).unwrap();
+    assert_says(home.cann("cache").open(0), "rtNewer");
+    fs::write(&header, ours).unwrap();
+    home.cann("cache").open(0).unwrap();
+}
+
+#[test]
 fn each_rejection_has_its_remedy() {
     let home = Home::new();
     home.simulator.add_device(Chip { name: "Ascend910B", ..Chip::REFERENCE }, sim::MEMORY_BYTES);
@@ -128,8 +153,13 @@ fn each_rejection_has_its_remedy() {
     fs::write(home.at("include/pto/pto-inst.hpp"), "#error no such intrinsic\n#include <stop>")
         .unwrap();
     assert_says(open(1), "no such intrinsic");
-    fs::write(home.at("include/pto/common/pto_tile.hpp"), "TileAcc").unwrap();
-    assert_says(open(1), "are too old; set CROSSGEMM_PTO_PATH");
+    for header in ["pto_instr.hpp", "pto_tile.hpp"] {
+        let path = home.at("include/pto/common").join(header);
+        let text = fs::read(&path).unwrap();
+        fs::write(&path, "").unwrap();
+        assert_says(open(1), "are too old; set CROSSGEMM_PTO_PATH");
+        fs::write(&path, text).unwrap();
+    }
     fs::remove_dir_all(home.at("include")).unwrap();
     assert_says(open(1), "the PTO headers are missing");
 

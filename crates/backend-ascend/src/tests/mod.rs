@@ -7,12 +7,14 @@ mod mutation;
 mod planner;
 mod products;
 mod rules;
+mod sharing;
 mod twins;
 
+use crossgemm_api::backend::Queue;
 use crossgemm_api::{Error, Result};
 use crossgemm_cache::Cache;
 
-use crate::acl::{Context, Entry};
+use crate::acl::{Context, Entry, Stream};
 use crate::chip::Chip;
 use crate::compile::{Toolchain, Unit};
 use crate::npu::Npu;
@@ -28,6 +30,17 @@ struct Counters {
     launches: u64,
     mallocs: u64,
     waits: u64,
+    /// The lines that the runtime would have logged for the calling thread.
+    log_lines: u64,
+}
+
+/// What to do with a stream's graph.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum Graph {
+    BeginCapture,
+    EndCapture,
+    Replay,
 }
 
 /// A simulated device.
@@ -63,14 +76,17 @@ impl Rig {
         self.simulator.inject(self.id, fault, successes);
     }
 
+    fn graph(self, stream: &Stream, action: Graph) {
+        // SAFETY: the stream is the simulator's, and alive.
+        unsafe { (self.simulator.graph)(stream.raw(), action) }
+    }
+
     fn counters(self) -> Counters {
-        let mut values = [0; 8];
-        // SAFETY: the library writes eight values.
+        let mut values = [0; 9];
+        // SAFETY: the library writes nine values.
         unsafe { (self.simulator.counters)(self.id, &mut values) };
-        let [references, allocations, streams, events, violations, launches, mallocs, waits] =
-            values;
-        let alive = [references, allocations, streams, events];
-        Counters { alive, violations, launches, mallocs, waits }
+        let [alive @ .., violations, launches, mallocs, waits, log_lines] = values;
+        Counters { alive, violations, launches, mallocs, waits, log_lines }
     }
 
     /// For after everything has been dropped.

@@ -183,7 +183,7 @@ fn host_operands_larger_than_the_device_pass_through_it() {
 }
 
 /// C = alpha·A·B on f16 matrices at the start of these buffers.
-fn queue(npu: &Npu, operands: [(&Buffer, Layout); 3], alpha: f64, stream: usize) {
+pub fn queue(npu: &Npu, operands: [(&Buffer, Layout); 3], alpha: f64, stream: usize) {
     let [a, b, c] = operands.map(|(buffer, layout)| {
         let first = std::ptr::without_provenance_mut(buffer.address());
         Operand::new(DType::F16, layout).at(first, Memory::Device)
@@ -193,7 +193,7 @@ fn queue(npu: &Npu, operands: [(&Buffer, Layout); 3], alpha: f64, stream: usize)
     npu.gemm(&unsafe { Problem::new(spec) }).unwrap();
 }
 
-fn holding(npu: &Npu, bytes: usize, values: &[(usize, f32)]) -> Buffer {
+pub fn holding(npu: &Npu, bytes: usize, values: &[(usize, f32)]) -> Buffer {
     let mut buffer = npu.launcher.context.buffer(bytes).unwrap();
     for (index, value) in values {
         buffer.write(2 * index, &f16::from_f32(*value).to_ne_bytes()).unwrap();
@@ -201,7 +201,7 @@ fn holding(npu: &Npu, bytes: usize, values: &[(usize, f32)]) -> Buffer {
     buffer
 }
 
-fn element(buffer: &Buffer, index: usize) -> f32 {
+pub fn element(buffer: &Buffer, index: usize) -> f32 {
     let mut bytes = [0; 2];
     buffer.read(2 * index, &mut bytes).unwrap();
     f16::from_ne_bytes(bytes).into()
