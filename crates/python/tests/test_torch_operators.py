@@ -198,6 +198,8 @@ def test_bad_calls_raise_as_they_do_without_gradients():
         linear(x, x, np.ones(2, "f4"))
     with pytest.raises(TypeError, match="b must be a torch.Tensor, not crossgemm.Weights"):
         matmul(x, pack(randn(4, 4)))
+    with pytest.raises((ValueError, NotImplementedError), match="no-such-kernel"):
+        matmul(x, x.T, backend="cpu", kernel="no-such-kernel")
     with pytest.raises(ValueError, match="meta tensor"):
         torch.ops.crossgemm.linear(x, x.to("meta"), None, None, None, None)
 

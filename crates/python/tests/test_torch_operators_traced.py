@@ -60,11 +60,21 @@ def test_a_call_and_its_backward_pass_compile_whole(case, device):
     case.assert_right(compiled(*tensors.values()), tensors, others)
 
 
+@on_each_device
+@main_cases
+@torch.no_grad()
+def test_inductor_calls_each_operator(case, device):
+    tensors, others = case.make(device)
+    compiled = torch.compile(Called(case, tensors, others), fullgraph=True)
+    assert torch.equal(compiled(*tensors.values()), case(tensors, others))
+
+
+# On the CPU, each of these takes seconds of a C++ compiler's time.
 @pytest.mark.parametrize(
     "device, name",
     [("cpu", "linear, int4"), *(pytest.param("cuda", name, marks=needs_gpu) for name in MAIN)],
 )
-def test_inductor_compiles_it(device, name):
+def test_inductor_compiles_a_training_step(device, name):
     tensors, others = CASES[name].make(device)
     compiled = torch.compile(Called(CASES[name], tensors, others), fullgraph=True)
     CASES[name].assert_right(compiled(*tensors.values()), tensors, others)

@@ -20,6 +20,7 @@ NUMBERS = ("a_scale", "b_scale", "offsets", "experts", "weights")
 def matmul(
     a: Any, b: Any, out: Any = None, backend: Any = None, precision: Any = None, **others: Any
 ) -> Any:
+    others["kernel_name"] = others.pop("kernel", None)
     if others.get("beta", 0) != 0:
         if out is None:
             raise ValueError("beta scales the old output, so it needs out")

@@ -84,11 +84,11 @@ LAYER = (
 )
 EXTRAS = "bias? residual? a_scale? b_scale?"
 
-# `c` is what beta scales: the old values of `out`.
+# `c` is what beta scales: the old values of `out`. Inductor cannot pass an option named `kernel`.
 matmul = Operator(
     "matmul",
     f"a b {EXTRAS} c?",
-    f"float alpha=1.0, float beta=0.0, str? activation=None, str? kernel=None, {COMMON}",
+    f"float alpha=1.0, float beta=0.0, str? activation=None, str? kernel_name=None, {COMMON}",
     kernels.matmul,
 )
 linear = Operator("linear", f"x w {EXTRAS}", LAYER, _native.linear)

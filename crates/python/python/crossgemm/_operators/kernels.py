@@ -14,9 +14,11 @@ from .groups import clamped_ends, group_of_rows
 HOST_PANEL, DEVICE_PANEL = 1 << 21, 1 << 26
 
 
-def matmul(c: torch.Tensor | None, **arguments: Any) -> torch.Tensor:
+def matmul(
+    c: torch.Tensor | None, kernel_name: str | None = None, **arguments: Any
+) -> torch.Tensor:
     out = None if c is None else c.clone(memory_format=torch.contiguous_format)
-    return _native.matmul(**arguments, out=out)
+    return _native.matmul(**arguments, out=out, kernel=kernel_name)
 
 
 def moe(x: torch.Tensor, down: Any, out_dtype: Any = None, **arguments: Any) -> torch.Tensor:
