@@ -296,6 +296,11 @@ assert torch.compile(lambda: crossgemm.matmul(x, 2 * x), backend="eager", fullgr
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_importing_crossgemm_does_not_import_pytorch():
-    program = "import crossgemm, sys; crossgemm.matmul([1.0], [1.0]); exit('torch' in sys.modules)"
+def test_pytorch_is_imported_only_once_it_is_needed():
+    program = """
+import crossgemm, sys
+assert crossgemm.matmul([2.0], [3.0]) == 6 and not hasattr(crossgemm, "jax")
+assert "torch" not in sys.modules
+assert callable(crossgemm.torch.patch) and sys.modules["torch"].ops.crossgemm.linear
+"""
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -6,7 +6,8 @@
 array([3., 7.])
 """
 
-from types import ModuleType as _ModuleType
+import importlib as _importlib
+import typing as _typing
 
 from ._import_hook import import_after as _import_after
 from ._native import (
@@ -35,16 +36,15 @@ __all__ = [
     "warm",
 ]
 
+if _typing.TYPE_CHECKING:
+    from . import torch as torch
+else:
 
-def __getattr__(name: str) -> _ModuleType:
-    """`crossgemm.torch` imports PyTorch, so it waits for its first use."""
-    from importlib.util import find_spec
-
-    if name != "torch" or find_spec(".torch", __name__) is None:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from importlib import import_module
-
-    return import_module(".torch", __name__)
+    def __getattr__(name: str) -> object:
+        """`crossgemm.torch` imports PyTorch, so it waits for its first use."""
+        if name != "torch":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(".torch", __name__)
 
 
 _import_after("torch", f"{__name__}._operators")
