@@ -3,17 +3,8 @@
 import copy
 
 import pytest
-from torch_models import (
-    MODELS,
-    assert_close,
-    logits,
-    no_gpu,
-    on_each_device,
-    rounded,
-    small,
-    tokens,
-    torch,
-)
+from torch_models import MODELS, logits, rounded, small, tokens
+from torch_support import assert_near, needs_gpu, on_each_device, torch
 
 from crossgemm.torch import patch, report
 
@@ -53,7 +44,7 @@ def test_a_model_is_fused_and_gives_the_stock_logits(kind, format, device):
     if format:
         assert [line[:5] for line in lines.values()].count("dense") == 1
         stock = rounded(stock, lines, format)
-    assert_close(logits(ours), logits(stock))
+    assert_near(logits(ours), logits(stock))
     assert generate(ours, tokens(ours), 3) == generate(stock, tokens(stock), 3)
 
 
@@ -83,8 +74,8 @@ def test_a_fine_tuning_step_gives_the_stock_gradients(kind, device):
         model.train()(tokens(model), labels=tokens(model)).loss.backward()
         torch.optim.SGD(model.eval().parameters(), 0.1).step()
     for found, expected in zip(ours.parameters(), stock.parameters(), strict=True):
-        assert_close(found.grad, expected.grad, 1e-4)
-    assert_close(logits(ours), logits(stock), 1e-4)
+        assert_near(found.grad, expected.grad)
+    assert_near(logits(ours), logits(stock))
 
 
 @on_each_device
@@ -124,8 +115,8 @@ def test_lora_trains_on_a_patched_model(format, device):
         gradients.append([it.grad for it in adapted.parameters() if it.requires_grad])
     assert len(gradients[0]) == 8
     for expected, found in zip(*gradients, strict=True):
-        assert_close(found, expected, 1e-4)
-    assert_close(logits(ours), logits(stock))
+        assert_near(found, expected)
+    assert_near(logits(ours), logits(stock))
 
 
 @pytest.mark.parametrize("change", ["clamp", "scale", "activation"])
@@ -146,7 +137,7 @@ def test_experts_that_compute_something_else_are_left(change):
     lines = report(ours := patch(copy.deepcopy(stock)))
     assert lines["model.layers.0.mlp.experts"].startswith("left")
     assert lines["model.layers.1.mlp.experts"].startswith("dense")
-    assert_close(logits(ours), logits(stock))
+    assert_near(logits(ours), logits(stock))
 
 
 def test_a_dense_model_is_saved_resized_and_inspected_as_before(tmp_path):
@@ -156,9 +147,9 @@ def test_a_dense_model_is_saved_resized_and_inspected_as_before(tmp_path):
     ours.save_pretrained(tmp_path)
     assert torch.equal(logits(type(stock).from_pretrained(tmp_path)), logits(stock))
     states = [it(tokens(it), output_hidden_states=True).hidden_states for it in (ours, stock)]
-    assert_close(*map(torch.stack, states))
+    assert_near(*map(torch.stack, states))
     ours.resize_token_embeddings(100, mean_resizing=False)
-    assert_close(logits(ours)[..., :96], logits(stock))
+    assert_near(logits(ours)[..., :96], logits(stock))
 
 
 def test_a_quantised_model_refuses_to_be_saved_without_its_weights(tmp_path):
@@ -170,14 +161,16 @@ def test_a_quantised_model_refuses_to_be_saved_without_its_weights(tmp_path):
 def test_a_model_compiles_to_one_graph(kind, format):
     model = patch(small(kind, num_hidden_layers=1), format)
     torch.compiler.reset()
-    assert_close(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
+    assert_near(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
 
 
-@no_gpu
+@needs_gpu
 @pytest.mark.parametrize("format", [None, "int4"])
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt_oss"])
 def test_a_graph_replays_a_block(kind, format):
     block = patch(small(kind, "cuda").bfloat16(), format).model.layers[0].mlp
+    if kind == "gpt_oss" and not format:
+        assert block.experts.down_proj.mT.is_contiguous()
     x, graph = torch.zeros(2, 8, 128, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
     with torch.no_grad():
         block(x)

@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from torch_models import assert_close, logits, no_gpu, on_each_device, small, tokens, torch
+from torch_models import logits, small, tokens
+from torch_support import assert_near, needs_gpu, on_each_device, torch
 
 from crossgemm import load
 from crossgemm.torch import from_pretrained, report
@@ -89,7 +90,7 @@ def test_a_folder_gives_the_logits_of_its_decoded_weights(tmp_path, kind, method
     model = from_pretrained(tmp_path, device)
     assert type(model) is type(stock) and model.device.type == device and not model.training
     assert_never_expanded(model)
-    assert_close(logits(model), logits(stock))
+    assert_near(logits(model), logits(stock))
     assert model.generate(tokens(model)).shape == (2, 11)
     if kind == "llama":
         assert ("gated" in report(model)["model.layers.0.mlp.up_proj"]) == (method != act_order)
@@ -109,7 +110,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, device):
     write(tmp_path, tensors, {"quant_method": "mxfp4"})
     model = from_pretrained(tmp_path, device)
     assert report(model)["model.layers.1.mlp.experts"] == "mxfp4, experts with swiglu_oai"
-    assert_close(logits(model), logits(stock))
+    assert_near(logits(model), logits(stock))
 
 
 def write_gguf(path, kind, extra=()):
@@ -161,7 +162,7 @@ def test_a_gguf_file_gives_the_logits_of_its_decoded_weights(tmp_path, kind, dev
     assert_never_expanded(model)
     assert report(model)["model.layers.0.self_attn.q_proj"] == "Q4_0, fused with k_proj"
     assert report(model)["lm_head"] == ("Q8_0" if kind == "llama" else "Q4_0")
-    assert_close(logits(model), logits(stock))
+    assert_near(logits(model), logits(stock))
 
 
 def test_a_gguf_file_scales_the_rotary_frequencies(tmp_path):
@@ -170,7 +171,7 @@ def test_a_gguf_file_scales_the_rotary_frequencies(tmp_path):
     scaled = from_pretrained(
         write_gguf(tmp_path / "b.gguf", "llama", [("rope_freqs.weight", factors)])
     )
-    assert_close(scaled.model.rotary_emb.inv_freq * factors, plain.model.rotary_emb.inv_freq)
+    assert_near(scaled.model.rotary_emb.inv_freq * factors, plain.model.rotary_emb.inv_freq)
 
 
 def test_a_dense_folder_is_patched(tmp_path):
@@ -178,14 +179,14 @@ def test_a_dense_folder_is_patched(tmp_path):
     stock.save_pretrained(tmp_path, max_shard_size="1MB")
     model = from_pretrained(tmp_path)
     assert all(line.startswith("dense") for line in report(model).values())
-    assert_close(logits(model), logits(stock))
+    assert_near(logits(model), logits(stock))
     assert logits(from_pretrained(tmp_path, dtype=torch.bfloat16)).dtype == torch.bfloat16
 
 
-@no_gpu
+@needs_gpu
 def test_a_loaded_model_moves_to_the_gpu(tmp_path):
     stock = quantised_folder(tmp_path, "mixtral", gptq)
-    assert_close(logits(from_pretrained(tmp_path).cuda()), logits(stock))
+    assert_near(logits(from_pretrained(tmp_path).cuda()), logits(stock))
 
 
 def test_errors_name_the_cause(tmp_path):

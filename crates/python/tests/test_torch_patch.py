@@ -6,7 +6,8 @@ import io
 import weakref
 
 import pytest
-from torch_models import assert_close, no_gpu, on_each_device, rounded, torch
+from torch_models import rounded
+from torch_support import assert_near, needs_gpu, on_each_device, torch
 
 import crossgemm
 from crossgemm.torch import patch, report
@@ -69,7 +70,9 @@ def pair(stock, *args, **options):
 def assert_same(stock, ours, tolerance=2e-5, dtype=None, device="cpu"):
     x = 3 * torch.randn(2, 5, 64, dtype=dtype, device=device)
     with torch.no_grad():
-        assert_close(ours(x.clone()), stock(x.clone()), tolerance)
+        found, expected = ours(x.clone()), stock(x.clone())
+    assert found.dtype == expected.dtype
+    assert_near(found, expected, tolerance)
 
 
 @on_each_device
@@ -225,7 +228,7 @@ def test_a_layer_that_is_called_alone_keeps_nothing():
     (stock, ours), x = pair(Attention()), torch.randn(3, 64)
     with torch.inference_mode():
         ours.q(x)
-        assert_close(ours.k(input=x.add_(1)), stock.k(x))
+        assert_near(ours.k(input=x.add_(1)), stock.k(x))
 
 
 @pytest.mark.parametrize("format", [None, "int4"])
@@ -318,7 +321,7 @@ def test_a_weight_keeps_its_values_when_it_is_moved(format):
     torch.testing.assert_close(found, expected, rtol=5e-7, atol=0)
 
 
-@no_gpu
+@needs_gpu
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_a_model_moves_to_the_gpu_and_back(format, calls):
     stock, ours = pair(network(), format)
@@ -337,7 +340,7 @@ def test_gradients_are_the_stock_ones(device, format):
         wanted = [it for name, it in model.named_parameters() if not format or "bias" in name]
         gradients.append(torch.autograd.grad(model(x).square().sum(), [x, *wanted]))
     for expected, found in zip(*gradients, strict=True):
-        assert_close(found, expected)
+        assert_near(found, expected)
 
 
 @on_each_device
@@ -359,7 +362,7 @@ def test_a_compiled_model_is_one_graph_with_its_fusions(device, format):
             model[1].up.weight.data = model[1].up.weight.data * 2
         assert_same(stock, compiled, device=device)
     x = torch.randn(2, 5, 64, device=device, requires_grad=True)
-    assert_close(*(torch.autograd.grad(it(x).square().sum(), x)[0] for it in (compiled, stock)))
+    assert_near(*(torch.autograd.grad(it(x).square().sum(), x)[0] for it in (compiled, stock)))
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -3,12 +3,9 @@
 import copy
 
 import pytest
+from torch_support import torch
 
 from crossgemm import pack
-
-torch = pytest.importorskip("torch")
-no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=no_gpu)])
 
 SIZES = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.08}
@@ -50,12 +47,6 @@ def tokens(model, batch=2, length=9):
 def logits(model):
     with torch.no_grad():
         return model(tokens(model), use_cache=False).logits
-
-
-def assert_close(found, expected, tolerance=2e-5):
-    assert found.shape == expected.shape and found.dtype == expected.dtype
-    found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
-    assert (found - expected).norm() <= tolerance * expected.norm()
 
 
 def rounded(stock, lines, format):

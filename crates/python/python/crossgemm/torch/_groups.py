@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from ._calls import Options
 from ._packed import Packed
@@ -108,7 +109,7 @@ class DenseGroup(Group):
             for weight, rows in zip(weights, self.rows):
                 # Unlike a view, this has a storage of its own. Programs that save a model take
                 # tensors with one storage for tied weights, and keep only one of them.
-                weight.data = torch.from_dlpack(whole[rows])
+                weight.data = from_dlpack(to_dlpack(whole[rows]))
             # CUDA graphs under `torch.compile` would copy any other kind of tensor at each replay.
             self.whole = nn.Parameter(whole, requires_grad=False)
 

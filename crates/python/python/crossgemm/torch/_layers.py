@@ -148,8 +148,8 @@ class Experts(Patched):
     _options: Options
 
     def stacks(self) -> list[Any]:
-        stacks = [self.gate_up_proj, self.down_proj]
-        return [it.mT for it in stacks] if self._mixture.transposed else stacks
+        """The gates with up, and down, each as experts×n×k."""
+        raise NotImplementedError
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         mixture = self._mixture
@@ -166,6 +166,24 @@ class Experts(Patched):
             gate_up_bias=getattr(self, STACK_BIASES[0], None),
             down_bias=getattr(self, STACK_BIASES[1], None),
         )
+
+
+class DenseExperts(Experts):
+    def stacks(self) -> list[Any]:
+        stacks = [self.gate_up_proj, self.down_proj]
+        return [it.mT for it in stacks] if self._mixture.transposed else stacks
+
+    def lay_out(self) -> None:
+        """Makes k the contiguous axis on a GPU, which would otherwise copy a stack at each call."""
+        for stack in map(self._parameters.get, STACKS if self._mixture.transposed else ()):
+            if stack is not None and stack.is_cuda:
+                with torch.inference_mode(stack.is_inference()):
+                    stack.data = stack.data.mT.contiguous().mT
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        self.lay_out()
+        return self
 
 
 class QuantisedExperts(Experts, Quantised):

@@ -20,8 +20,8 @@ from ._find_siblings import find_siblings
 from ._groups import DenseGroup, QuantisedGroup
 from ._layers import (
     STACKS,
+    DenseExperts,
     DenseLinear,
-    Experts,
     Linear,
     Quantised,
     QuantisedExperts,
@@ -243,7 +243,8 @@ class Patcher:
         if mixture is None:
             return
         if not is_stored and not self.quantises(module):
-            become(module, Experts, _mixture=mixture, _options=self.options)
+            become(module, DenseExperts, _mixture=mixture, _options=self.options)
+            module.lay_out()
             return
         packed = [self.pack([module], name, mixture.transposed) for name in STACKS]
         become(module, QuantisedExperts, _mixture=mixture, _options=self.options, _packed=packed)
