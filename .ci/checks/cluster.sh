@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Runs mixed cpu and ascend-sim ranks on loopback: the library, the golden data and the faults.
+# Runs mixed cpu and ascend-sim ranks: the library, the golden data and the faults on loopback, and
+# jobs across three hosts that are made of network namespaces.
 source .ci/lib.sh
 
-apt_install libopenmpi-dev openmpi-bin libclang-dev
+apt_install libopenmpi-dev openmpi-bin libclang-dev iproute2
 pip_install numpy ml_dtypes safetensors pytest
 unset CROSSGEMM_BACKEND
 set -a && source crates/cluster/tests/loopback.env && set +a

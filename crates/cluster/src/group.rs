@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::transfer;
 
 /// The first thing that ranks exchange. How it is sent must never change; all else may.
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 
 /// The kinds of error, by their number in a message.
 const KINDS: [ErrorKind; 7] = [

@@ -203,11 +203,11 @@ def test_a_full_disk(cluster, product):
 
 def test_ranks_of_two_versions(cluster, product):
     other = cluster.folder / "other"
-    other.write_bytes(cluster.command.read_bytes().replace(b"(protocol 2)", b"(protocol 0)"))
+    other.write_bytes(cluster.command.read_bytes().replace(b"(protocol 3)", b"(protocol 0)"))
     other.chmod(0o755)
     done = cluster.each([cluster.command, *RUN], [other, *RUN])
     other.unlink()
-    stops(cluster, done, r"rank 0 runs .*\(protocol 2\), but rank 1 runs .*\(protocol 0\)")
+    stops(cluster, done, r"rank 0 runs .*\(protocol 3\), but rank 1 runs .*\(protocol 0\)")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use mpi::traits::{Communicator, Destination, MatchedReceiveVec, Source};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, MatchedReceiveVec, Source};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,10 @@ use crate::group::{decode, encode};
 /// The least and the most time between two looks for a message.
 const QUICK: Duration = Duration::from_micros(100);
 const SLOW: Duration = Duration::from_millis(1);
+
+/// Open MPI's launcher waits for a lost node until TCP gives up.
+const KEEPALIVE: &str = ". If mpirun now waits for that node, interrupt it twice; its setting \
+    oob_tcp_keepalive_time avoids that";
 
 static PULSE: AtomicU64 = AtomicU64::new(0);
 
@@ -130,6 +134,8 @@ impl Session<'_> {
                 self.follow(&mut work);
             }
             self.watchdog.expect("the other ranks");
+            // Or else rank 0 might take a call of the next work for one of this.
+            self.group.world.barrier();
             work.result.expect("the job is over only when this rank is done")
         })
     }
@@ -217,7 +223,9 @@ impl Session<'_> {
         let Some(rank) = ranks.iter().position(is_late) else { return };
         let seconds = timeout.as_secs_f64();
         let why = if now - ranks[rank].heard > 4 * self.beat() {
-            "no longer answers; it was killed or stopped, or its node is lost".to_owned()
+            let is_remote = self.group.neighbours().all(|other| other != rank);
+            let remedy = if is_remote { KEEPALIVE } else { "" };
+            format!("no longer answers; it was killed or stopped, or its node is lost{remedy}")
         } else {
             format!("has made no progress for {seconds} s; if it is only slow, raise --timeout")
         };

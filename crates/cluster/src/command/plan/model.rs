@@ -115,9 +115,10 @@ impl Model<'_> {
         let node_bytes = |kind: usize| bytes(part(kind) * self.kinds[kind].devices as f64);
         let nodes: usize = used.iter().sum();
         let moving = match self.data {
-            // A broadcast passes B on from node to node, so the root sends it only once.
+            // In the tree of a broadcast, the root sends a B that all share to two nodes.
             Data::Root if nodes > 1 => {
-                bytes(1.0 - part(0) * self.kinds[0].devices as f64) / self.link
+                let again = if nodes > 2 && batch == 1.0 { k * n * input } else { 0.0 };
+                (bytes(1.0 - part(0) * self.kinds[0].devices as f64) + again) / self.link
             }
             Data::Root | Data::Sharded => 0.0,
             Data::Storage => {
@@ -156,10 +157,10 @@ mod tests {
 
     #[test]
     fn scattering_pays_only_above_the_size_where_it_takes_as_long_as_computing() {
-        // 3·2·n² bytes at 12.5 GB/s take as long as 2·n³ operations at 600 TFLOP/s at n = 144,000.
+        // 4·2·n² bytes at 12.5 GB/s take as long as 2·n³ operations at 600 TFLOP/s at n = 192,000.
         let fleet = [(4000, 1, 600.0)];
-        assert_eq!(best(143_000, Data::Root, &fleet).nodes, 1);
-        assert!(best(150_000, Data::Root, &fleet).nodes > 1);
+        assert_eq!(best(191_000, Data::Root, &fleet).nodes, 1);
+        assert!(best(200_000, Data::Root, &fleet).nodes > 1);
     }
 
     #[test]
