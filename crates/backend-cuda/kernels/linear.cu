@@ -134,11 +134,12 @@ struct Consumer {
         for (float& sum : acc) fence_register(sum);
     }
 
-    // One chunk of rows is promoted while the Tensor Cores have the next, and the last one while the next k tile's
-    // weights are loaded. Nothing would hide a branch in this loop, so there is a copy of it for each choice.
-    // The `last` stage is left to the caller to release.
+    // One chunk of rows is promoted while the Tensor Cores have the next. Nothing would hide a branch in this loop,
+    // so there is a copy of it for each choice. The `last` stage is left to the caller to release.
     template <int CHUNKS, int SCALING> DEVICE void multiply_chunks(const LinearParams& p, float* acc, int rows, u32 k_tiles, Pipeline& last) {
         constexpr int BUFFERS = CHUNKS > 1 ? 2 : 1;
+        // Whether a k tile's last chunk is promoted while the next one's weights are loaded. Scales of A would wait for those.
+        constexpr bool DEFERS = SCALING == OF_WEIGHTS;
         // As with `never`, ptxas must not see constants here.
         Sums sums[BUFFERS];
 #pragma unroll
@@ -155,7 +156,7 @@ struct Consumer {
             auto start = [&](int chunk) INLINE { multiply(sums[chunk % BUFFERS], width, fragments, pipe.activations + chunk * CHUNK * LINE, never(p)); };
             pipe.full().wait(pipe.parity);
             loader.load(pipe, fragments);
-            if (used.address != spare_barrier(p).address) add(CHUNKS - 1, Constant<0>());
+            if (DEFERS && used.address != spare_barrier(p).address) add(CHUNKS - 1, Constant<0>());
             weights = loader.load_scales(pipe), last = pipe;
 #pragma unroll
             for (int chunk = 0; chunk < BUFFERS; ++chunk) start(chunk);
@@ -167,9 +168,9 @@ struct Consumer {
                 if (chunk + BUFFERS < CHUNKS) start(chunk + BUFFERS);
             }
             used = pipe.empty();
-            await_steps<0>();
+            DEFERS ? await_steps<0>() : add(CHUNKS - 1, Constant<0>());
         });
-        add(CHUNKS - 1, Constant<0>());
+        if (DEFERS) add(CHUNKS - 1, Constant<0>());
     }
 
     template <class Acc> DEVICE void multiply_scaled(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
