@@ -7,11 +7,18 @@ use std::ops::Range;
 use crossgemm::{DType, Device, Layout, MatRef, Registry, Result};
 use crossgemm_broadcast::Strided;
 
-/// Host memory, or that of a GPU.
+/// Host memory, or that of a GPU or an Ascend NPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
     Host,
     Cuda(usize),
+    Npu(usize),
+}
+
+/// The back end of PyTorch's `npu` devices. They are simulated ones if the simulator is pinned.
+pub(crate) fn npu_backend() -> &'static str {
+    let pinned = std::env::var("CROSSGEMM_BACKEND").unwrap_or_default();
+    if pinned.trim().starts_with("ascend-sim") { "ascend-sim" } else { "ascend" }
 }
 
 impl Place {
@@ -21,6 +28,9 @@ impl Place {
         match self {
             Self::Host => Ok(None),
             Self::Cuda(ordinal) => Registry::global().library("cuda")?.device(ordinal).map(Some),
+            Self::Npu(ordinal) => {
+                Registry::global().library(npu_backend())?.device(ordinal).map(Some)
+            }
         }
     }
 }
@@ -30,6 +40,7 @@ impl fmt::Display for Place {
         match self {
             Self::Host => f.pad("the host"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Npu(ordinal) => write!(f, "npu:{ordinal}"),
         }
     }
 }
@@ -86,7 +97,9 @@ impl Array {
         unsafe {
             match self.place {
                 Place::Host => MatRef::from_raw_unaligned(self.at(offset), self.dtype, layout),
-                Place::Cuda(_) => MatRef::from_raw(self.at(offset), self.dtype, layout, device),
+                Place::Cuda(_) | Place::Npu(_) => {
+                    MatRef::from_raw(self.at(offset), self.dtype, layout, device)
+                }
             }
         }
     }

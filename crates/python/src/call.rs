@@ -36,8 +36,6 @@ pub(crate) struct Call<'a> {
     pub scales: [Option<&'a Array>; 2],
     pub offsets: Option<&'a Array>,
     pub options: &'a Options<'a>,
-    /// The caller's current stream, for arrays on a GPU.
-    pub stream: usize,
 }
 
 impl Call<'_> {
@@ -56,9 +54,9 @@ impl Call<'_> {
     ///
     /// # Safety
     ///
-    /// The arrays are alive, `c` is writable and in the same place as the others, and on a GPU the
-    /// stream is one of that GPU, on which the arrays may be used.
-    pub unsafe fn run(&self, c: &Array) -> Result<()> {
+    /// The arrays are alive, `c` is writable and in the same place as the others, and on a device the
+    /// stream is one of that device, on which the arrays may be used.
+    pub unsafe fn run(&self, c: &Array, stream: usize) -> Result<()> {
         let (a, b) = (&self.a.axes, &*self.b_axes());
         // SAFETY: the caller's promise.
         unsafe {
@@ -71,18 +69,27 @@ impl Call<'_> {
                     );
                     let [addend, of_a, of_b] =
                         [self.residual, own[0], own[1]].map(|it| it.map_or(&none, |it| &it.axes));
-                    self.execute(&Matmul::with_scales([a, b, &c.axes], addend, [of_a, of_b])?, c)
+                    self.execute(
+                        &Matmul::with_scales([a, b, &c.axes], addend, [of_a, of_b])?,
+                        c,
+                        stream,
+                    )
                 }
-                None => self.execute(&Matmul::new(a, b, &c.axes)?, c),
+                None => self.execute(&Matmul::new(a, b, &c.axes)?, c, stream),
                 Some(residual) => {
-                    self.execute(&Matmul::with_addend(a, b, &c.axes, &residual.axes)?, c)
+                    self.execute(&Matmul::with_addend(a, b, &c.axes, &residual.axes)?, c, stream)
                 }
             }
         }
     }
 
     /// As for [`Call::run`], and `matmul` has the axes of this call's arrays.
-    unsafe fn execute<const N: usize>(&self, matmul: &Matmul<N>, c: &Array) -> Result<()> {
+    unsafe fn execute<const N: usize>(
+        &self,
+        matmul: &Matmul<N>,
+        c: &Array,
+        stream: usize,
+    ) -> Result<()> {
         let (options, calls, mut layouts) = (self.options, matmul.offsets(), matmul.layouts());
         // A product compares its own operands, but cannot see those of the others.
         let mut inputs = [self.a, self.b]
@@ -106,7 +113,7 @@ impl Call<'_> {
         let gemm =
             target(options.backend, home)?.precision(options.precision).threads(options.threads);
         // SAFETY: the caller's promise.
-        let stream = device.map(|device| unsafe { Stream::from_raw(device, self.stream) });
+        let stream = device.map(|device| unsafe { Stream::from_raw(device, stream) });
         // SAFETY: the caller's promise; each layout and offset stays within its array's axes.
         let input = |array: &Array, offset, layout| unsafe { array.view(offset, layout, device) };
         for offsets in calls {

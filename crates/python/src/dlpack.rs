@@ -13,19 +13,23 @@ use pyo3::prelude::*;
 use crate::array::{Array, Place, Unfit};
 use crate::error::exception;
 
-/// Views `tensor` through its library's C table, and notes the library's `current_stream`.
+/// Views `tensor` through its library's C table, and notes the library's `current_stream`. That is `None`
+/// on an extension device, of which the table does not tell enough.
 #[inline(always)]
 pub(crate) fn exchange(
     api: &ExchangeApi,
     tensor: &Bound<'_, PyAny>,
     current_stream: &Cell<Option<usize>>,
     array: &mut Array,
-) -> PyResult<Result<(), Unfit>> {
+) -> PyResult<Option<Result<(), Unfit>>> {
     api.with_tensor_view_no_sync(tensor.as_borrowed(), |raw, stream| {
         // SAFETY: the library keeps the description valid during this callback.
         let description = unsafe { TensorRef::from_raw(raw) }.map_err(malformed)?;
+        if description.device().device_type == DLDeviceType::EXTDEV {
+            return Ok(None);
+        }
         current_stream.set(Some(stream.expose_provenance()));
-        view(&description, array)
+        view(&description, false, array).map(Some)
     })
     .map_err(|error| not_exported(&error.value(tensor.py()).to_string()))?
 }
@@ -38,9 +42,14 @@ fn not_exported(message: &str) -> PyErr {
 }
 
 /// Views the tensor in a capsule. Its memory must have another owner, as the capsule is released.
-pub(crate) fn unpack(capsule: &Bound<'_, PyAny>, array: &mut Array) -> PyResult<Result<(), Unfit>> {
+/// `takes_npu` says that an extension device is known to be an NPU.
+pub(crate) fn unpack(
+    capsule: &Bound<'_, PyAny>,
+    takes_npu: bool,
+    array: &mut Array,
+) -> PyResult<Result<(), Unfit>> {
     let tensor = dlpark::python::from_dlpack(capsule.as_borrowed(), None, None)?;
-    view(&tensor.validate().map_err(malformed)?, array)
+    view(&tensor.validate().map_err(malformed)?, takes_npu, array)
 }
 
 fn malformed(error: dlpark::tensor::Error) -> PyErr {
@@ -49,7 +58,7 @@ fn malformed(error: dlpark::tensor::Error) -> PyErr {
 
 /// Describes `tensor` in `array`, which is blank.
 #[inline(always)]
-fn view(tensor: &TensorRef, array: &mut Array) -> PyResult<Result<(), Unfit>> {
+fn view(tensor: &TensorRef, takes_npu: bool, array: &mut Array) -> PyResult<Result<(), Unfit>> {
     let device = tensor.device();
     let place = match device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Place::Host,
@@ -59,9 +68,10 @@ fn view(tensor: &TensorRef, array: &mut Array) -> PyResult<Result<(), Unfit>> {
             Place::Cuda(ordinal.map_err(exception)? as usize)
         }
         DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Place::Cuda(device.device_id as usize),
+        DLDeviceType::EXTDEV if takes_npu => Place::Npu(device.device_id as usize),
         DLDeviceType(other) => {
             return Err(PyTypeError::new_err(format!(
-                "tensors must be on the CPU or a CUDA device, not on DLPack's device type {other}"
+                "tensors must be on the CPU, a CUDA device or torch_npu's, not on DLPack's device type {other}"
             )));
         }
     };

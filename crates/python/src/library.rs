@@ -137,12 +137,20 @@ impl<'py> Library<'py> {
         let blank =
             Array { first: 0, dtype: DType::F32, axes: Default::default(), place: Place::Host };
         let Held { object, array } = slot.insert(Held { object, array: blank });
-        let outcome = match self.short_cuts {
-            ShortCuts::NumPy => ndarray::view(object.cast()?, array),
+        let viewed = match self.short_cuts {
+            ShortCuts::NumPy => Some(ndarray::view(object.cast()?, array)),
             ShortCuts::Torch(Torch { table: Some(table), .. }) => {
                 dlpack::exchange(&table.0, object, &self.stream, array)?
             }
-            _ => dlpack::unpack(&self.ask(intern!(object.py(), "export"), (&*object,))?, array)?,
+            _ => None,
+        };
+        let outcome = match viewed {
+            Some(outcome) => outcome,
+            None => {
+                // PyTorch's adapter exports no extension device but an NPU.
+                let capsule = self.ask(intern!(object.py(), "export"), (&*object,))?;
+                dlpack::unpack(&capsule, matches!(self.short_cuts, ShortCuts::Torch(_)), array)?
+            }
         };
         Ok(outcome.map(|()| &*array))
     }
@@ -237,11 +245,15 @@ impl<'py> Library<'py> {
         }
     }
 
-    /// The stream on which the library would queue work on the arrays of this call.
+    /// The stream on which the library would queue work on the arrays of this call. Ask for it after the
+    /// library's last operation: on an NPU, this also launches those that torch_npu has put off.
     #[inline]
     pub fn stream(&self, place: Place) -> PyResult<usize> {
         match (place, self.stream.get()) {
             (Place::Host, _) => Ok(0),
+            (Place::Npu(ordinal), _) => {
+                self.ask(intern!(self.adapter.py(), "npu_stream"), (ordinal,))?.extract()
+            }
             (_, Some(stream)) => Ok(stream),
             (Place::Cuda(ordinal), None) => {
                 let stream = intern!(self.adapter.py(), "stream");

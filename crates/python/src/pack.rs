@@ -13,7 +13,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 
-use crate::array::Array;
+use crate::array::{Array, npu_backend};
 use crate::call::target;
 use crate::error::exception;
 use crate::library::{Library, Object, held};
@@ -23,7 +23,16 @@ use crate::weights::Weights;
 fn device_of(name: Option<&Object<'_>>, home: Option<Device>) -> PyResult<Device> {
     // `str` also names a `torch.device`.
     match name.map(|name| name.str()).transpose()? {
-        Some(name) => target(Some(name.to_str()?), home).and_then(|it| it.device()),
+        Some(name) => {
+            let name = match name.to_str()? {
+                npu if npu == "npu" || npu.starts_with("npu:") => {
+                    name.py().import("crossgemm._libraries.npu")?.call_method0("start")?;
+                    npu.replacen("npu", npu_backend(), 1)
+                }
+                other => other.to_owned(),
+            };
+            target(Some(&name), home).and_then(|it| it.device())
+        }
         None => home.map_or_else(|| Registry::global().device("cpu"), Ok),
     }
     .map_err(exception)

@@ -32,11 +32,11 @@ pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResu
         (_, None) => unreachable!("only packed weights are not held"),
     };
     let [bias, residual] = [&*bias, &*residual].map(|slot| Some(&slot.as_ref()?.array));
-    let (stream, extras) = (library.stream(a.array.place)?, Extras::hold(&library, given, a)?);
+    let extras = Extras::hold(&library, given, a)?;
     let [a_scale, b_scale, offsets] =
         [0, 1, 2].map(|index| Some(&extras.as_ref()?.0[index].as_ref()?.array));
     let scales = [a_scale, b_scale];
-    let call = Call { a: &a.array, b, packed, bias, residual, scales, offsets, options, stream };
+    let call = Call { a: &a.array, b, packed, bias, residual, scales, offsets, options };
 
     match c {
         Some(out) if out.array.is_unique() => {}
@@ -51,15 +51,18 @@ pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResu
     }
     check(given, &call, &held(c).array, operands.dtype)?;
 
-    // SAFETY: the arrays are held and in one place, the output is writable, and the stream is their
-    // library's current one, in whose order it reuses their memory. As with the libraries' own
-    // functions, Python's other threads must leave the arrays alone meanwhile.
-    let run = |c: &Array| given.a.py().detach(|| unsafe { call.run(c) });
-    match run(&held(c).array) {
+    let run = |c: &Array| {
+        let stream = library.stream(c.place)?;
+        // SAFETY: the arrays are held and in one place, the output is writable, and the stream is their
+        // library's current one, in whose order it reuses their memory. As with the libraries' own
+        // functions, Python's other threads must leave the arrays alone meanwhile.
+        PyResult::Ok(given.a.py().detach(|| unsafe { call.run(c, stream) }))
+    };
+    match run(&held(c).array)? {
         Err(error) if error.kind() == ErrorKind::Overlap => {
             let out = held(c).object.clone();
             library.hold_copy(c, &out, "out")?;
-            run(&held(c).array)
+            run(&held(c).array)?
         }
         outcome => outcome,
     }

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from . import npu
 from .base import DTYPES, Library, NeedsOperator, Prepared, inputs, is_fp8, kind_of, multipliable
 from .labels import Label
 from .subclasses import acts_as, are_close, bypassed, overridden, trials
@@ -17,6 +18,8 @@ TYPES = {short: getattr(torch, name) for short, name in DTYPES.items()}
 NARROW = ("f16", "bf16", "f32")
 # The homes of the modes that record operations or only pretend to run them.
 TRACERS = ("torch.fx.", "torch._subclasses.", "torch._export.", "torch.export.")
+# The types of device, besides the CPU, whose tensors are multiplied where they are.
+ACCELERATORS = ("cuda", "npu")
 HAS_OPERATORS = hasattr(torch.library, "register_vmap")
 
 
@@ -45,7 +48,7 @@ class PyTorch(Library):
         return getattr(calls, name)(first, **others)
 
     def is_on_gpu(self, array: Any) -> bool:
-        return bool(array.is_cuda)
+        return is_accelerated(array)
 
     def low_words(self, array: Any) -> Any:
         return array.contiguous().reshape(-1).view(torch.int32)[::2].view(array.shape)
@@ -113,10 +116,14 @@ class PyTorch(Library):
         return Prepared(arrays, "f64", rounded=result)
 
     def export(self, array: Any) -> object:
+        check_device(array, "tensor")
         return torch.utils.dlpack.to_dlpack(array)
 
     def stream(self, ordinal: int) -> int:
         return int(torch.cuda.current_stream(ordinal).cuda_stream)
+
+    def npu_stream(self, ordinal: int) -> int:
+        return npu.stream(ordinal)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None) -> Any:
         return like.new_empty(shape, dtype=like.dtype if dtype is None else TYPES[dtype])
@@ -147,6 +154,10 @@ def common_type(a: torch.dtype, b: torch.dtype) -> str:
     return multipliable(torch.promote_types(a, b), a, b)
 
 
+def is_accelerated(tensor: Any) -> bool:
+    return tensor.device.type in ACCELERATORS
+
+
 def operator_reason(tensor: Any, role: str) -> str | None:
     """Why PyTorch must see a call that has this tensor, if it must."""
     if tensor.requires_grad and torch.is_grad_enabled():
@@ -161,7 +172,7 @@ def operator_reason(tensor: Any, role: str) -> str | None:
 
 
 def is_under_autocast(tensor: Any) -> bool:
-    return bool(torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu"))
+    return bool(torch.is_autocast_enabled(tensor.device.type if is_accelerated(tensor) else "cpu"))
 
 
 def active_tracer() -> str | None:
@@ -193,6 +204,7 @@ def check_tangent(tensor: Any, role: str) -> None:
 
 def check_values(tensor: Any, role: str) -> None:
     check_kind(tensor, role)
+    check_device(tensor, role)
     check_storage(tensor, role)
     check_subclass(tensor, role)
 
@@ -214,6 +226,13 @@ def check_kind(tensor: Any, role: str) -> None:
     else:
         return
     raise BufferError(f"{role} {why}")
+
+
+def check_device(tensor: Any, role: str) -> None:
+    if tensor.device.type == "npu":
+        npu.check_format(tensor, role)
+    elif not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"{role} is on {tensor.device}, but must be on the CPU, a GPU or an NPU")
 
 
 def dispatches(tensor: Any) -> bool:

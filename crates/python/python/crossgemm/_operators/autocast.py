@@ -15,7 +15,9 @@ def is_castable(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)
 
 
-def cast(operator: Operator, device: str, *tensors: Any, **options: Any) -> torch.Tensor:
+def cast(operator: Operator, device: str | None, *tensors: Any, **options: Any) -> torch.Tensor:
+    # An extension, such as torch_npu, names its device only when it is imported.
+    device = device or torch._C._get_privateuse1_backend_name()
     given, dtype = operator.by_role(tensors), torch.get_autocast_dtype(device)
     inputs = [it for role, it in given.items() if role in MULTIPLIED and it.is_floating_point()]
     if (
@@ -38,3 +40,4 @@ def cast(operator: Operator, device: str, *tensors: Any, **options: Any) -> torc
 for product in PRODUCTS:
     library.impl(product.name, partial(cast, product, "cpu"), "AutocastCPU")
     library.impl(product.name, partial(cast, product, "cuda"), "AutocastCUDA")
+    library.impl(product.name, partial(cast, product, None), "AutocastPrivateUse1")

@@ -9,15 +9,17 @@ from torch.compiler import is_compiling
 
 import crossgemm
 
+from .._libraries.for_torch import is_accelerated
+
 
 def takes(x: Tensor) -> bool:
     """Whether crossgemm multiplies such a tensor. A module leaves others to its own `forward`."""
-    return bool((x.is_cuda or x.is_cpu) and not x.is_nested and x.layout == torch.strided)
+    return bool((x.is_cpu or is_accelerated(x)) and not x.is_nested and x.layout == torch.strided)
 
 
 def place(x: Tensor) -> tuple[str | None, int | None]:
     """The `backend` and `threads` that keep a product where PyTorch would compute it."""
-    if x.is_cuda:
+    if not x.is_cpu:
         return None, None
     return "cpu", None if is_compiling() else torch.get_num_threads()
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from .._libraries.for_torch import is_accelerated
 from ._calls import Options
 from ._packed import Packed
 
@@ -147,7 +148,7 @@ def all_parameters(weights: list[Any]) -> bool:
 
 
 def may_move(weight: Tensor) -> bool:
-    return bool(weight.is_cuda or weight.is_cpu and not weight.is_shared())
+    return bool(is_accelerated(weight) or weight.is_cpu and not weight.is_shared())
 
 
 def lie_in(whole: Tensor, weights: list[Tensor]) -> bool:

@@ -33,7 +33,9 @@ class Packed:
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.weights.device.replace("cpu:0", "cpu"))
+        backend, ordinal = self.weights.device.split(":")
+        kind = "npu" if backend.startswith("ascend") else backend
+        return torch.device("cpu" if kind == "cpu" else f"{kind}:{ordinal}")
 
     def follow(self, convert: Callable[[Tensor], Tensor]) -> None:
         """Takes the device and the activations' type that `convert` would give to a parameter."""

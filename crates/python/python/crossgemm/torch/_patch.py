@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import crossgemm
 
+from .._libraries.for_torch import is_accelerated
 from ._blocks import Block, Fusion
 from ._calls import Options
 from ._classes import become, is_wrapped, original_class
@@ -56,8 +57,10 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    gpus = {it.device for it in model.parameters() if it.is_cuda}
-    Patcher(model, checked_options(precision, batch_invariant, gpus), checked_format(format)).run()
+    devices = {it.device for it in model.parameters() if is_accelerated(it)}
+    Patcher(
+        model, checked_options(precision, batch_invariant, devices), checked_format(format)
+    ).run()
     return model
 
 
@@ -97,7 +100,7 @@ def obstacle(module: nn.Module, names: tuple[str, ...], on_meta: bool = False) -
             return f"its {name} is not a plain parameter"
         if weight.dtype not in FLOATS:
             return f"its {name} holds {weight.dtype}"
-        if not (weight.is_cpu or weight.is_cuda or on_meta):
+        if not (weight.is_cpu or is_accelerated(weight) or on_meta):
             return f"its {name} is on {weight.device}"
         if weight.ndim < 2 or weight.numel() == 0:
             return f"its {name} has the shape {tuple(weight.shape)}"
@@ -279,5 +282,5 @@ def are_joined(layers: list[Linear]) -> bool:
 
 def release(device: torch.device) -> None:
     """Hands the memory of dropped weights back to the driver, from which packed ones get theirs."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()

@@ -1,4 +1,4 @@
-"""Compiles the GPU's kernels for a patched model's products, by running each kind of them."""
+"""Compiles a device's kernels for a patched model's products, by running each kind of them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._libraries.for_torch import is_accelerated
 from ._blocks import Block, Fusion
 from ._layers import Experts, Linear, Quantised, sides
 
@@ -25,7 +26,7 @@ def warm(model: nn.Module) -> None:
         weight = module.down_proj if isinstance(module, Experts) else module.weight
         format = weight.packed.weights.format if isinstance(module, Quantised) else None
         key = type(module), shape, arguments, format, weight.dtype, weight.device
-        if key in seen or not weight.is_cuda:
+        if key in seen or not is_accelerated(weight):
             continue
         seen.add(key)
         n, k = shape[-2:]
