@@ -177,7 +177,7 @@ impl Gemm {
     }
 
     /// Pays the one-off costs now, so that no later call stalls: on each device that this `Gemm`
-    /// could use, it compiles the kernels that the cache lacks and opens the context.
+    /// uses while none fails, it compiles the kernels that the cache lacks and opens the context.
     pub fn warm(&self) -> Result<()> {
         let devices = match self.target {
             Target::Device(device) => vec![device],

@@ -1,16 +1,28 @@
-// out = activation(alpha * product + beta * old + bias) on the vector cores, for what the cube's
-// store cannot do. Floats are combined in f32 and rounded once; integers only add, and wrap.
+// What the cube's store cannot do, on the vector cores:
 //
-// All three matrices are row-major. `product` or `old` may be `out` itself.
-#include "common.hpp"
+//   out = activation(gate + beta * old) * up + residual,  where gate and up are each
+//   alpha * row scale * column scale * (the sum of the splits of k, in order) + bias.
+//
+// A null pointer leaves its term out. Floats are combined in f32 and rounded once; integers only add,
+// and wrap. Every matrix is row-major, and any input may be `out` itself.
+#include "tiles.hpp"
 
 namespace crossgemm {
 
+// The gate, or up.
+struct FactorLayout {
+    MatrixLayout sums, bias;
+    ScaleLayout scale;
+};
+
 struct EpilogueArgs {
     int64_t batch, m, n;
-    MatrixLayout product, old, out;
-    int64_t hasProduct, hasOld, hasBias;
-    int64_t activation;
+    Groups groups;
+    FactorLayout gate, up;
+    int64_t splits, splitBytes;
+    ScaleLayout rowScale;
+    MatrixLayout old, residual, out;
+    int64_t activation, isGated;
     int64_t blocks;
     float alpha, beta;
 };
@@ -18,63 +30,31 @@ struct EpilogueArgs {
 #if defined(__DAV_VEC__)
 namespace {
 
-using namespace pto;
+static_assert(kActivations == 6, "handle the new activation in Activate");
 
-static_assert(kTypes == 5, "handle the new type in Combine, Finish and Apply");
-static_assert(kActivations == 4, "handle the new activation in Finish");
+constexpr uint32_t kGate = kWork;
+constexpr uint32_t kUp = kWork + kTileBytes;
+constexpr uint32_t kTemp = kWork + 2 * kTileBytes; // three tiles
 
-constexpr int kRows = 16;
-constexpr int kCols = 256;
-
-template <typename T>
-using Block = Tile<TileType::Vec, T, kRows, kCols, BLayout::RowMajor, DYNAMIC, DYNAMIC>;
-
-// Places in the unified buffer. Inputs, work and output are apart so that the three pipes overlap.
-enum Region { kProduct, kOld, kBias, kValue, kTempA, kTempB, kTempC, kOut };
-
-struct TileCoord {
-    int64_t item, row, col;
-    uint32_t rows, cols;
+struct Factor {
+    __gm__ uint8_t* sums;
+    __gm__ uint8_t* bias;
+    __gm__ uint8_t* scale;
 };
 
-template <typename T>
-AICORE inline Block<T> At(Region region, uint32_t rows, uint32_t cols)
-{
-    Block<T> block(rows, cols);
-    TASSIGN(block, uint32_t(region) * kRows * kCols * 4);
-    return block;
-}
-
-template <typename T>
-AICORE inline RowMajor<T> Window(__gm__ uint8_t* matrix, const MatrixLayout& layout, const TileCoord& p)
-{
-    return RowMajor<T>((__gm__ T*)matrix + p.item * layout.batchPitch + p.row * layout.rowPitch + p.col,
-                       Extent(p.rows, p.cols), RowPitch(layout.rowPitch));
-}
-
-template <typename T>
-AICORE inline void Load(Region region, __gm__ uint8_t* matrix, const MatrixLayout& layout, const TileCoord& p)
-{
-    Block<T> block = At<T>(region, p.rows, p.cols);
-    RowMajor<T> window = Window<T>(matrix, layout, p);
-    TLOAD(block, window);
-}
-
-template <typename T>
-AICORE inline void Store(__gm__ uint8_t* matrix, const MatrixLayout& layout, const TileCoord& p)
-{
-    Block<T> block = At<T>(kOut, p.rows, p.cols);
-    RowMajor<T> window = Window<T>(matrix, layout, p);
-    TSTORE(window, block);
-}
+struct Memory {
+    Factor gate, up;
+    __gm__ uint8_t* rowScale;
+    __gm__ uint8_t* old;
+    __gm__ uint8_t* residual;
+    __gm__ uint8_t* out;
+};
 
 // q = (q + coefficient) t.
 AICORE inline void Horner(Block<float>& q, Block<float>& t, float coefficient)
 {
-    pipe_barrier(PIPE_V);
-    TADDS(q, q, coefficient);
-    pipe_barrier(PIPE_V);
-    TMUL(q, q, t);
+    IN_ORDER(TADDS(q, q, coefficient));
+    IN_ORDER(TMUL(q, q, t));
 }
 
 // GELU(x) = max(x, 0) - a Q(a), where a = |x| and Q is the normal distribution's upper tail. This form
@@ -82,16 +62,12 @@ AICORE inline void Horner(Block<float>& q, Block<float>& t, float coefficient)
 // least-squares fit on 0 <= a <= 16 with a relative error of 1.1e-7, and beyond that Q underflows.
 AICORE inline void Gelu(Block<float>& x, Block<float>& a, Block<float>& t, Block<float>& q)
 {
-    TABS(a, x);
-    pipe_barrier(PIPE_V);
-    TMINS(a, a, 16.0f);
-    pipe_barrier(PIPE_V);
-    TADDS(t, a, 4.0f);
-    TEXPANDS(q, 4.0f);
-    pipe_barrier(PIPE_V);
-    TDIV(t, q, t);
-    pipe_barrier(PIPE_V);
-    TMULS(q, t, 0.0240856875f);
+    IN_ORDER(TABS(a, x));
+    IN_ORDER(TMINS(a, a, 16.0f));
+    IN_ORDER(TADDS(t, a, 4.0f));
+    IN_ORDER(TEXPANDS(q, 4.0f));
+    IN_ORDER(TDIV(t, q, t));
+    IN_ORDER(TMULS(q, t, 0.0240856875f));
     Horner(q, t, -0.144685164f);
     Horner(q, t, 0.278970867f);
     Horner(q, t, -0.185706347f);
@@ -100,161 +76,119 @@ AICORE inline void Gelu(Block<float>& x, Block<float>& a, Block<float>& t, Block
     Horner(q, t, 0.102109171f);
     Horner(q, t, 0.0987535715f);
     Horner(q, t, 0.0997831151f);
-    pipe_barrier(PIPE_V);
-    TMUL(q, q, a);
-    TMUL(t, a, a);
-    pipe_barrier(PIPE_V);
-    TMULS(t, t, -0.5f);
-    pipe_barrier(PIPE_V);
-    TEXP(t, t);
-    pipe_barrier(PIPE_V);
-    TMUL(q, q, t);
-    TMAXS(x, x, 0.0f);
-    pipe_barrier(PIPE_V);
-    TSUB(x, x, q);
+    IN_ORDER(TMUL(q, q, a));
+    IN_ORDER(TMUL(t, a, a));
+    IN_ORDER(TMULS(t, t, -0.5f));
+    IN_ORDER(TEXP(t, t));
+    IN_ORDER(TMUL(q, q, t));
+    IN_ORDER(TMAXS(x, x, 0.0f));
+    IN_ORDER(TSUB(x, x, q));
 }
 
-// SiLU(x) = x / (1 + exp(-x)). The clamp keeps minus infinity from dividing infinity by itself.
-AICORE inline void Silu(Block<float>& x, Block<float>& t)
+// x / (1 + exp(-x (linear + cubic x^2))), which is SiLU, the tanh form of GELU and gpt-oss's gate. The
+// clamp keeps minus infinity from dividing infinity by itself.
+AICORE inline void TimesLogistic(Block<float>& x, Block<float>& t, float linear, float cubic = 0.0f)
 {
-    TMAXS(x, x, -128.0f);
-    pipe_barrier(PIPE_V);
-    TMULS(t, x, -1.0f);
-    pipe_barrier(PIPE_V);
-    TEXP(t, t);
-    pipe_barrier(PIPE_V);
-    TADDS(t, t, 1.0f);
-    pipe_barrier(PIPE_V);
-    TDIV(x, x, t);
+    IN_ORDER(TMAXS(x, x, -128.0f));
+    if (cubic == 0.0f) {
+        IN_ORDER(TMULS(t, x, -linear));
+    } else {
+        IN_ORDER(TMUL(t, x, x));
+        IN_ORDER(TMULS(t, t, -cubic));
+        Horner(t, x, -linear);
+    }
+    IN_ORDER(TEXP(t, t));
+    IN_ORDER(TADDS(t, t, 1.0f));
+    IN_ORDER(TDIV(x, x, t));
 }
 
-AICORE inline void Scale(Block<float>& to, Block<float>& from, float factor) { TMULS(to, from, factor); }
-AICORE inline void Scale(Block<int32_t>& to, Block<int32_t>& from, float) { TADDS(to, from, 0); }
+AICORE inline void Activate(Block<float>& x, int64_t activation, const TileCoord& p)
+{
+    Block<float> a = At<float>(kTemp, p.rows, p.cols);
+    Block<float> b = At<float>(kTemp + kTileBytes, p.rows, p.cols);
+    Block<float> c = At<float>(kTemp + 2 * kTileBytes, p.rows, p.cols);
+    if (activation == kRelu) {
+        IN_ORDER(TMAXS(x, x, 0.0f));
+    } else if (activation == kGelu) {
+        Gelu(x, a, b, c);
+    } else if (activation == kSilu) {
+        TimesLogistic(x, a, 1.0f);
+    } else if (activation == kGeluTanh) {
+        // 2 sqrt(2 / pi), and 0.044715 of that.
+        TimesLogistic(x, a, 1.59576912f, 0.0713548163f);
+    } else if (activation == kSwigluOai) {
+        IN_ORDER(TMINS(x, x, 7.0f));
+        TimesLogistic(x, a, 1.702f);
+    }
+}
 
-// Sums the loaded terms into `x`.
+// Computes the gate, with `old`, or up, at `address`.
 template <typename Acc>
-AICORE inline void Combine(Block<Acc>& x, const EpilogueArgs& e, const TileCoord& p)
+AICORE inline Block<Acc> Sum(Transfers& io, uint32_t address, const Factor& factor, const FactorLayout& layout,
+                             __gm__ uint8_t* rowScale, __gm__ uint8_t* old, const EpilogueArgs& e, const TileCoord& p)
 {
-    if (e.hasProduct) {
-        Block<Acc> product = At<Acc>(kProduct, p.rows, p.cols);
-        Scale(x, product, e.alpha);
+    constexpr bool kIsFloat = std::is_same_v<Acc, float>;
+    Block<Acc> x = At<Acc>(address, p.rows, p.cols);
+    Block<Acc> term = At<Acc>(kTemp, p.rows, p.cols);
+    if (factor.sums != nullptr) {
+        io.Fetch<Acc, kRows>(x, factor.sums, layout.sums, p);
+        for (int64_t split = 1; split < e.splits; ++split) {
+            io.Fetch<Acc, kRows>(term, factor.sums + split * e.splitBytes, layout.sums, p);
+            IN_ORDER(TADD(x, x, term));
+        }
+        if constexpr (kIsFloat) {
+            if (rowScale != nullptr) {
+                ScaleRows(address, ScalesOf(rowScale, e.rowScale, p.item, 0), e.rowScale, p);
+            }
+            if (factor.scale != nullptr) {
+                Row scales = ColumnScales(io, kTemp, ScalesOf(factor.scale, layout.scale, p.item, 0), layout.scale, p);
+                IN_ORDER(TCOLEXPANDMUL(x, x, scales));
+            }
+            IN_ORDER(TMULS(x, x, e.alpha));
+        }
     } else {
         // Adding to minus zero changes nothing, not even the sign of a zero.
-        TEXPANDS(x, e.hasOld ? Acc(-0.0f) : Acc(0));
+        IN_ORDER(TEXPANDS(x, old != nullptr ? Acc(-0.0f) : Acc(0)));
     }
-    if (e.hasOld) {
-        const bool narrow = e.old.dtype == kF16 || e.old.dtype == kBf16;
-        Block<Acc> old = At<Acc>(narrow ? kTempA : kOld, p.rows, p.cols);
-        Block<Acc> scaled = At<Acc>(kTempA, p.rows, p.cols);
-        if constexpr (std::is_same_v<Acc, float>) {
-            if (e.old.dtype == kF16) {
-                Block<half> stored = At<half>(kOld, p.rows, p.cols);
-                TCVT(old, stored, RoundMode::CAST_NONE);
-                pipe_barrier(PIPE_V);
-            } else if (e.old.dtype == kBf16) {
-                Block<bfloat16_t> stored = At<bfloat16_t>(kOld, p.rows, p.cols);
-                TCVT(old, stored, RoundMode::CAST_NONE);
-                pipe_barrier(PIPE_V);
-            }
+    if (old != nullptr) {
+        io.Fetch<Acc, kRows>(term, old, e.old, p);
+        if constexpr (kIsFloat) {
+            IN_ORDER(TMULS(term, term, e.beta));
         }
-        Scale(scaled, old, e.beta);
-        pipe_barrier(PIPE_V);
-        TADD(x, x, scaled);
+        IN_ORDER(TADD(x, x, term));
     }
-    if (e.hasBias) {
-        Block<Acc> bias = At<Acc>(kBias, 1, p.cols);
-        pipe_barrier(PIPE_V);
-        TCOLEXPANDADD(x, x, bias);
-    }
-}
-
-AICORE inline void Finish(Block<int32_t>& x, const EpilogueArgs&, const TileCoord& p)
-{
-    Block<int32_t> out = At<int32_t>(kOut, p.rows, p.cols);
-    Scale(out, x, 1.0f);
-}
-
-// Activates `x` and rounds it into the output region.
-AICORE inline void Finish(Block<float>& x, const EpilogueArgs& e, const TileCoord& p)
-{
-    if (e.activation != kNone) {
-        Block<float> a = At<float>(kTempA, p.rows, p.cols);
-        Block<float> b = At<float>(kTempB, p.rows, p.cols);
-        Block<float> c = At<float>(kTempC, p.rows, p.cols);
-        if (e.activation == kRelu) {
-            TMAXS(x, x, 0.0f);
-        } else if (e.activation == kGelu) {
-            Gelu(x, a, b, c);
-        } else {
-            Silu(x, a);
+    if constexpr (kIsFloat) {
+        if (factor.bias != nullptr) {
+            Row bias = At<float, 1>(kTemp, 1, p.cols);
+            io.Fetch<float, 1>(bias, factor.bias, layout.bias, TileCoord{p.item, 0, p.col, 1, p.cols});
+            IN_ORDER(TCOLEXPANDADD(x, x, bias));
         }
-        pipe_barrier(PIPE_V);
     }
-    if (e.out.dtype == kF16) {
-        Block<half> out = At<half>(kOut, p.rows, p.cols);
-        TCVT(out, x, RoundMode::CAST_RINT);
-    } else if (e.out.dtype == kBf16) {
-        Block<bfloat16_t> out = At<bfloat16_t>(kOut, p.rows, p.cols);
-        TCVT(out, x, RoundMode::CAST_RINT);
-    } else {
-        Block<float> out = At<float>(kOut, p.rows, p.cols);
-        Scale(out, x, 1.0f);
-    }
+    return x;
 }
 
 template <typename Acc>
-AICORE inline void Apply(__gm__ uint8_t* product, __gm__ uint8_t* old, __gm__ uint8_t* bias, __gm__ uint8_t* out,
-                         const EpilogueArgs& e)
+AICORE inline void Apply(Transfers& io, const Memory& m, const EpilogueArgs& e, const TileCoord& p)
 {
-    const int64_t down = Blocks(e.m, kRows);
-    const int64_t across = Blocks(e.n, kCols);
-    set_flag(PIPE_V, PIPE_MTE2, Flag(0));
-    set_flag(PIPE_MTE3, PIPE_V, Flag(0));
-    for (int64_t piece = Worker(); piece < e.batch * down * across; piece += Workers(e.blocks)) {
-        TileCoord p;
-        p.item = piece / across / down;
-        p.row = piece / across % down * kRows;
-        p.col = piece % across * kCols;
-        p.rows = Min(kRows, e.m - p.row);
-        p.cols = Min(kCols, e.n - p.col);
-
-        // Transfers only move bits, so `half` stands for both 16-bit types.
-        wait_flag(PIPE_V, PIPE_MTE2, Flag(0));
-        if (e.hasProduct) {
-            Load<Acc>(kProduct, product, e.product, p);
+    Block<Acc> x = Sum<Acc>(io, kGate, m.gate, e.gate, m.rowScale, m.old, e, p);
+    if constexpr (std::is_same_v<Acc, float>) {
+        Activate(x, e.activation, p);
+        if (e.isGated) {
+            Block<float> up = Sum<float>(io, kUp, m.up, e.up, m.rowScale, nullptr, e, p);
+            if (e.activation == kSwigluOai) {
+                IN_ORDER(TMINS(up, up, 7.0f));
+                IN_ORDER(TMAXS(up, up, -7.0f));
+                IN_ORDER(TADDS(up, up, 1.0f));
+            }
+            IN_ORDER(TMUL(x, x, up));
         }
-        if (e.hasOld && (e.old.dtype == kF16 || e.old.dtype == kBf16)) {
-            Load<half>(kOld, old, e.old, p);
-        } else if (e.hasOld) {
-            Load<Acc>(kOld, old, e.old, p);
+        if (m.residual != nullptr) {
+            Block<float> residual = At<float>(kTemp, p.rows, p.cols);
+            io.Fetch<float, kRows>(residual, m.residual, e.residual, p);
+            IN_ORDER(TADD(x, x, residual));
         }
-        if (e.hasBias) {
-            const MatrixLayout oneRow = {0, kCols, 0};
-            const TileCoord columns = {0, 0, p.col, 1, p.cols};
-            Load<Acc>(kBias, bias, oneRow, columns);
-        }
-        set_flag(PIPE_MTE2, PIPE_V, Flag(0));
-
-        Block<Acc> x = At<Acc>(kValue, p.rows, p.cols);
-        wait_flag(PIPE_MTE2, PIPE_V, Flag(0));
-        Combine<Acc>(x, e, p);
-        set_flag(PIPE_V, PIPE_MTE2, Flag(0));
-        pipe_barrier(PIPE_V);
-        wait_flag(PIPE_MTE3, PIPE_V, Flag(0));
-        Finish(x, e, p);
-        set_flag(PIPE_V, PIPE_MTE3, Flag(0));
-        pipe_barrier(PIPE_V);
-
-        wait_flag(PIPE_V, PIPE_MTE3, Flag(0));
-        if (e.out.dtype == kF16 || e.out.dtype == kBf16) {
-            Store<half>(out, e.out, p);
-        } else {
-            Store<Acc>(out, e.out, p);
-        }
-        set_flag(PIPE_MTE3, PIPE_V, Flag(0));
     }
-    wait_flag(PIPE_V, PIPE_MTE2, Flag(0));
-    wait_flag(PIPE_MTE3, PIPE_V, Flag(0));
+    io.Put<Acc>(m.out, e.out, p, x);
 }
 
 } // namespace
@@ -262,23 +196,31 @@ AICORE inline void Apply(__gm__ uint8_t* product, __gm__ uint8_t* old, __gm__ ui
 
 } // namespace crossgemm
 
-__global__ AICORE void CrossgemmEpilogue(__gm__ uint8_t* product, __gm__ uint8_t* old, __gm__ uint8_t* bias,
-                                         __gm__ uint8_t* out, crossgemm::EpilogueArgs e)
+__global__ AICORE void CrossgemmEpilogue(__gm__ uint8_t* gate, __gm__ uint8_t* gateBias, __gm__ uint8_t* gateScale,
+                                         __gm__ uint8_t* up, __gm__ uint8_t* upBias, __gm__ uint8_t* upScale,
+                                         __gm__ uint8_t* rowScale, __gm__ uint8_t* old, __gm__ uint8_t* residual,
+                                         __gm__ uint8_t* ends, __gm__ uint8_t* out, crossgemm::EpilogueArgs e)
 {
 #if defined(__DAV_VEC__)
     using namespace crossgemm;
-    ResetModes();
-    set_vector_mask(-1, -1);
-    if (e.out.dtype == kI32) {
-        Apply<int32_t>(product, old, bias, out, e);
-    } else {
-        Apply<float>(product, old, bias, out, e);
+    const Memory memory = {{gate, gateBias, gateScale}, {up, upBias, upScale}, rowScale, old, residual, out};
+    Transfers io;
+    io.Begin();
+    Tiles tiles(ends, e.groups, e.batch, e.m, e.n, kRows, kCols);
+    TileCoord p;
+    for (int64_t index = Worker(e.blocks); tiles.Find(index, p); index += Workers(e.blocks)) {
+        if (e.out.dtype == kI32) {
+            Apply<int32_t>(io, memory, e, p);
+        } else {
+            Apply<float>(io, memory, e, p);
+        }
     }
+    io.End();
 #endif
 }
 
-extern "C" void crossgemm_launch(uint32_t blocks, void* stream, uint8_t* const* memory,
-                                 const crossgemm::EpilogueArgs* e)
+extern "C" void crossgemm_launch(uint32_t blocks, void* stream, uint8_t* const* m, const crossgemm::EpilogueArgs* e)
 {
-    CROSSGEMM_ON(blocks, stream, CrossgemmEpilogue)(memory[0], memory[1], memory[2], memory[3], *e);
+    CROSSGEMM_ON(blocks, stream, CrossgemmEpilogue)
+    (m[0], m[1], m[2], m[3], m[4], m[5], m[6], m[7], m[8], m[9], m[10], *e);
 }

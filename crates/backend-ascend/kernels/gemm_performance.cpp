@@ -27,11 +27,15 @@ struct GemmArgs {
     int64_t batch, m, n, k;
     InputLayout a, b;
     MatrixLayout c;
-    int64_t hasBias, relu;
+    int64_t hasBias, biasPitch, relu;
+    Groups groups;
+    int64_t bBySlot; // B has a matrix for each slot of the launch, rather than for each group
+    // Each `splitDepth` of k is summed apart, into a C of its own that follows `splitPitch` elements on.
+    int64_t splits, splitDepth, splitPitch;
     int64_t stepK;
     int64_t cores;
-    // The raster: swizzled in groups of `groupM` tile rows, or if that is 0 a grid of `gridM` core rows
-    // in which each core owns a rectangle of tiles.
+    // Groups of rows are dealt in turn. Otherwise, the raster: swizzled in groups of `groupM` tile rows, or if
+    // that is 0 a grid of `gridM` core rows in which each core owns a rectangle of tiles.
     int64_t groupM;
     int64_t gridM, coreTilesM, coreTilesN;
 };
@@ -48,8 +52,7 @@ using In = std::conditional_t<INPUT == kF16, half,
 using Acc = std::conditional_t<INPUT == kI8, int32_t, float>;
 
 constexpr int kPanelK = BASE_K * MAX_STEP_K;
-static_assert(kSegment % kPanelK == 0 && kSegment % BASE_M == 0 && kSegment % BASE_N == 0,
-              "no load may cross a segment");
+static_assert(kSegment % BASE_M == 0 && kSegment % BASE_N == 0, "no load may cross a segment");
 
 constexpr uint32_t kPanelABytes = BASE_M * kPanelK * sizeof(In);
 constexpr uint32_t kPanelBBytes = BASE_N * kPanelK * sizeof(In);
@@ -76,10 +79,9 @@ using Left = TileLeftCompact<In, BASE_M, BASE_K, DYNAMIC, DYNAMIC>;
 using Right = TileRightCompact<In, BASE_K, BASE_N, DYNAMIC, DYNAMIC>;
 using Accumulator = TileAccCompact<Acc, BASE_M, BASE_N, DYNAMIC, DYNAMIC>;
 
-// One tile of C.
-struct TileCoord {
-    int64_t item, row, col;
-    uint32_t rows, cols;
+// One tile of C, and the part of k and the matrix of B that go into it.
+struct Work : TileCoord {
+    int64_t split, itemOfB;
 };
 
 // The buffers to fill next. They keep alternating from one tile to the next.
@@ -88,7 +90,7 @@ struct Slots {
 };
 
 // Finds this core's `index`-th tile, or returns false when it has no more.
-AICORE inline bool FindTile(const GemmArgs& g, int64_t index, TileCoord& tile)
+AICORE inline bool FindTile(const GemmArgs& g, int64_t index, Work& tile)
 {
     const int64_t core = get_block_idx();
     const int64_t tilesM = Blocks(g.m, BASE_M);
@@ -120,7 +122,19 @@ AICORE inline bool FindTile(const GemmArgs& g, int64_t index, TileCoord& tile)
     tile.col = j * BASE_N;
     tile.rows = Min(BASE_M, g.m - tile.row);
     tile.cols = Min(BASE_N, g.n - tile.col);
+    tile.split = tile.item % g.splits;
+    tile.item = tile.itemOfB = tile.item / g.splits;
     return tile.item < g.batch;
+}
+
+AICORE inline bool FindGroupedTile(const GemmArgs& g, Tiles& tiles, int64_t index, Work& tile)
+{
+    if (!tiles.Find(index * g.cores + get_block_idx(), tile)) {
+        return false;
+    }
+    tile.split = 0;
+    tile.itemOfB = g.bBySlot ? tiles.Slot() : tile.item;
+    return true;
 }
 
 // Loads the part of an input that starts at (row, col) and has the panel's valid size.
@@ -144,15 +158,18 @@ AICORE inline void LoadPanel(PanelTile& panel, __gm__ In* input, const InputLayo
 
 template <bool kAByColumns, bool kBByColumns>
 AICORE inline void Accumulate(Accumulator& acc, __gm__ In* a, __gm__ In* b, __gm__ Acc* bias, const GemmArgs& g,
-                              const TileCoord& tile, Slots& slots)
+                              const Work& tile, Slots& slots)
 {
     // The cube orders successive sums into one accumulator by itself only from ten fractals up.
     const bool small = (tile.rows / 16) * (tile.cols / 16) < 10;
     BiasTable biasTable(1, tile.cols);
     TASSIGN(biasTable, 0);
 
-    for (int64_t panelStart = 0; panelStart < g.k; panelStart += g.stepK * BASE_K) {
-        const uint32_t depth = Min(g.stepK * BASE_K, g.k - panelStart);
+    const int64_t kBegin = tile.split * g.splitDepth;
+    const int64_t kEnd = Min(g.k, kBegin + g.splitDepth);
+    uint32_t depth;
+    for (int64_t panelStart = kBegin; panelStart < kEnd; panelStart += depth) {
+        depth = Min(Min(g.stepK * BASE_K, kEnd - panelStart), kSegment - panelStart % kSegment);
         Panel<kAByColumns, BASE_M, kPanelK> panelA(tile.rows, depth);
         Panel<kBByColumns, kPanelK, BASE_N> panelB(depth, tile.cols);
         BiasPanel biasPanel(1, tile.cols);
@@ -163,15 +180,15 @@ AICORE inline void Accumulate(Accumulator& acc, __gm__ In* a, __gm__ In* b, __gm
         wait_flag(PIPE_MTE1, PIPE_MTE2, Flag(slots.l1));
         LoadPanel<kAByColumns>(panelA, a, g.a, tile.item, tile.row, panelStart);
         set_flag(PIPE_MTE2, PIPE_MTE1, Flag(slots.l1));
-        LoadPanel<kBByColumns>(panelB, b, g.b, tile.item, panelStart, tile.col);
-        if (g.hasBias && panelStart == 0) {
-            RowMajor<Acc> source(bias + tile.col, Extent(1, tile.cols), RowPitch(BASE_N));
+        LoadPanel<kBByColumns>(panelB, b, g.b, tile.itemOfB, panelStart, tile.col);
+        if (g.hasBias && panelStart == kBegin) {
+            RowMajor<Acc> source(bias + tile.item * g.biasPitch + tile.col, Extent(1, tile.cols), RowPitch(BASE_N));
             TLOAD(biasPanel, source);
         }
         set_flag(PIPE_MTE2, PIPE_MTE1, Flag(kPanelBFull + slots.l1));
 
         for (uint32_t offset = 0; offset < depth; offset += BASE_K) {
-            const bool first = panelStart == 0 && offset == 0;
+            const bool first = panelStart == kBegin && offset == 0;
             // The cube ignores what lies past the exact k, so a tail needs no zeros.
             const uint32_t k = Min(BASE_K, depth - offset);
             Left left(tile.rows, k);
@@ -217,9 +234,10 @@ AICORE inline void Accumulate(Accumulator& acc, __gm__ In* a, __gm__ In* b, __gm
 }
 
 template <typename Out>
-AICORE inline void StoreAs(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g, const TileCoord& tile)
+AICORE inline void StoreAs(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g, const Work& tile)
 {
-    __gm__ Out* first = (__gm__ Out*)c + tile.item * g.c.batchPitch + tile.row * g.c.rowPitch + tile.col;
+    __gm__ Out* first = (__gm__ Out*)c + tile.split * g.splitPitch + tile.item * g.c.batchPitch +
+                        tile.row * g.c.rowPitch + tile.col;
     RowMajor<Out> target(first, Extent(tile.rows, tile.cols), RowPitch(g.c.rowPitch));
     if (g.relu) {
         TSTORE<Accumulator, RowMajor<Out>, AtomicType::AtomicNone, ReluPreMode::NormalRelu>(target, acc);
@@ -228,7 +246,7 @@ AICORE inline void StoreAs(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& 
     }
 }
 
-AICORE inline void Store(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g, const TileCoord& tile)
+AICORE inline void Store(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g, const Work& tile)
 {
 #if INPUT != 3 // an i32 sum does not narrow
     if (g.c.dtype == kF16) {
@@ -242,8 +260,8 @@ AICORE inline void Store(Accumulator& acc, __gm__ uint8_t* c, const GemmArgs& g,
 }
 
 template <bool kAByColumns, bool kBByColumns>
-AICORE inline void Multiply(__gm__ uint8_t* a, __gm__ uint8_t* b, __gm__ uint8_t* bias, __gm__ uint8_t* c,
-                            const GemmArgs& g)
+AICORE inline void Multiply(__gm__ uint8_t* a, __gm__ uint8_t* b, __gm__ uint8_t* bias, __gm__ uint8_t* ends,
+                            __gm__ uint8_t* c, const GemmArgs& g)
 {
     // Every buffer starts free.
     for (uint32_t slot = 0; slot < 2; ++slot) {
@@ -254,8 +272,10 @@ AICORE inline void Multiply(__gm__ uint8_t* a, __gm__ uint8_t* b, __gm__ uint8_t
     set_flag(PIPE_M, PIPE_MTE1, Flag(kBiasTableFree));
 
     Slots slots = {0, 0, 0};
-    TileCoord tile;
-    for (int64_t index = 0; FindTile(g, index, tile); ++index) {
+    Tiles tiles(ends, g.groups, g.batch, g.m, g.n, BASE_M, BASE_N);
+    Work tile;
+    for (int64_t index = 0; ends != nullptr ? FindGroupedTile(g, tiles, index, tile) : FindTile(g, index, tile);
+         ++index) {
         Accumulator acc(tile.rows, tile.cols);
         TASSIGN(acc, slots.acc * kAccBytes);
 
@@ -287,7 +307,7 @@ AICORE inline void Multiply(__gm__ uint8_t* a, __gm__ uint8_t* b, __gm__ uint8_t
 // The template arguments give each compiled variant its own name in the runtime's kernel registry.
 template <int kInput, int kBaseM, int kBaseN, int kBaseK>
 __global__ AICORE void GEMMPerformance(__gm__ uint8_t* a, __gm__ uint8_t* b, __gm__ uint8_t* bias,
-                                       __gm__ uint8_t* c, crossgemm::GemmArgs g)
+                                       __gm__ uint8_t* ends, __gm__ uint8_t* c, crossgemm::GemmArgs g)
 {
 #if defined(__DAV_CUBE__)
     using namespace crossgemm;
@@ -296,13 +316,13 @@ __global__ AICORE void GEMMPerformance(__gm__ uint8_t* a, __gm__ uint8_t* b, __g
     set_l1_3d_size(uint64_t(0));
     set_padding(uint64_t(0));
     if (g.a.byColumns && g.b.byColumns) {
-        Multiply<true, true>(a, b, bias, c, g);
+        Multiply<true, true>(a, b, bias, ends, c, g);
     } else if (g.a.byColumns) {
-        Multiply<true, false>(a, b, bias, c, g);
+        Multiply<true, false>(a, b, bias, ends, c, g);
     } else if (g.b.byColumns) {
-        Multiply<false, true>(a, b, bias, c, g);
+        Multiply<false, true>(a, b, bias, ends, c, g);
     } else {
-        Multiply<false, false>(a, b, bias, c, g);
+        Multiply<false, false>(a, b, bias, ends, c, g);
     }
 #endif
 }
@@ -311,5 +331,5 @@ extern "C" void crossgemm_launch(uint32_t blocks, void* stream, uint8_t* const* 
                                  const crossgemm::GemmArgs* g)
 {
     CROSSGEMM_ON(blocks, stream, GEMMPerformance<INPUT, BASE_M, BASE_N, BASE_K>)
-    (memory[0], memory[1], memory[2], memory[3], *g);
+    (memory[0], memory[1], memory[2], memory[3], memory[4], *g);
 }

@@ -37,7 +37,7 @@ AICORE inline void Copy(__gm__ uint8_t* source, __gm__ uint8_t* target, const Re
         set_flag(PIPE_MTE3, PIPE_MTE2, Flag(slot));
     }
     uint32_t next = 0;
-    for (int64_t piece = Worker(); piece < pieces; piece += Workers(r.blocks), next ^= 1) {
+    for (int64_t piece = Worker(r.blocks); piece < pieces; piece += Workers(r.blocks), next ^= 1) {
         const int64_t byte = piece % across * kWidth;
         const int64_t k = piece / across % down * runsAtOnce;
         const int64_t j = piece / across / down % r.extent[1];

@@ -41,7 +41,10 @@ inline void check_multiple(const char* what, long value, long unit)
 
 inline int64_t round_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-inline int64_t size_of(Type type) { return type == Type::I8 ? 1 : type == Type::F16 || type == Type::Bf16 ? 2 : 4; }
+inline int64_t size_of(Type type)
+{
+    return type == Type::I8 || type == Type::U8 ? 1 : type == Type::F16 || type == Type::Bf16 ? 2 : 4;
+}
 
 template <typename T>
 T read_as(const void* from)
@@ -58,6 +61,9 @@ inline float widen(Type type, const uint8_t* from)
 {
     if (type == Type::F32) {
         return read_as<float>(from);
+    }
+    if (type == Type::I32 || type == Type::U8) {
+        return type == Type::U8 ? float(*from) : float(read_as<int32_t>(from));
     }
     const uint32_t bits = read_as<uint16_t>(from);
     uint32_t wide = bits << 16;
@@ -77,6 +83,9 @@ inline void narrow(Type type, float value, uint8_t* to)
 {
     if (type == Type::F32) {
         return write_as(to, value);
+    }
+    if (type == Type::I32) {
+        return write_as(to, int32_t(lrintf(value)));
     }
     const uint32_t bits = read_as<uint32_t>(&value);
     const uint32_t magnitude = bits & 0x7fffffff;

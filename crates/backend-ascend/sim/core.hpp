@@ -27,6 +27,8 @@ private:
     std::vector<Instruction> stalled[kPipes]; // each starts with a wait
     Site current;
     bool broken;
+    bool hasCachedStores;
+    uint32_t nowhere; // what the scalar unit reaches after a violation
     Violation first;
 
     void run_once(void (*kernel)(Port*, const void*), const void* closure)
@@ -35,9 +37,12 @@ private:
         for (auto& queue : stalled) {
             queue.clear();
         }
-        broken = false;
+        broken = hasCachedStores = false;
         control = kHf32 | kSaturateIntegers;
         issue = [](Port* port, const Instruction* instruction) { static_cast<Core*>(port)->accept(*instruction); };
+        reach = [](Port* port, uintptr_t address, bool writes) {
+            return static_cast<Core*>(port)->scalar(address, writes);
+        };
         kernel(this, closure);
         if (broken) {
             throw first;
@@ -49,7 +54,27 @@ private:
                         kPipeNames[wait.target], wait.id, file_name(wait.site), wait.site.line);
             }
         }
+        if (hasCachedStores) {
+            violate("cached store: the kernel ends without writing its scalar stores back");
+        }
         storage.order.check_drained();
+    }
+
+    void* scalar(uintptr_t address, bool writes)
+    {
+        try {
+            if (!broken) {
+                check_multiple("a scalar's address", address, 4);
+                hasCachedStores |= writes;
+                Memory& memory = *storage.memory;
+                return writes ? memory.write(address, 4) : const_cast<uint8_t*>(memory.read(address, 4));
+            }
+        } catch (const Violation& violation) {
+            broken = true;
+            snprintf(first.text, sizeof first.text, "%.300s (the scalar unit of core %u)", violation.text, block);
+        }
+        nowhere = 0;
+        return &nowhere;
     }
 
     static pipe_t pipe_of(const Instruction& in)
@@ -58,6 +83,7 @@ private:
         case Op::Set: return in.source;
         case Op::Wait:
         case Op::Barrier: return in.target;
+        case Op::WriteBack: return PIPE_S;
         case Op::Load: return PIPE_MTE2;
         case Op::Store: return in.a.buffer == Buffer::L0C ? PIPE_FIX : PIPE_MTE3;
         case Op::Extract:
@@ -127,6 +153,8 @@ private:
             }
             order.barrier(pipe);
             break;
+        case Op::WriteBack: hasCachedStores = false; break;
+        case Op::Gather: vector.gather(in); break;
         case Op::Load: in.to.buffer == Buffer::L1 ? cube.load(in) : vector.transfer(in); break;
         case Op::Store: pipe == PIPE_FIX ? cube.store(in) : vector.transfer(in); break;
         case Op::Extract: cube.extract(in); break;

@@ -24,7 +24,9 @@ constexpr int kTimeout = 507014;
 constexpr int kException = 507015;
 
 // Failures that can be injected, numbered as `Fault` in src/sim.rs.
-enum Fault { kNoMemory, kKernelException, kKernelTimeout, kLaunchRefused, kReluDropsNan, kWrongSum, kNanFaults, kFaults };
+enum Fault {
+    kNoMemory, kKernelException, kKernelTimeout, kLaunchRefused, kReluDropsNan, kWrongSum, kNanFaults, kFaults
+};
 
 struct Failure {
     int code;

@@ -11,14 +11,15 @@ enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX 
 
 namespace sim {
 
-enum class Type { F16, Bf16, F32, I8, I32 };
+enum class Type { F16, Bf16, F32, I8, I32, U8 };
 enum class Buffer { L1, L0A, L0B, L0C, BiasTable, Unified };
 
 enum class Op {
-    Set, Wait, Barrier,
+    Set, Wait, Barrier, WriteBack,
     Load, Store, Extract, Move,
     Matmul, MatmulAcc, MatmulBias,
-    Convert, Fill, Abs, Exp, Add, Sub, Mul, Div, AddRow, AddScalar, MulScalar, MinScalar, MaxScalar,
+    Convert, Fill, Abs, Exp, Add, Sub, Mul, Div, AddRow, MulRow, AddScalar, MulScalar, MinScalar, MaxScalar,
+    Gather,
 };
 
 struct Site {
@@ -64,6 +65,8 @@ struct Port {
     bool isVector; // the kernel has asked which of its block's two vector cores it is on
     uint64_t control;
     void (*issue)(Port*, const Instruction*);
+    // Where the host keeps four bytes of global memory that the scalar unit reads or writes.
+    void* (*reach)(Port*, uintptr_t address, bool writes);
 };
 
 struct Launch {

@@ -35,29 +35,47 @@ public:
 
     void compute(const Instruction& in)
     {
-        const bool hasA = in.op != Op::Fill, hasB = in.op >= Op::Add && in.op <= Op::AddRow;
+        const bool hasA = in.op != Op::Fill, hasB = in.op >= Op::Add && in.op <= Op::MulRow;
+        const bool isRow = in.op == Op::AddRow || in.op == Op::MulRow;
         const int64_t rows = in.to.validRows, cols = in.to.validCols, size = size_of(in.to.type);
-        if (in.op == Op::Convert ? (in.a.type == Type::F32) == (in.to.type == Type::F32) : size != 4) {
-            violate("unsupported: vector arithmetic is simulated for f32 and i32, and TCVT to or from f32");
+        if (in.op != Op::Convert && size != 4) {
+            violate("unsupported: vector arithmetic is simulated for f32 and i32");
         }
         const Region a = hasA ? source(in.a, rows, cols) : Region{};
-        const Region b = hasB ? source(in.b, in.op == Op::AddRow ? 1 : rows, cols) : Region{};
+        const Region b = hasB ? source(in.b, isRow ? 1 : rows, cols) : Region{};
         const Region to = open(in.to, true);
         const int64_t aSize = size_of(in.a.type);
         for (int64_t row = 0; row < rows; ++row) {
             const uint8_t* x = hasA ? a.read(row * in.a.cols * aSize, cols * aSize) : nullptr;
-            const uint8_t* y = hasB ? b.read(in.op == Op::AddRow ? 0 : row * in.b.cols * 4, cols * 4) : nullptr;
+            const uint8_t* y = hasB ? b.read(isRow ? 0 : row * in.b.cols * 4, cols * 4) : nullptr;
             uint8_t* out = to.write(row * in.to.cols * size, cols * size);
-            for (int64_t col = 0; col < cols; ++col) {
-                if (in.to.type == Type::I32) {
-                    write_as(out + col * 4, apply(in.op, x ? read_as<uint32_t>(x + col * 4) : 0,
-                                                  y ? read_as<uint32_t>(y + col * 4) : uint32_t(int32_t(in.scalar))));
-                } else {
-                    narrow(in.to.type,
-                           apply(in.op, x ? widen(in.a.type, x + col * aSize) : 0.0f,
-                                 y ? read_as<float>(y + col * 4) : float(in.scalar)),
-                           out + col * size);
+            if (in.op == Op::Convert) {
+                convert(in.to.type, out, in.a.type, x, cols);
+            } else if (in.to.type == Type::I32) {
+                if (in.op != Op::Fill && in.op != Op::Add && in.op != Op::AddScalar) {
+                    violate("unsupported: the only simulated i32 arithmetic is addition");
                 }
+                each(out, x, y, uint32_t(int32_t(in.scalar)), cols, [](uint32_t x, uint32_t y) { return x + y; });
+            } else {
+                apply(in.op, out, x, y, float(in.scalar), cols);
+            }
+        }
+    }
+
+    // TGATHER: each element is the one of a single row that its index names.
+    void gather(const Instruction& in)
+    {
+        const int64_t rows = in.to.validRows, cols = in.to.validCols;
+        const Region table = source(in.a, 1, in.a.validCols), indices = source(in.b, rows, cols);
+        const uint8_t* values = table.read(0, in.a.validCols * 4);
+        const Region to = open(in.to, true);
+        for (int64_t row = 0; row < rows; ++row) {
+            const uint8_t* index = indices.read(row * in.b.cols * 4, cols * 4);
+            uint8_t* out = to.write(row * in.to.cols * 4, cols * 4);
+            for (int64_t col = 0; col < cols; ++col) {
+                const int32_t at = read_as<int32_t>(index + col * 4);
+                check_range("TGATHER's index", at, 0, in.a.validCols - 1);
+                memcpy(out + col * 4, values + at * 4, 4);
             }
         }
     }
@@ -78,30 +96,40 @@ private:
         return open(tile, false);
     }
 
-    static uint32_t apply(Op op, uint32_t x, uint32_t y)
+    // A missing x is 0, and a missing y is the scalar.
+    template <typename T, typename Function>
+    static void each(uint8_t* out, const uint8_t* x, const uint8_t* y, T scalar, int64_t count, Function function)
     {
-        if (op != Op::Fill && op != Op::Add && op != Op::AddRow && op != Op::AddScalar) {
-            violate("unsupported: the only simulated i32 arithmetic is addition");
+        for (int64_t at = 0; at < count * 4; at += 4) {
+            write_as<T>(out + at, function(x ? read_as<T>(x + at) : T(0), y ? read_as<T>(y + at) : scalar));
         }
-        return x + y;
     }
 
-    static float apply(Op op, float x, float y)
+    static void convert(Type type, uint8_t* out, Type fromType, const uint8_t* from, int64_t count)
     {
+        const int64_t size = size_of(type), fromSize = size_of(fromType);
+        for (int64_t i = 0; i < count; ++i) {
+            narrow(type, widen(fromType, from + i * fromSize), out + i * size);
+        }
+    }
+
+    static void apply(Op op, uint8_t* out, const uint8_t* a, const uint8_t* b, float scalar, int64_t count)
+    {
+        const auto with = [=](auto function) { each(out, a, b, scalar, count, function); };
         switch (op) {
-        case Op::Fill: return y;
-        case Op::Abs: return fabsf(x);
-        case Op::Exp: return expf(x);
+        case Op::Abs: return with([](float x, float) { return fabsf(x); });
+        case Op::Exp: return with([](float x, float) { return expf(x); });
         case Op::Add:
         case Op::AddRow:
-        case Op::AddScalar: return x + y;
-        case Op::Sub: return x - y;
+        case Op::AddScalar: return with([](float x, float y) { return x + y; });
+        case Op::Sub: return with([](float x, float y) { return x - y; });
         case Op::Mul:
-        case Op::MulScalar: return x * y;
-        case Op::Div: return x / y;
-        case Op::MinScalar: return x > y ? y : x;
-        case Op::MaxScalar: return x < y ? y : x;
-        default: return x;
+        case Op::MulRow:
+        case Op::MulScalar: return with([](float x, float y) { return x * y; });
+        case Op::Div: return with([](float x, float y) { return x / y; });
+        case Op::MinScalar: return with([](float x, float y) { return x > y ? y : x; });
+        case Op::MaxScalar: return with([](float x, float y) { return x < y ? y : x; });
+        default: return with([](float, float y) { return y; });
         }
     }
 };

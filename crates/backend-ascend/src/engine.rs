@@ -1,9 +1,11 @@
 //! An NPU as the front end sees it.
 
+use std::any::Any;
 use std::sync::OnceLock;
 
 use crossgemm_accelerator::Output;
-use crossgemm_api::backend::{Buffer, Copying, Engine, Estimate, Problem, Queue, Spec};
+use crossgemm_api::backend::{Buffer, Copying, Engine, Estimate, Mixing, Problem, Queue, Spec};
+use crossgemm_api::quant::Reader;
 use crossgemm_api::{Error, Facts, Result};
 
 use crate::acl::{enter, guarded};
@@ -14,6 +16,7 @@ use crate::npu::Npu;
 use crate::plan::model::LINK_BYTES_PER_SECOND;
 use crate::plan::{Plan, STREAMING, Target};
 use crate::reproducible;
+use crate::weights::Weights;
 
 /// Assumed, not measured: the allocations and waits of a call with host operands, and compiling and
 /// testing a kernel.
@@ -81,6 +84,26 @@ impl Engine for AscendEngine {
         })
     }
 
+    fn mix(&self, layer: &Mixing) -> Result<&'static str> {
+        guarded(|| self.npu()?.mix(layer))
+    }
+
+    fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
+        let weights = guarded(|| Weights::pack(&self.npu()?.launcher.context, &weights))?;
+        let bytes = weights.buffer.len();
+        Ok((Box::new(weights), bytes))
+    }
+
+    fn unpack(
+        &self,
+        packed: &(dyn Any + Send + Sync),
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<()> {
+        let foreign = || Error::invalid("another back end packed these weights");
+        guarded(|| packed.downcast_ref::<Weights>().ok_or_else(foreign)?.unpack(first, values))
+    }
+
     fn describe(&self) -> Facts {
         let chip = self.so_far().1.chip;
         let mut facts = Facts::new()
@@ -123,10 +146,8 @@ impl Engine for AscendEngine {
         let (staged, copied_bytes) = STREAMING.at_once(spec);
         let plan = Plan::new(&staged, target)?;
         npu.map_or(Ok(()), |npu| npu.launcher.context.check_health())?;
-        let mut kernels: Vec<_> = plan.steps.iter().map(|step| step.call.kernel()).collect();
-        kernels.dedup();
         let mut startup = 0.0;
-        for kernel in kernels {
+        for kernel in plan.kernels() {
             if npu.and_then(|npu| npu.verdict(kernel)).transpose()?.is_none() {
                 startup += KERNEL_STARTUP_SECONDS;
             }

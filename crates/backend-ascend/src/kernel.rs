@@ -4,6 +4,7 @@ use std::fmt;
 
 use crossgemm_api::{Activation, DType};
 
+pub use crate::arguments::*;
 use crate::compile::Unit;
 
 /// The tile of C that a cube core holds at once, and the slice of k that one TMATMUL adds to it.
@@ -49,18 +50,26 @@ impl Block {
     }
 }
 
+/// The rows and columns that each of these vector kernels works on at once.
+pub const EPILOGUE_TILE: [usize; 2] = [16, 256];
+pub const WIDEN_TILE: [usize; 2] = [32, 256];
+pub const GATHER_TILE: [usize; 2] = [1, 4096];
+
 /// One compiled library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
     Gemm(DType, Block),
     Epilogue,
     Repack,
+    Widen,
+    Route,
+    Gather,
 }
 
 impl Kernel {
     pub fn all() -> impl Iterator<Item = Self> {
         let cubes = INPUTS.into_iter().flat_map(|input| BLOCKS.map(|b| Self::Gemm(input, b)));
-        cubes.chain([Self::Epilogue, Self::Repack])
+        cubes.chain([Self::Epilogue, Self::Repack, Self::Widen, Self::Route, Self::Gather])
     }
 
     /// What they all are compiled from.
@@ -70,25 +79,33 @@ impl Kernel {
 
     /// What it is compiled from.
     pub fn unit(self) -> Unit {
-        let (file, text) = match self {
-            Self::Gemm(..) => {
-                ("gemm_performance.cpp", include_str!("../kernels/gemm_performance.cpp"))
+        macro_rules! source {
+            ($name:literal) => {
+                ($name, include_str!(concat!("../kernels/", $name)).into())
+            };
+        }
+        let tile = |[rows, cols]: [usize; 2]| {
+            vec![format!("-DTILE_ROWS={rows}"), format!("-DTILE_COLS={cols}")]
+        };
+        let (file, options) = match self {
+            Self::Gemm(input, block) => {
+                let options = vec![
+                    format!("-DINPUT={}", type_code(input).unwrap_or(-1)),
+                    format!("-DBASE_M={}", block.m),
+                    format!("-DBASE_N={}", block.n),
+                    format!("-DBASE_K={}", block.k(input)),
+                    format!("-DMAX_STEP_K={}", block.max_step_k),
+                ];
+                (source!("gemm_performance.cpp"), options)
             }
-            Self::Epilogue => ("epilogue.cpp", include_str!("../kernels/epilogue.cpp")),
-            Self::Repack => ("repack.cpp", include_str!("../kernels/repack.cpp")),
+            Self::Epilogue => (source!("epilogue.cpp"), tile(EPILOGUE_TILE)),
+            Self::Repack => (source!("repack.cpp"), Vec::new()),
+            Self::Widen => (source!("widen.cpp"), tile(WIDEN_TILE)),
+            Self::Route => (source!("route.cpp"), Vec::new()),
+            Self::Gather => (source!("gather.cpp"), tile(GATHER_TILE)),
         };
-        let options = match self {
-            Self::Gemm(input, block) => vec![
-                format!("-DINPUT={}", type_code(input).unwrap_or(-1)),
-                format!("-DBASE_M={}", block.m),
-                format!("-DBASE_N={}", block.n),
-                format!("-DBASE_K={}", block.k(input)),
-                format!("-DMAX_STEP_K={}", block.max_step_k),
-            ],
-            _ => Vec::new(),
-        };
-        let common = ("common.hpp", include_str!("../kernels/common.hpp").into());
-        Unit { name: self.to_string(), files: vec![(file, text.into()), common], options }
+        let files = vec![file, source!("common.hpp"), source!("tiles.hpp")];
+        Unit { name: self.to_string(), files, options }
     }
 }
 
@@ -98,14 +115,23 @@ impl fmt::Display for Kernel {
             Self::Gemm(input, block) => write!(f, "{}-{input}", block.name),
             Self::Epilogue => f.write_str("epilogue"),
             Self::Repack => f.write_str("repack"),
+            Self::Widen => f.write_str("widen"),
+            Self::Route => f.write_str("route"),
+            Self::Gather => f.write_str("gather"),
         }
     }
 }
 
 /// The types and activations of `common.hpp`, in its order. The planner declines any other.
 pub const TYPES: [DType; 5] = [DType::F16, DType::BF16, DType::F32, DType::I8, DType::I32];
-pub const ACTIVATIONS: [Activation; 4] =
-    [Activation::None, Activation::Relu, Activation::Gelu, Activation::Silu];
+pub const ACTIVATIONS: [Activation; 6] = [
+    Activation::None,
+    Activation::Relu,
+    Activation::Gelu,
+    Activation::Silu,
+    Activation::GeluTanh,
+    Activation::SwigluOai,
+];
 
 pub fn type_code(dtype: DType) -> Option<i64> {
     TYPES.iter().position(|&known| known == dtype).map(|code| code as i64)
@@ -118,80 +144,15 @@ pub fn activation_code(activation: Activation) -> Option<i64> {
 /// `kSegment` in `gemm_performance.cpp`.
 pub const SEGMENT: usize = 32768;
 
-// These mirror the structs of the same names in `kernels/`, which describe the fields.
-
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct InputLayout {
-    pub by_columns: i64,
-    pub line_pitch: i64,
-    pub segment_pitch: i64,
-    pub batch_pitch: i64,
-}
-
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct GemmArgs {
-    pub batch: i64,
-    pub m: i64,
-    pub n: i64,
-    pub k: i64,
-    pub a: InputLayout,
-    pub b: InputLayout,
-    pub c: MatrixLayout,
-    pub has_bias: i64,
-    pub relu: i64,
-    pub step_k: i64,
-    pub cores: i64,
-    pub group_m: i64,
-    pub grid_m: i64,
-    pub core_tiles_m: i64,
-    pub core_tiles_n: i64,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct MatrixLayout {
-    pub dtype: i64,
-    pub row_pitch: i64,
-    pub batch_pitch: i64,
-}
-
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct EpilogueArgs {
-    pub batch: i64,
-    pub m: i64,
-    pub n: i64,
-    pub product: MatrixLayout,
-    pub old: MatrixLayout,
-    pub out: MatrixLayout,
-    pub has_product: i64,
-    pub has_old: i64,
-    pub has_bias: i64,
-    pub activation: i64,
-    pub blocks: i64,
-    pub alpha: f32,
-    pub beta: f32,
-}
-
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct RepackArgs {
-    pub extent: [i64; 3],
-    pub source_pitch: [i64; 3],
-    pub target_pitch: [i64; 3],
-    pub width: i64,
-    pub burst: i64,
-    pub blocks: i64,
-}
-
 /// A kernel with its arguments other than addresses.
 #[derive(Clone, Copy, Debug)]
 pub enum Call {
     Gemm(DType, Block, GemmArgs),
     Epilogue(EpilogueArgs),
     Repack(RepackArgs),
+    Widen(WidenArgs),
+    Route(RouteArgs),
+    Gather(GatherArgs),
 }
 
 impl Call {
@@ -200,6 +161,9 @@ impl Call {
             Self::Gemm(input, block, _) => Kernel::Gemm(input, block),
             Self::Epilogue(_) => Kernel::Epilogue,
             Self::Repack(_) => Kernel::Repack,
+            Self::Widen(_) => Kernel::Widen,
+            Self::Route(_) => Kernel::Route,
+            Self::Gather(_) => Kernel::Gather,
         }
     }
 
@@ -208,6 +172,9 @@ impl Call {
         match self {
             Self::Gemm(.., args) => (args.cores as u32, std::ptr::from_ref(args).cast()),
             Self::Epilogue(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
+            Self::Widen(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
+            Self::Route(args) => (1, std::ptr::from_ref(args).cast()),
+            Self::Gather(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
             Self::Repack(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
         }
     }

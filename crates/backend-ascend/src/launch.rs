@@ -4,15 +4,16 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use crossgemm_accelerator::{Output, Panels, lock};
-use crossgemm_api::Result;
-use crossgemm_api::backend::{Buffer as _, Copying, Operand, Problem, Role, Spec};
+use crossgemm_api::backend::{Buffer as _, Copying, Operand, Problem, Spec};
+use crossgemm_api::{Error, Result};
 
 use crate::acl::{Buffer, Context, Entry, Event, Stream, StreamRef};
 use crate::kernel::Kernel;
-use crate::plan::{Address, Base, Plan, STREAMING, Target};
+use crate::plan::{Address, Base, Plan, STREAMING, Target, codebooks};
 
 pub struct Launcher {
     workspace: Mutex<Workspace>,
+    codebooks: Buffer,
     stream: Stream,
     pub context: Context,
 }
@@ -35,7 +36,11 @@ impl Launcher {
     pub fn new(context: Context) -> Result<Self> {
         let (stream, released) = (context.stream()?, context.event()?);
         stream.borrow().record(&released)?;
+        let values = codebooks();
+        let mut codebooks = context.buffer(values.len())?;
+        codebooks.write(0, &values)?;
         Ok(Self {
+            codebooks,
             workspace: Mutex::new(Workspace {
                 buffers: Vec::new(),
                 released,
@@ -65,44 +70,75 @@ impl Launcher {
 
     /// Queues the copy as planned for `target`.
     pub fn copy(&self, copying: &Copying, target: Target, entries: Entries) -> Result<()> {
-        self.context.check_health()?;
-        // SAFETY: a copy's stream is alive and belongs to the device.
-        let stream = unsafe { self.stream_with(copying.stream()) };
-        let operand =
-            |role| Some(if role == Role::C { copying.target() } else { copying.source() });
-        let plan = Plan::of_copy(copying, target);
+        // SAFETY: a copy's memory and stream are alive and belong to the device.
+        unsafe { self.queue(&Plan::of_copy(copying, target), copying.stream(), entries) }
+    }
+
+    /// Queues a mixture of experts as planned for `target`, and names its main kernel.
+    ///
+    /// # Safety
+    ///
+    /// The operands are as those of a `Mixing`, with quantised weights at B's address.
+    pub unsafe fn mix(
+        &self,
+        products: &[Spec; 2],
+        routing: [Operand; 2],
+        target: Target,
+        entries: Entries,
+    ) -> Result<&'static str> {
+        let plan =
+            Plan::of_mixture(products, routing, target).map_err(Error::with_output_untouched)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(&plan, products[0].stream(), entries) }.map(|()| plan.name())
+    }
+
+    /// Computes the product as planned for `target`, and names the main kernel.
+    ///
+    /// # Safety
+    ///
+    /// All that a `Problem` proves holds for `spec`, but that quantised weights are at B's address.
+    pub unsafe fn run(
+        &self,
+        spec: &Spec,
+        target: Target,
+        entries: Entries,
+    ) -> Result<&'static str> {
+        let (staged, copied_bytes) = STREAMING.at_once(spec);
+        let plan = Plan::new(&staged, target).map_err(Error::with_output_untouched)?;
+        if copied_bytes == 0.0 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.queue(&plan, spec.stream(), entries) }.map(|()| plan.name());
+        }
         Output::watch(|output| {
-            let call = Call { context: &self.context, stream, entries, output };
-            let entries = call.entries_of(&plan)?;
-            output.touch();
-            call.queue(operand, &plan, &entries, &[])
+            self.context.check_health()?;
+            // SAFETY: the caller's promise.
+            let stream = unsafe { self.stream_with(spec.stream()) };
+            if spec.stream() != 0 {
+                // The caller's own work on the stream may still be writing a host operand.
+                stream.synchronize()?;
+            }
+            let call = Call { launcher: self, stream, entries, output };
+            let memory_bytes = self.context.memory().map_or(usize::MAX, |(_, total)| total);
+            STREAMING.run(spec, memory_bytes, output, |panels| call.in_panels(panels, target))
         })
     }
 
-    /// Computes the problem as planned for `target`, and names the main kernel.
-    pub fn run(&self, problem: &Problem, target: Target, entries: Entries) -> Result<&'static str> {
+    /// # Safety
+    ///
+    /// The plan's operands are on the device, and `stream` is as for `stream_with`.
+    unsafe fn queue(&self, plan: &Plan, stream: usize, entries: Entries) -> Result<()> {
         Output::watch(|output| {
-            let (staged, copied_bytes) = STREAMING.at_once(problem);
-            let plan = Plan::new(&staged, target)?;
             self.context.check_health()?;
-            let call =
-                Call { context: &self.context, stream: self.stream_of(problem), entries, output };
-            if copied_bytes == 0.0 {
-                return call.resident(problem, &plan, &self.workspace).map(|()| plan.name());
-            }
-            if problem.stream() != 0 {
-                // The caller's own work on the stream may still be writing a host operand.
-                call.stream.synchronize()?;
-            }
-            let memory_bytes = self.context.memory().map_or(usize::MAX, |(_, total)| total);
-            STREAMING.run(problem, memory_bytes, output, |panels| call.in_panels(panels, target))
+            // SAFETY: the caller's promise.
+            let stream = unsafe { self.stream_with(stream) };
+            Call { launcher: self, stream, entries, output }.resident(plan)
         })
     }
 }
 
 /// One problem's launches.
 struct Call<'a> {
-    context: &'a Context,
+    launcher: &'a Launcher,
     stream: StreamRef<'a>,
     entries: Entries<'a>,
     output: &'a Output,
@@ -111,11 +147,11 @@ struct Call<'a> {
 impl Call<'_> {
     /// Uploads, computes and downloads one panel after another.
     fn in_panels(&self, panels: &Panels, target: Target) -> Result<&'static str> {
-        let (memory, mut name) = (self.context.buffer(panels.device_bytes())?, None);
+        let (memory, mut name) = (self.launcher.context.buffer(panels.device_bytes())?, None);
         for panel in panels.at(memory.address()) {
             let plan = Plan::new(&panel.spec, target)?;
             let entries = self.entries_of(&plan)?;
-            let scratch = plan.scratch.iter().map(|&bytes| self.context.buffer(bytes));
+            let scratch = plan.scratch.iter().map(|&bytes| self.launcher.context.buffer(bytes));
             let scratch = scratch.collect::<Result<Vec<_>>>()?;
             let addresses = Vec::from_iter(scratch.iter().map(Buffer::address));
             if panel.download.is_none() {
@@ -124,11 +160,17 @@ impl Call<'_> {
             // SAFETY: a problem's inputs can be read and its output written, the copies are within
             // the memory, and only this panel's launches use that and the scratch buffers.
             unsafe {
-                panel.uploads.iter().try_for_each(|transfer| self.context.upload(transfer))?;
-                self.queue(|role| panel.spec.operand(role), &plan, &entries, &addresses)?;
+                panel
+                    .uploads
+                    .iter()
+                    .try_for_each(|transfer| self.launcher.context.upload(transfer))?;
+                self.queue(&plan, &entries, &addresses)?;
                 self.stream.synchronize()?;
                 self.output.touch();
-                panel.download.iter().try_for_each(|transfer| self.context.download(transfer))?;
+                panel
+                    .download
+                    .iter()
+                    .try_for_each(|transfer| self.launcher.context.download(transfer))?;
                 scratch.into_iter().for_each(|buffer| buffer.free_idle());
             }
             name.get_or_insert(plan.name());
@@ -139,31 +181,31 @@ impl Call<'_> {
     }
 
     /// Queues a call that has every operand on the device.
-    fn resident(&self, spec: &Spec, plan: &Plan, workspace: &Mutex<Workspace>) -> Result<()> {
+    fn resident(&self, plan: &Plan) -> Result<()> {
         let entries = self.entries_of(plan)?;
         if plan.scratch.is_empty() {
             self.output.touch();
-            return self.queue(|role| spec.operand(role), plan, &entries, &[]);
+            return self.queue(plan, &entries, &[]);
         }
-        let Workspace { buffers, released, captured } = &mut *lock(workspace);
+        let Workspace { buffers, released, captured } = &mut *lock(&self.launcher.workspace);
         if let Some(capture) = self.stream.capture()? {
             let addresses = self.distinct(captured.entry(capture).or_default(), &plan.scratch)?;
             self.output.touch();
-            return self.queue(|role| spec.operand(role), plan, &entries, &addresses);
+            return self.queue(plan, &entries, &addresses);
         }
         buffers.resize_with(buffers.len().max(plan.scratch.len()), || None);
         for (buffer, &bytes) in buffers.iter_mut().zip(&plan.scratch) {
             if buffer.as_ref().is_none_or(|buffer| buffer.len() < bytes) {
                 // The old one goes first, to make room.
                 *buffer = None;
-                *buffer = Some(self.context.buffer(bytes)?);
+                *buffer = Some(self.launcher.context.buffer(bytes)?);
             }
         }
         self.stream.wait_for(released)?;
         self.output.touch();
         let addresses =
             Vec::from_iter(buffers.iter().map(|it| it.as_ref().map_or(0, Buffer::address)));
-        let queued = self.queue(|role| spec.operand(role), plan, &entries, &addresses);
+        let queued = self.queue(plan, &entries, &addresses);
         // Even a call that fails midway has queued some uses.
         let recorded = self.stream.record(released).or_else(|_| self.stream.synchronize());
         queued.and(recorded)
@@ -177,7 +219,7 @@ impl Call<'_> {
             let address = match pool.iter().filter(suits).min_by_key(|it| it.len()) {
                 Some(buffer) => buffer.address(),
                 None => {
-                    pool.push(self.context.buffer(bytes)?);
+                    pool.push(self.launcher.context.buffer(bytes)?);
                     pool[pool.len() - 1].address()
                 }
             };
@@ -191,26 +233,21 @@ impl Call<'_> {
         plan.steps.iter().map(|step| (self.entries)(step.call.kernel())).collect()
     }
 
-    /// Launches every step of the plan for the operands of a problem, a panel of it, or a copy.
-    fn queue(
-        &self,
-        operand: impl Fn(Role) -> Option<Operand>,
-        plan: &Plan,
-        entries: &[Entry],
-        scratch: &[usize],
-    ) -> Result<()> {
+    /// Launches every step of the plan, with its scratch buffers at these addresses.
+    fn queue(&self, plan: &Plan, entries: &[Entry], scratch: &[usize]) -> Result<()> {
         let resolve = |Address { base, offset }| {
             let first = match base {
-                Base::Operand(role) => operand(role).map(|operand| operand.ptr().addr()),
-                Base::Scratch(index) => scratch.get(index).copied(),
+                Base::Device => 0,
+                Base::Codebooks => self.launcher.codebooks.address(),
+                Base::Scratch(index) => scratch[index],
             };
-            first.expect("a plan names only memory that it lists").wrapping_add_signed(offset)
+            first.wrapping_add_signed(offset)
         };
         for (step, &entry) in plan.steps.iter().zip(entries) {
-            let addresses = step.addresses.map(|address| address.map_or(0, resolve));
+            let addresses = Vec::from_iter(step.addresses.iter().map(|it| it.map_or(0, resolve)));
             // SAFETY: the entry is this step's kernel, and the plan stays within the call's
             // operands and within buffers that wait for queued work before they are freed.
-            unsafe { self.stream.launch(entry, step.call.raw(), addresses) }?;
+            unsafe { self.stream.launch(entry, step.call.raw(), &addresses) }?;
         }
         Ok(())
     }

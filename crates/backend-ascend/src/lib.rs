@@ -8,6 +8,7 @@
 //! with the same C functions. Everything above those two libraries is shared.
 
 mod acl;
+mod arguments;
 mod cann;
 mod chip;
 mod compile;
@@ -22,6 +23,7 @@ mod selftest;
 mod sim;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::path::Path;
 use std::sync::LazyLock;
@@ -51,7 +53,16 @@ impl Backend for Ascend {
         .union(Features::I8)
         .union(Features::EPILOGUE)
         .union(Features::REPRODUCIBLE)
-        .union(Features::BATCH_INVARIANT);
+        .union(Features::BATCH_INVARIANT)
+        .union(Features::RESIDUAL)
+        .union(Features::GATED)
+        .union(Features::GELU_TANH)
+        .union(Features::SWIGLU_OAI)
+        .union(Features::SCALED)
+        .union(Features::GROUPED)
+        .union(Features::QUANTISED)
+        .union(Features::STACKED)
+        .union(Features::INTERLEAVED);
 
     type Engine = AscendEngine;
 

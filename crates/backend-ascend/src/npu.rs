@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use crossgemm_accelerator::lock;
-use crossgemm_api::backend::Problem;
+use crossgemm_api::backend::{Mixing, Problem};
 use crossgemm_api::{Error, ErrorKind, Result};
 
 use crate::acl::{Context, Entry, Runtime};
@@ -14,6 +14,7 @@ use crate::kernel::Kernel;
 use crate::launch::Launcher;
 use crate::plan::Target;
 use crate::selftest;
+use crate::weights::addressed;
 
 pub struct Npu {
     pub target: Target,
@@ -48,8 +49,13 @@ impl Npu {
         chip.cores = context.cube_cores().unwrap_or(chip.cores);
         chip.l2_bytes = context.l2_bytes().unwrap_or(chip.l2_bytes);
         let (target, (verdicts, testing)) = (Target::new(chip), Default::default());
-        let mut npu =
-            Self { target, toolchain, verdicts, testing, launcher: Launcher::new(context)? };
+        let mut npu = Self {
+            target,
+            toolchain,
+            verdicts,
+            testing,
+            launcher: Launcher::new(context).map_err(rejected)?,
+        };
         let entry = npu.trusted(selftest::FIRST).map_err(rejected)?;
         npu.target.cube_relu =
             selftest::cube_relu_keeps_nan(&npu.launcher, target, entry).map_err(rejected)?;
@@ -90,6 +96,21 @@ impl Npu {
 
     /// Computes the problem with trusted kernels, and names the main one.
     pub fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        self.launcher.run(problem, self.target, &|kernel| self.trusted(kernel))
+        let spec = addressed(problem).map_err(Error::with_output_untouched)?;
+        // SAFETY: it is the problem, with the address of its weights.
+        unsafe { self.launcher.run(&spec, self.target, &|kernel| self.trusted(kernel)) }
+    }
+
+    /// The same for a mixture of experts.
+    pub fn mix(&self, layer: &Mixing) -> Result<&'static str> {
+        // SAFETY: a layer's weights are real, and nothing else of these problems is reached.
+        let [gate_up, down] =
+            [layer.gate_up(), layer.down()].map(|spec| unsafe { Problem::new(spec) });
+        let (products, routing) =
+            ([addressed(&gate_up)?, addressed(&down)?], [layer.experts(), layer.weights()]);
+        // SAFETY: they are the layer's, with the addresses of its weights.
+        unsafe {
+            self.launcher.mix(&products, routing, self.target, &|kernel| self.trusted(kernel))
+        }
     }
 }

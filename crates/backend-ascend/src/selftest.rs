@@ -2,6 +2,7 @@
 //!
 //! The probes take each path of the kernel, on ragged edges and at odd addresses.
 
+use crossgemm_api::quant::{Codebook, ScaleType, Scheme, Shift};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Layout, Result};
 
 use crate::acl::Entry;
@@ -9,10 +10,13 @@ use crate::kernel::{BLOCKS, Block, Kernel};
 use crate::launch::{Entries, Launcher};
 use crate::plan::Target;
 use crate::plan::tiling::{Raster, Tiling};
-use crate::probe::Probe;
+use crate::probe::{Probe, Scales, mixture};
 
 /// The kernel whose self-test decides whether a device is accepted at all.
 pub const FIRST: Kernel = Kernel::Gemm(DType::F16, BLOCKS[0]);
+
+/// Groups of 40 rows: a short one, an empty one, one whose end falls, and three rows after the last.
+const ENDS: &[i32] = &[3, 3, 36, -5, 37];
 
 const REMEDY: &str = "check the device with `npu-smi info`, then see docs/ascend.md";
 
@@ -26,38 +30,52 @@ pub fn run(
     // With few cores, each takes several pieces and so reuses its buffers.
     target.chip.cores = 2;
     target.cube_relu = matches!(kernel, Kernel::Gemm(..));
+    // The widened weights then take several panels.
+    target.chip.l2_bytes = 64 << 10;
+    let raster = Raster::Grid { rows: 1, cols: 1 };
+    target.tiling = Some(Tiling { block: BLOCKS[0], step_k: 4, raster });
+    let whole =
+        |probes: Vec<Probe>| Vec::from_iter(probes.into_iter().map(|probe| (probe, target)));
     let probes = match kernel {
-        Kernel::Gemm(input, block) => cube_probes(input, block),
-        Kernel::Epilogue => epilogue_probes().into_iter().map(|probe| (probe, None)).collect(),
-        Kernel::Repack => repack_probes().into_iter().map(|probe| (probe, None)).collect(),
+        Kernel::Gemm(input, block) => {
+            let tiled = |(probe, tiling)| (probe, Target { tiling, ..target });
+            let mut probes = Vec::from_iter(cube_probes(input, block).into_iter().map(tiled));
+            // Summing the parts takes the epilogue, so the first kernel has this in that one's test.
+            probes.extend((kernel != FIRST).then(|| split_probe(input, block, target)));
+            probes
+        }
+        Kernel::Epilogue => {
+            [whole(epilogue_probes()), vec![split_probe(DType::F16, BLOCKS[0], target)]].concat()
+        }
+        Kernel::Repack => whole(repack_probes()),
+        Kernel::Widen => whole(widen_probes()),
+        Kernel::Route | Kernel::Gather => {
+            return explained(kernel, "a mixture", mixture::run(launcher, target, entries));
+        }
     };
-    let reference =
-        Tiling { block: BLOCKS[0], step_k: 4, raster: Raster::Grid { rows: 1, cols: 1 } };
-    for (probe, tiling) in probes {
-        let target = Target { tiling: Some(tiling.unwrap_or(reference)), ..target };
-        let failed = |error: Error| {
-            let remedy = match error.kind() {
-                ErrorKind::OutOfMemory => Some("free some device memory"),
-                ErrorKind::Unavailable if error.to_string().contains("being captured") => {
-                    Some("make the call once before the capture")
-                }
-                _ => None,
-            };
-            if let Some(remedy) = remedy {
-                let message =
-                    format!("kernel `{kernel}` cannot have its self-test: {error}; {remedy}");
-                return Error::new(error.kind(), message);
-            }
-            let Probe { a, b, output, .. } = probe;
-            let what =
-                format!("kernel `{kernel}` failed its self-test on {a} times {b} into {output}");
-            Error::new(error.kind(), format!("{what}: {error}; {REMEDY}"))
-        };
-        if let Err(wrong) = probe.run(launcher, target, entries).map_err(failed)? {
-            return Ok(Err(failed(wrong)));
+    for (probe, target) in probes {
+        let what = format!("{} times {} into {}", probe.a, probe.b, probe.output);
+        if let Err(wrong) = explained(kernel, &what, probe.run(launcher, target, entries))? {
+            return Ok(Err(wrong));
         }
     }
     Ok(Ok(()))
+}
+
+/// Adds the kernel, `what` it was computing and a remedy to either error of a probe.
+fn explained(kernel: Kernel, what: &str, outcome: Result<Result<()>>) -> Result<Result<()>> {
+    let failed = |error: Error| {
+        let postponed = |remedy| format!("cannot have its self-test: {error}; {remedy}");
+        let fate = match error.kind() {
+            ErrorKind::OutOfMemory => postponed("free some device memory"),
+            ErrorKind::Unavailable if error.to_string().contains("being captured") => {
+                postponed("make the call once before the capture")
+            }
+            _ => format!("failed its self-test on {what}: {error}; {REMEDY}"),
+        };
+        Error::new(error.kind(), format!("kernel `{kernel}` {fate}"))
+    };
+    outcome.map(|verdict| verdict.map_err(failed)).map_err(failed)
 }
 
 /// Whether the ReLU in the cube's store lets NaN through, which the vendor does not document.
@@ -96,7 +114,19 @@ fn cube_probes(input: DType, block: Block) -> Vec<(Probe, Option<Tiling>)> {
     let rows = Probe::new(input, [1, 19, 3]);
     let [a, b, c] = [rows.a, rows.b, rows.c].map(|layout| layout.stacked(3));
     probes.push((Probe { a, b, c, ..rows }, tiling(Raster::Swizzled { cores: 4, group_m: 1 })));
+
+    let bias = (input != DType::I8).then_some((DType::F32, 1));
+    let groups = Probe { bias, ..Probe::new(input, [40, 35, 3]) }.grouped(ENDS);
+    probes.push((groups, tiling(Raster::Swizzled { cores: 2, group_m: 1 })));
     probes
+}
+
+/// A batch whose k is cut into three parts, of which the last is short.
+fn split_probe(input: DType, block: Block, target: Target) -> (Probe, Target) {
+    let one = Probe::new(input, [5, 19, 150]);
+    let [a, b, c] = [one.a, one.b, one.c].map(|layout| layout.stacked(2));
+    let tiling = Tiling { block, step_k: 1, raster: Raster::Swizzled { cores: 2, group_m: 1 } };
+    (Probe { a, b, c, ..one }, Target { tiling: Some(tiling), splits: 3, ..target })
 }
 
 fn epilogue_probes() -> Vec<Probe> {
@@ -105,6 +135,13 @@ fn epilogue_probes() -> Vec<Probe> {
     let plain = Probe { c, alpha: 0.5, specials: true, ..Probe::new(DType::F16, [m, n, 7]) };
     let scaled = Probe { beta: -2.0, ..plain };
     let integers = Probe { c, alpha: 0.0, beta: 1.0, ..Probe::new(DType::I8, [m, n, 7]) };
+    let small = Probe { bias: Some((DType::F16, 1)), ..Probe::new(DType::F16, [40, n, 7]) };
+    let gated = Probe { gated: true, residual: Some(DType::BF16), ..small };
+    let int8 = |columns| Probe {
+        input: DType::I8,
+        scales: Some(Scales { columns, along_k: false }),
+        ..small
+    };
     vec![
         Probe { bias: Some((DType::F32, 1)), ..plain },
         Probe { output: DType::F16, bias: Some((DType::BF16, 1)), ..scaled },
@@ -114,6 +151,38 @@ fn epilogue_probes() -> Vec<Probe> {
         Probe { activation: Activation::Silu, ..plain },
         Probe { alpha: 0.0, ..plain },
         integers,
+        Probe { activation: Activation::GeluTanh, ..plain },
+        Probe { activation: Activation::SwigluOai, ..gated },
+        Probe { activation: Activation::Silu, ..gated }.grouped(ENDS),
+        int8(1),
+        Probe { gated: true, ..int8(128) },
+    ]
+}
+
+fn widen_probes() -> Vec<Probe> {
+    let (m, n, k) = (40, 261, 133);
+    let weights = |input, bits, codebook, group, shift| Probe {
+        scheme: Some(Scheme::new(bits, codebook, group, ScaleType::F32).with_shift(shift)),
+        ..Probe::new(input, [m, n, k])
+    };
+    let scaled = |input, columns, along_k| Probe {
+        output: DType::F32,
+        scales: Some(Scales { columns, along_k }),
+        ..Probe::new(input, [m, n, k])
+    };
+    vec![
+        // The last group is one byte that holds one code.
+        weights(DType::F16, 4, Codebook::Unsigned, 66, Shift::ZeroPoint).grouped(ENDS),
+        weights(DType::BF16, 6, Codebook::Unsigned, 16, Shift::Offset),
+        weights(DType::F32, 8, Codebook::Signed, k, Shift::None),
+        // k runs across A and down B, and then the other way.
+        scaled(DType::F8E4M3, 128, true),
+        Probe {
+            a: Layout::col_major(m, k),
+            b: Layout::col_major(k, n),
+            ..scaled(DType::I8, 1, true)
+        },
+        scaled(DType::F8E5M2, 1, false),
     ]
 }
 

@@ -152,13 +152,14 @@ impl Suite {
         behaviour::ALL.iter().filter(move |it| wanted && selects(&self.cases, it.name))
     }
 
-    /// As [`Suite::select`]. The large ones are for devices that take groups themselves.
+    /// As [`Suite::select`]. The large ones are for real devices that take groups themselves.
     fn compounds(&self, device: Device) -> (Vec<Compound>, usize) {
         let (mut cases, library) = (compound::all(), device.library());
         cases.retain(|case| (case.is_quick || !self.quick) && selects(&self.cases, &case.name()));
         let (wanted, most) =
             (cases.len(), if library.is_explicit_only() { SIMULATOR_WORK } else { COMMON_WORK });
-        let is_fast = self.huge || library.features().contains(Features::GROUPED);
+        let takes_groups = library.features().contains(Features::GROUPED);
+        let is_fast = self.huge || (takes_groups && !library.is_explicit_only());
         cases.retain(|case| is_fast || case.is_quick || case.work() <= most);
         let left_out = wanted - cases.len();
         (cases, left_out)

@@ -14,6 +14,7 @@
 #define __gm__
 #define AICORE
 #define CROSSGEMM_ON(blocks, stream, ...) sim::on(blocks, stream, &__VA_ARGS__)
+#define CROSSGEMM_REACH(pointer, writes) sim::reach(pointer, writes)
 
 struct half { uint16_t bits; };
 struct bfloat16_t { uint16_t bits; };
@@ -62,8 +63,15 @@ constexpr Type type_of()
         return Type::I32;
     } else {
         static_assert(std::is_same_v<T, int8_t> || std::is_same_v<T, uint8_t>, "unknown element type");
-        return Type::I8;
+        return std::is_same_v<T, int8_t> ? Type::I8 : Type::U8;
     }
+}
+
+template <typename T>
+T* reach(T* pointer, bool writes)
+{
+    static_assert(sizeof(T) == 4, "only scalars of four bytes are simulated");
+    return static_cast<T*>(port->reach(port, uintptr_t(pointer), writes));
 }
 
 static inline void issue(const Instruction& instruction) { port->issue(port, &instruction); }
@@ -91,6 +99,11 @@ static inline void pipe_barrier(pipe_t pipe, sim::Site site = {})
 {
     sim::synchronise(sim::Op::Barrier, pipe, pipe, 0, site);
 }
+
+enum class cache_line_t { ENTIRE_DATA_CACHE };
+enum mem_dsb_t { DSB_DDR };
+static inline void dcci(void*, cache_line_t, sim::Site site = {}) { sim::issue({sim::Op::WriteBack, site}); }
+static inline void dsb(mem_dsb_t) {}
 
 static inline int64_t get_block_idx() { return sim::port->block; }
 static inline int64_t get_subblockid()
@@ -270,7 +283,23 @@ void compute(sim::Op op, T& to, const sim::TileInfo& a, const sim::TileInfo& b, 
 }
 
 template <typename T, typename F>
-void TCVT(T& to, F& from, RoundMode, sim::Site site = {}) { compute(sim::Op::Convert, to, from.info, {}, 0, site); }
+void TCVT(T& to, F& from, RoundMode, sim::Site site = {})
+{
+    constexpr sim::Type kTo = sim::type_of<typename T::DType>(), kFrom = sim::type_of<typename F::DType>();
+    static_assert(kFrom == sim::Type::U8    ? kTo == sim::Type::F16
+                  : kFrom == sim::Type::F16 ? kTo == sim::Type::F32 || kTo == sim::Type::I32
+                  : kFrom == sim::Type::F32 ? sizeof(typename T::DType) == 2
+                                            : kFrom != sim::Type::I8 && kTo == sim::Type::F32,
+                  "this conversion is not simulated");
+    compute(sim::Op::Convert, to, from.info, {}, 0, site);
+}
+template <typename T, typename F, typename I>
+void TGATHER(T& to, F& from, I& indices, I&, sim::Site site = {})
+{
+    static_assert(kSameType<T, F> && sizeof(typename T::DType) == 4 && std::is_same_v<typename I::DType, int32_t>,
+                  "TGATHER is simulated for values of four bytes and i32 indices");
+    compute(sim::Op::Gather, to, from.info, indices.info, 0, site);
+}
 template <typename T>
 void TEXPANDS(T& to, typename T::DType value, sim::Site site = {}) { compute(sim::Op::Fill, to, {}, {}, value, site); }
 
@@ -280,6 +309,9 @@ void TEXPANDS(T& to, typename T::DType value, sim::Site site = {}) { compute(sim
 #define SIM_BINARY(NAME, OP) \
     template <typename T>    \
     void NAME(T& to, T& a, T& b, sim::Site site = {}) { compute(sim::Op::OP, to, a.info, b.info, 0, site); }
+#define SIM_BY_ROW(NAME, OP)          \
+    template <typename T, typename R> \
+    void NAME(T& to, T& a, R& row, sim::Site site = {}) { compute(sim::Op::OP, to, a.info, row.info, 0, site); }
 #define SIM_SCALAR(NAME, OP) \
     template <typename T>    \
     void NAME(T& to, T& a, typename T::DType b, sim::Site site = {}) { compute(sim::Op::OP, to, a.info, {}, b, site); }
@@ -289,13 +321,15 @@ SIM_BINARY(TADD, Add)
 SIM_BINARY(TSUB, Sub)
 SIM_BINARY(TMUL, Mul)
 SIM_BINARY(TDIV, Div)
-SIM_BINARY(TCOLEXPANDADD, AddRow)
+SIM_BY_ROW(TCOLEXPANDADD, AddRow)
+SIM_BY_ROW(TCOLEXPANDMUL, MulRow)
 SIM_SCALAR(TADDS, AddScalar)
 SIM_SCALAR(TMULS, MulScalar)
 SIM_SCALAR(TMINS, MinScalar)
 SIM_SCALAR(TMAXS, MaxScalar)
 #undef SIM_UNARY
 #undef SIM_BINARY
+#undef SIM_BY_ROW
 #undef SIM_SCALAR
 
 } // namespace pto

@@ -120,13 +120,14 @@ impl StreamRef<'_> {
     ///
     /// # Safety
     ///
-    /// `arguments` is the kernel's own struct, and with `addresses` it describes device memory
-    /// that stays allocated, and otherwise unused where the kernel writes, until the kernel ends.
+    /// `arguments` is the kernel's own struct, and `addresses` has each of its pointers. They describe
+    /// device memory that stays allocated, and otherwise unused where the kernel writes,
+    /// until the kernel ends.
     pub unsafe fn launch(
         self,
         entry: Entry,
         (blocks, arguments): (u32, *const c_void),
-        addresses: [usize; 4],
+        addresses: &[usize],
     ) -> Result<()> {
         let (_current, runtime) = (self.context.bind()?, self.context.runtime());
         // A launch returns nothing. Its status is the thread's last error, each reading of which

@@ -3,7 +3,7 @@
 use crossgemm_api::backend::{Operand, Role, Spec};
 use crossgemm_api::{DType, Layout};
 
-use crate::kernel::{InputLayout, MatrixLayout, SEGMENT, type_code};
+use crate::kernel::{InputLayout, MatrixLayout, SEGMENT, ScaleLayout, type_code};
 
 /// TLOAD's pitch into L1 is a 16-bit count of elements.
 pub const MAX_LINE_PITCH: usize = 65535;
@@ -14,7 +14,10 @@ pub const MAX_ROW_BYTES: usize = i32::MAX as usize;
 /// The memory that an address lies in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
-    Operand(Role),
+    /// The offset is a device address.
+    Device,
+    /// Those of the 8-bit types, which a device keeps.
+    Codebooks,
     /// By its index in [`Plan::scratch`](super::Plan::scratch).
     Scratch(usize),
 }
@@ -26,6 +29,12 @@ pub struct Address {
     pub offset: isize,
 }
 
+impl Address {
+    pub fn plus(self, bytes: isize) -> Self {
+        Self { offset: self.offset.wrapping_add(bytes), ..self }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Array {
     pub address: Address,
@@ -34,15 +43,14 @@ pub struct Array {
 }
 
 impl Array {
-    pub fn new(operand: Operand, role: Role) -> Self {
-        let address = Address { base: Base::Operand(role), offset: 0 };
+    pub fn new(operand: Operand) -> Self {
+        let address = Address { base: Base::Device, offset: operand.ptr().addr() as isize };
         Self { address, dtype: operand.dtype(), layout: operand.layout() }
     }
 
-    /// The operand of `role`, if the call uses it.
+    /// The operand of `role`, if the call has one.
     pub fn of(spec: &Spec, role: Role) -> Option<Self> {
-        let is_used = spec.k() > 0 || !matches!(role, Role::A | Role::B);
-        spec.operand(role).filter(|_| is_used).map(|operand| Self::new(operand, role))
+        spec.operand(role).map(Self::new)
     }
 
     pub fn t(self) -> Self {
@@ -53,10 +61,37 @@ impl Array {
         Self { layout: self.layout.batched(1, 0), ..self }
     }
 
+    /// The elements from one item to the next; 0 if there is only one matrix.
+    pub fn item_pitch(self) -> i64 {
+        if self.layout.batch() > 1 { self.layout.batch_stride() as i64 } else { 0 }
+    }
+
+    /// Each of its matrices once.
+    pub fn distinct(self) -> Self {
+        if self.item_pitch() == 0 { self.first_item() } else { self }
+    }
+
+    pub fn columns(self, start: usize, count: usize) -> Self {
+        self.spaced_columns(start, count, 1)
+    }
+
+    pub fn every_other_column(self, start: usize) -> Self {
+        self.spaced_columns(start, self.layout.cols() / 2, 2)
+    }
+
+    fn spaced_columns(self, start: usize, count: usize, step: isize) -> Self {
+        let (whole, pitch) = (self.layout, self.layout.col_stride());
+        let layout = Layout::strided(whole.rows(), count, whole.row_stride(), pitch * step);
+        self.part(
+            pitch.wrapping_mul(start as isize),
+            layout.batched(whole.batch(), whole.batch_stride()),
+        )
+    }
+
     /// The array of `layout` that starts `elements` further on.
     pub fn part(self, elements: isize, layout: Layout) -> Self {
-        let offset = self.address.offset + elements * self.dtype.size() as isize;
-        Self { address: Address { offset, ..self.address }, layout, ..self }
+        let address = self.address.plus(elements.wrapping_mul(self.dtype.size() as isize));
+        Self { address, layout, ..self }
     }
 
     fn has_adjacent_columns(self) -> bool {
@@ -74,8 +109,13 @@ impl Array {
         (self.has_adjacent_columns() && pitch <= most).then_some(MatrixLayout {
             dtype: type_code(self.dtype)?,
             row_pitch: pitch as i64,
-            batch_pitch: layout.batch_stride() as i64,
+            batch_pitch: self.item_pitch(),
         })
+    }
+
+    /// [`Array::rows`] of an array that the plan has already made row-major.
+    pub fn row_major(self) -> MatrixLayout {
+        self.rows().expect("the planner passes only row-major arrays")
     }
 
     /// How TLOAD sees it, if it can follow it. Where both ways work, lines are as long as can be.
@@ -98,5 +138,37 @@ impl Array {
         };
         let columns_first = self.layout.cols() == 1;
         along(columns_first).or_else(|| along(!columns_first))
+    }
+}
+
+/// The f32 scales of the lines of an input: the columns of B, or the rows of A.
+#[derive(Clone, Copy, Debug)]
+pub struct Scale {
+    /// It has a row for each block of k.
+    pub array: Array,
+    /// As [`Spec::b_scale_columns`].
+    pub columns: [usize; 3],
+}
+
+impl Scale {
+    pub fn new(array: Array, columns: [usize; 3]) -> Self {
+        // One scale for all lines is a block that holds them all.
+        let is_one = array.layout.col_stride() == 0 || array.layout.cols() == 1;
+        Self { array, columns: if is_one { [0, 1, 1 << 60] } else { columns } }
+    }
+
+    pub fn varies_along_k(&self) -> bool {
+        self.array.layout.rows() > 1 && self.array.layout.row_stride() != 0
+    }
+
+    pub fn starting_at(self, line: usize) -> Self {
+        let [first, step, block] = self.columns;
+        Self { columns: [first + line * step, step, block], ..self }
+    }
+
+    pub fn layout(self) -> ScaleLayout {
+        let (layout, [first, step, block]) = (self.array.layout, self.columns.map(|it| it as i64));
+        let [k_pitch, pitch] = [layout.row_stride(), layout.col_stride()].map(|it| it as i64);
+        ScaleLayout { batch_pitch: self.array.item_pitch(), k_pitch, pitch, first, step, block }
     }
 }

@@ -1,36 +1,58 @@
 //! The planner: a pure function from a call and a chip to kernel launches.
 //!
 //! The cube kernel does most calls alone. Around it, `repack` copies what has strides that the
-//! cube cannot follow, and `epilogue` applies what the cube's store cannot.
+//! cube cannot follow, `widen` decodes what it cannot multiply, and `epilogue` applies what its
+//! store cannot.
 
 mod array;
+mod copy;
+mod cube;
+mod epilogue;
+mod mixture;
 pub mod model;
+mod product;
 mod report;
 pub mod search;
-mod steps;
 pub mod tiling;
+mod widen;
 
 use crossgemm_accelerator::{Streaming, UNPADDED};
 use crossgemm_api::backend::{Copying, Memory, Role, Spec};
-use crossgemm_api::{Activation, DType, Error, ErrorKind, Precision, Result};
+use crossgemm_api::{DType, Error, ErrorKind, Precision, Result};
 
 pub use array::{Address, Base};
 use array::{Array, MAX_ROW_BYTES};
 use model::Timing;
+use product::Rows;
 pub use report::describe;
 use tiling::{Shape, Tiling};
+pub use widen::codebooks;
 
 use crate::chip::Chip;
-use crate::kernel::{BLOCKS, Block, Call, INPUTS, activation_code, type_code};
+use crate::kernel::{BLOCKS, Block, Call, INPUTS, Kernel, activation_code, type_code};
 
 /// Copies wait, and the cube takes any pitch.
 pub const STREAMING: Streaming = Streaming { pitch: UNPADDED, overlaps: false };
 
 /// The operands that the kernels have.
-const ROLES: [Role; 4] = [Role::A, Role::B, Role::Bias, Role::C];
+const ROLES: [Role; 10] = [
+    Role::A,
+    Role::B,
+    Role::C,
+    Role::Bias,
+    Role::Residual,
+    Role::Up,
+    Role::UpBias,
+    Role::AScale,
+    Role::BScale,
+    Role::GroupEnds,
+];
 
 /// Far more elements than any device holds, and few enough that no offset overflows.
 const MAX_ELEMENTS: f64 = (1u64 << 52) as f64;
+
+/// Likewise for one matrix that is widened, and few enough that a plan can list its panels.
+const MAX_CODES: f64 = (1u64 << 40) as f64;
 
 /// What a call is planned for.
 #[derive(Clone, Copy, Debug)]
@@ -40,20 +62,22 @@ pub struct Target {
     pub cube_relu: bool,
     /// A tiling to use whatever the model says.
     pub tiling: Option<Tiling>,
+    /// With such a tiling, the most parts to cut k into.
+    pub splits: usize,
 }
 
 impl Target {
     pub fn new(chip: Chip) -> Self {
-        Self { chip, cube_relu: true, tiling: None }
+        Self { chip, cube_relu: true, tiling: None, splits: 1 }
     }
 }
 
 /// One launch.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Step {
     pub call: Call,
     /// In the order of the kernel's parameters.
-    pub addresses: [Option<Address>; 4],
+    pub addresses: Vec<Option<Address>>,
     /// Modelled.
     pub seconds: f64,
 }
@@ -65,62 +89,48 @@ pub struct Plan {
     /// The bytes of each scratch buffer.
     pub scratch: Vec<usize>,
     pub steps: Vec<Step>,
-    /// The cube kernel's part, unless k is 0.
+    /// The first launch of the cube kernel, unless k is 0.
     pub cube: Option<(Shape, Tiling, Timing)>,
+    /// The parts that k is cut into.
+    pub splits: usize,
 }
 
 impl Plan {
-    /// The plan for a call whose operands are on the device.
+    /// The plan for a call whose operands are on the device. Quantised weights are at B's address.
     pub fn new(spec: &Spec, target: Target) -> Result<Self> {
-        let (forced, activation) = admit(spec)?;
-        let mut plan = Self::empty(target);
-        let [mut a, mut b, bias, c] = ROLES.map(|role| Array::of(spec, role));
-        let mut c = c.expect("every call has an output");
-
-        // The cube stores rows only, but a column-major C is the row-major Bᵀ·Aᵀ.
-        let may_swap = bias.is_none() && !spec.batch_invariant();
-        if may_swap && c.rows().is_none() && c.t().rows().is_some() {
-            (a, b, c) = (b.map(Array::t), a.map(Array::t), c.t());
-        }
-
-        let (alpha, beta) = (spec.alpha() as f32, spec.beta() as f32);
-        let reads_c = spec.beta() != 0.0;
-        let bias = bias.map(|bias| plan.wide_bias(bias));
-        let out = if c.rows().is_some() { c } else { plan.dense(c.dtype, c.layout) };
-        if reads_c && out != c {
-            plan.copy(c, out);
-        }
-        let relu = spec.activation() == Activation::Relu && target.cube_relu;
-        let cube_alone =
-            alpha == 1.0 && !reads_c && (relu || spec.activation() == Activation::None);
-        match a.zip(b) {
-            Some(inputs) if cube_alone => plan.multiply(inputs, bias, relu, out, forced),
-            inputs => {
-                let wide = out.dtype.accumulator();
-                let product = inputs.map(|inputs| {
-                    let in_place = out.dtype == wide && !reads_c;
-                    let product = if in_place { out } else { plan.dense(wide, out.layout) };
-                    plan.multiply(inputs, None, false, product, forced);
-                    (alpha, product)
-                });
-                plan.combine(product, reads_c.then_some((beta, out)), bias, activation, out);
-            }
-        }
-        if out != c {
-            plan.copy(out, c);
-        }
+        let (mut plan, ends) = (Self::empty(target), Array::of(spec, Role::GroupEnds));
+        plan.product(spec, Rows { a: Array::new(spec.a()), c: Array::new(spec.c()), ends })?;
         Ok(plan)
     }
 
-    /// The plan for a copy, whose source stands as A and whose target as C.
     pub fn of_copy(copying: &Copying, target: Target) -> Self {
         let mut plan = Self::empty(target);
-        plan.copy(Array::new(copying.source(), Role::A), Array::new(copying.target(), Role::C));
+        plan.copy(Array::new(copying.source()), Array::new(copying.target()));
         plan
     }
 
     fn empty(target: Target) -> Self {
-        Self { target, scratch: Vec::new(), steps: Vec::new(), cube: None }
+        Self { target, scratch: Vec::new(), steps: Vec::new(), cube: None, splits: 1 }
+    }
+
+    fn push(
+        &mut self,
+        call: Call,
+        addresses: impl IntoIterator<Item = Option<Address>>,
+        seconds: f64,
+    ) {
+        self.steps.push(Step { call, addresses: addresses.into_iter().collect(), seconds });
+    }
+
+    /// The kernels that it launches, in the order of their first use.
+    pub fn kernels(&self) -> Vec<Kernel> {
+        let mut kernels = Vec::new();
+        for kernel in self.steps.iter().map(|step| step.call.kernel()) {
+            if !kernels.contains(&kernel) {
+                kernels.push(kernel);
+            }
+        }
+        kernels
     }
 
     /// The name that the call reports.
@@ -137,15 +147,18 @@ impl Plan {
 /// Declines what no plan can do. Returns the block that the call must have and the activation's code.
 fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
     let input = spec.a().dtype();
-    if !INPUTS.contains(&input) {
+    if !INPUTS.contains(&input) && !spec.is_scaled() {
         return Err(Error::unsupported(format!("the cube cores do not multiply {input}")));
     }
-    if input != DType::I8 && !matches!(spec.precision(), Precision::Native | Precision::Tf32) {
+    // The last three only permit a rounding.
+    let known = [Precision::Native, Precision::Tf32, Precision::Int8, Precision::Fp8];
+    if spec.c().dtype() != DType::I32 && !known.contains(&spec.precision()) {
         let precision = spec.precision();
         return Err(Error::unsupported(format!("precision `{precision}` is not implemented")));
     }
     for (role, operand) in spec.operands() {
-        if !ROLES.contains(&role) || type_code(operand.dtype()).is_none() {
+        let is_code = spec.is_scaled() && matches!(role, Role::A | Role::B | Role::Up);
+        if !ROLES.contains(&role) || !(is_code || type_code(operand.dtype()).is_some()) {
             return Err(Error::unsupported(format!(
                 "no kernel takes {role:?} of {}",
                 operand.dtype()
@@ -155,14 +168,20 @@ fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
     if spec.outer_batch() > 1 {
         return Err(Error::unsupported("the kernels have one batch axis"));
     }
-    if spec.b().memory() == Memory::Packed {
-        return Err(Error::unsupported("this device does not pack weights"));
+    if spec.b().memory() == Memory::Packed && spec.b_scheme().is_none() {
+        return Err(Error::unsupported("this device packs only quantised weights"));
     }
     let [batch, m, n, k] = [spec.batch(), spec.m(), spec.n(), spec.k()].map(|len| len as f64);
-    if batch * (m * n + m * k + k * n) > MAX_ELEMENTS {
+    let is_coded = spec.is_scaled() || spec.b_scheme().is_some();
+    let items = if spec.group_ends().is_some() { 1.0 } else { batch };
+    if items * (m * n + m * k) + batch * k * n > MAX_ELEMENTS || (is_coded && k * n > MAX_CODES) {
         return Err(Error::new(ErrorKind::OutOfMemory, "the operands are larger than any device"));
     }
-    let widest = MAX_ROW_BYTES / DType::F32.size();
+    // A row of the sums has both the gate and up.
+    let widest = MAX_ROW_BYTES / DType::F32.size() / (1 + usize::from(spec.up().is_some()));
+    if (is_coded || spec.group_ends().is_some()) && m.max(n).max(k) > widest as f64 {
+        return Err(Error::unsupported(format!("a side is longer than {widest} elements")));
+    }
     if spec.m().min(spec.n()) > 1 && spec.m().max(spec.n()) > widest {
         return Err(Error::unsupported(format!("a side of C is longer than {widest} elements")));
     }
@@ -175,7 +194,7 @@ fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
             Error::unsupported(format!("there is no kernel `{name}`; use one of {known}"))
         })
     };
-    // k is never split, so with one block and no swap every row takes the same steps.
+    // With one block, no swap and no split of k, every row takes the same steps.
     let invariant = spec.batch_invariant().then_some(BLOCKS[0]);
     Ok((spec.kernel().map(block).transpose()?.or(invariant), activation))
 }

@@ -1,7 +1,8 @@
 //! The timing model. Rates are per core and per cycle.
 //!
 //! Two constants are fitted to the four published times of the reference design. The others are
-//! hardware figures from the CANN runtime's platform files and from PTO's cost model.
+//! hardware figures from the CANN runtime's platform files and from PTO's cost model, or are marked
+//! as assumed.
 
 use crossgemm_api::DType;
 
@@ -15,6 +16,11 @@ const LAUNCH_SECONDS: f64 = 5e-6;
 
 /// Assumed, not measured: copies from pageable memory over PCIe 4.0 ×16.
 pub const LINK_BYTES_PER_SECOND: f64 = 10e9;
+
+/// Assumed: the values that a cube core's two vector cores widen, at ten instructions for 64.
+const WIDENED_VALUES: f64 = 12.8;
+/// Assumed: the cycles of a scalar load or store that hits the core's cache.
+const SCALAR_CYCLES: f64 = 8.0;
 
 const MEMORY_BYTES: f64 = 32.0;
 const L2_BYTES: f64 = 110.0;
@@ -115,8 +121,46 @@ fn lost(reused: f64, other: f64, capacity: f64) -> f64 {
     2.0 * other / (linear + (linear * linear + 4.0 * reused * other).sqrt())
 }
 
-/// A vector kernel that moves `bytes` through memory in `pieces`, each a load and a store.
-pub fn vector_seconds(bytes: f64, pieces: usize, cores: usize, chip: &Chip) -> f64 {
-    let cycles = bytes / MEMORY_BYTES + 2.0 * pieces as f64 * LOAD_CYCLES;
-    LAUNCH_SECONDS + cycles / cores as f64 / (chip.megahertz as f64 * 1e6)
+fn launch_seconds(cycles: f64, cores: usize, chip: &Chip) -> f64 {
+    LAUNCH_SECONDS + cycles / cores.min(chip.cores) as f64 / (chip.megahertz as f64 * 1e6)
+}
+
+/// A vector kernel that moves `bytes` through memory in that many loads and stores.
+pub fn vector_seconds(bytes: f64, transfers: usize, cores: usize, chip: &Chip) -> f64 {
+    launch_seconds(bytes / MEMORY_BYTES + transfers as f64 * LOAD_CYCLES, cores, chip)
+}
+
+/// The epilogue of `elements` in `tiles`, with `parts` arrays of sums and `others` in memory. The
+/// cube has just written the sums, so they are in L2 if they take no more than half of it.
+pub fn epilogue_seconds(
+    elements: usize,
+    tiles: usize,
+    parts: usize,
+    others: &[DType],
+    chip: &Chip,
+) -> f64 {
+    let sums = 4.0 * parts as f64 * elements as f64;
+    let rate = if 2.0 * sums <= chip.l2_bytes as f64 { L2_BYTES } else { MEMORY_BYTES };
+    let bytes = elements as f64 * others.iter().map(|it| it.size()).sum::<usize>() as f64;
+    let transfers = (tiles * (parts + others.len())) as f64;
+    launch_seconds(sums / rate + bytes / MEMORY_BYTES + transfers * LOAD_CYCLES, tiles, chip)
+}
+
+/// Widening `values` into L2, in `tiles` of that many `loads`. Transfers overlap the arithmetic.
+pub fn widen_seconds(
+    values: usize,
+    per_byte: usize,
+    wide: DType,
+    tiles: usize,
+    loads: usize,
+    chip: &Chip,
+) -> f64 {
+    let each = 1.0 / per_byte as f64 / MEMORY_BYTES + wide.size() as f64 / L2_BYTES;
+    let moving = values as f64 * each + (tiles * (loads + per_byte)) as f64 * LOAD_CYCLES;
+    launch_seconds(moving.max(values as f64 / WIDENED_VALUES), tiles, chip)
+}
+
+/// The counting sort, which has eight accesses for a pair and three for an expert.
+pub fn route_seconds(pairs: usize, experts: usize, chip: &Chip) -> f64 {
+    launch_seconds((8 * pairs + 3 * experts) as f64 * SCALAR_CYCLES, 1, chip)
 }

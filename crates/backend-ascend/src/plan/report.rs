@@ -7,16 +7,17 @@ use super::model::PIPES;
 use super::tiling::Raster;
 use super::{Plan, STREAMING, Target};
 use crate::chip::{Chip, L0A_BYTES, L0B_BYTES, L0C_BYTES, L1_BYTES};
+use crate::kernel::Call;
 
 /// Plans `spec` for `chip` and lists the outcome.
 pub fn describe(chip: Chip, spec: &Spec) -> Result<Facts> {
     let plan = Plan::new(&STREAMING.at_once(spec).0, Target::new(chip))?;
-    let mut steps: Vec<_> = plan.steps.iter().map(|step| step.call.kernel().to_string()).collect();
-    steps.dedup();
+    let steps = Vec::from_iter(plan.kernels().iter().map(ToString::to_string));
     let mut facts = Facts::new()
         .with("arch", chip.name)
         .with("kernel", plan.name())
         .with("steps", steps.join(", "))
+        .with("launches", plan.steps.len())
         .with("scratch_bytes", plan.scratch.iter().sum::<usize>());
 
     if let Some((shape, tiling, timing)) = plan.cube {
@@ -38,6 +39,7 @@ pub fn describe(chip: Chip, spec: &Spec) -> Result<Facts> {
         facts.set("tiles_per_core", tiling.tiles_per_core(&shape));
         facts.set("base_block", format!("{}x{}x{}", block.m, block.n, block.k(shape.input)));
         facts.set("step_k", tiling.step_k);
+        facts.set("split_k", plan.splits);
         let buffers = [
             ("l1", block.l1_bytes(), L1_BYTES),
             ("l0a", 2 * block.m * block.k_bytes, L0A_BYTES),
@@ -53,8 +55,10 @@ pub fn describe(chip: Chip, spec: &Spec) -> Result<Facts> {
         }
         facts.set("l2_hit_share", timing.l2_hits);
     }
+    let cube_steps = plan.steps.iter().filter(|step| matches!(step.call, Call::Gemm(..)));
+    let cube_seconds: f64 = cube_steps.map(|step| step.seconds).sum();
     let on_cube =
-        plan.cube.map(|(.., timing)| timing).filter(|t| 2.0 * t.seconds >= plan.seconds());
+        plan.cube.map(|(.., timing)| timing).filter(|_| 2.0 * cube_seconds >= plan.seconds());
     Ok(facts
         .with("modelled_seconds", plan.seconds())
         .with("modelled_tflops", spec.flops() / plan.seconds() / 1e12)

@@ -16,6 +16,12 @@ pub struct Shape {
 }
 
 impl Shape {
+    /// The batch of products that cuts k into at most `splits` parts, which start on 64 elements.
+    pub fn split(self, splits: usize) -> Self {
+        let k = self.k.div_ceil(splits).next_multiple_of(64).min(self.k);
+        Self { batch: self.batch * self.k.div_ceil(k), k, ..self }
+    }
+
     /// The tiles down and across each matrix of C.
     pub fn tiles(&self, block: &Block) -> [usize; 2] {
         [self.m.div_ceil(block.m), self.n.div_ceil(block.n)]

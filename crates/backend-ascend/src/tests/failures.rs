@@ -10,7 +10,7 @@ use crate::kernel::{BLOCKS, Kernel};
 use crate::probe::Probe;
 use crate::sim::Fault;
 
-/// A call that takes all three kernels and several scratch buffers.
+/// A call that takes three kernels and several scratch buffers.
 fn composed(memory: Memory) -> Probe {
     Probe {
         output: DType::F16,
@@ -18,6 +18,7 @@ fn composed(memory: Memory) -> Probe {
         c: Layout::strided(20, 7, 14, 2),
         bias: Some((DType::F16, 2)),
         beta: 1.0,
+        residual: Some(DType::F16),
         memory: [Memory::Device, memory, memory, memory],
         ..Probe::new(DType::F16, [20, 7, 9])
     }

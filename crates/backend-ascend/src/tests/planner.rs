@@ -1,6 +1,7 @@
 //! The planner and the timing model, without a device.
 
-use crossgemm_api::backend::{Backend, Operand, Spec};
+use crossgemm_api::backend::{Backend, Operand, Role, Spec};
+use crossgemm_api::quant::{Codebook, ScaleType, Scheme};
 use crossgemm_api::{Activation, DType, ErrorKind, Facts, Layout, Value};
 
 use super::assert_says;
@@ -67,8 +68,7 @@ fn the_model_meets_the_published_times() {
         assert_eq!(timing.bottleneck(), "TLOAD");
 
         let facts = plan("Ascend910B1", DType::F16, [side; 3]);
-        let Some(Value::Real(planned)) = facts.get("modelled_seconds") else { panic!("{facts}") };
-        assert!((planned / measured - 1.0).abs() < tolerance, "{facts}");
+        assert!((seconds(&facts) / measured - 1.0).abs() < tolerance, "{facts}");
         assert_eq!(text(&facts, "bottleneck"), "TLOAD");
     }
 }
@@ -175,6 +175,60 @@ fn a_batch_invariant_call_has_one_block_for_every_m() {
     assert!(blocks(false) > 1 && blocks(true) == 1);
 }
 
+fn seconds(facts: &Facts) -> f64 {
+    let Some(&Value::Real(seconds)) = facts.get("modelled_seconds") else { panic!("{facts}") };
+    seconds
+}
+
+#[test]
+fn a_deep_product_of_few_tiles_is_split_unless_it_is_batch_invariant() {
+    let deep = spec(DType::F16, DType::F16, dense([256, 256, 32768]));
+    let facts = Ascend::plan(None, &deep).unwrap();
+    println!("{facts}");
+    assert_eq!([text(&facts, "split_k"), text(&facts, "launches")], ["12", "2"]);
+    assert!(seconds(&facts) < 45e-6, "{facts}");
+    assert_eq!(
+        text(&Ascend::plan(None, &deep.with_batch_invariant(true)).unwrap(), "split_k"),
+        "1"
+    );
+    assert_eq!(text(&plan("Ascend910B1", DType::F16, [1536; 3]), "split_k"), "1");
+}
+
+#[test]
+fn grouped_decoding_takes_little_more_than_reading_the_experts_in_use() {
+    for (rows, experts, n, k) in [(2, 8, 28672, 4096), (8, 128, 1536, 2048), (64, 256, 4096, 7168)]
+    {
+        let [a, b, c] = dense([rows, n, k]);
+        let layouts = [a.batched(experts, 0), b.stacked(experts), c.batched(experts, 0)];
+        let ends = Operand::new(DType::I32, Layout::row_major(1, experts));
+        let grouped = spec(DType::F16, DType::F16, layouts).with_operand(Role::GroupEnds, ends);
+        let facts = Ascend::plan(None, &grouped).unwrap();
+        // 24 cores at 1850 MHz read 32 bytes a cycle each.
+        let ratio = seconds(&facts) / ((rows * n * k * 2) as f64 / (24.0 * 1850e6 * 32.0));
+        println!(
+            "{rows} of {experts} experts of {n}x{k}: {:.1} us, {ratio:.2}",
+            seconds(&facts) * 1e6
+        );
+        assert!((1.0..1.26).contains(&ratio), "{ratio} in {facts}");
+    }
+}
+
+#[test]
+fn quantised_weights_are_widened_in_panels_that_fit_l2() {
+    let scheme = Scheme::new(4, Codebook::Signed, 32, ScaleType::F16).into();
+    for (side, launches) in [(4096, "2"), (28672, "10")] {
+        let plain = spec(DType::F16, DType::F16, dense([16, side, 8192]));
+        let facts = Ascend::plan(None, &plain.with_b_scheme(&scheme).unwrap()).unwrap();
+        println!(
+            "{side}: {} against {}",
+            seconds(&facts),
+            seconds(&Ascend::plan(None, &plain).unwrap())
+        );
+        assert_eq!(text(&facts, "launches"), launches, "{facts}");
+        assert!(text(&facts, "scratch_bytes").parse::<usize>().unwrap() <= 96 << 20, "{facts}");
+    }
+}
+
 #[test]
 fn what_cannot_be_planned_is_named() {
     let plain = spec(DType::F32, DType::F32, dense([8; 3]));
@@ -184,5 +238,12 @@ fn what_cannot_be_planned_is_named() {
     assert_says(Ascend::plan(Some("Ascend910B"), &plain), "not an Ascend A2 or A3 chip");
     let vast = spec(DType::F16, DType::F16, dense([1 << 40; 3]));
     assert_says(Ascend::plan(None, &vast), "larger than any device");
+    let scheme = Scheme::new(8, Codebook::Signed, 32, ScaleType::F16).into();
+    for (sides, words) in
+        [([1, 1 << 33, 32], "longer than"), ([1, 1 << 24, 1 << 24], "larger than")]
+    {
+        let quantised = spec(DType::F16, DType::F16, dense(sides)).with_b_scheme(&scheme).unwrap();
+        assert_says(Ascend::plan(None, &quantised), words);
+    }
     assert_eq!(Chip::named(" ascend910b4-1").unwrap().l2_bytes, 168 << 20);
 }

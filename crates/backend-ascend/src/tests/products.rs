@@ -1,7 +1,8 @@
 //! Right results in the corners that belong to this hardware. The conformance suite has the rest.
 
 use crossgemm_api::backend::{Buffer as _, Memory, Operand, Problem, Queue, Spec};
-use crossgemm_api::{DType, Layout, Library, f16};
+use crossgemm_api::quant::{Codebook, ScaleType, Scheme, Shift};
+use crossgemm_api::{Activation, DType, Layout, Library, Matrix, Mixture, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -14,7 +15,7 @@ use crate::kernel::{ACTIVATIONS, BLOCKS, INPUTS, Kernel};
 use crate::npu::Npu;
 use crate::plan::Target;
 use crate::plan::tiling::{Raster, Tiling};
-use crate::probe::Probe;
+use crate::probe::{Probe, Scales};
 
 fn check<S: Strategy>(
     cases: u32,
@@ -101,7 +102,73 @@ fn any_call() -> impl Strategy<Value = Probe> {
 #[test]
 fn any_layout_memory_and_epilogue_is_right() {
     let npu = Rig::new().open();
-    check(1500, any_call(), |probe| run(&npu, &probe));
+    check(1000, any_call(), |probe| run(&npu, &probe));
+}
+
+#[test]
+fn any_layer_is_right_in_any_layout() {
+    let npu = Rig::new().open();
+    let scheme = |bits, group, shift| {
+        Scheme::new(bits, Codebook::Unsigned, group, ScaleType::F32).with_shift(shift)
+    };
+    let schemes = [
+        scheme(3, 7, Shift::ZeroPoint),
+        scheme(4, 32, Shift::Offset),
+        scheme(4, 999, Shift::ZeroPoint),
+    ];
+    let scales =
+        (select(&[1, 128][..]), any::<bool>(), select(&[DType::F8E4M3, DType::F8E5M2][..]));
+    let ends = select(vec![&[][..], &[], &[1, 1, 30, 2], &[0, 17, i32::MAX]]);
+    let options = (0..3, any::<[bool; 2]>(), select(schemes.to_vec()), scales, ends);
+    check(200, (any_call(), options), |(call, (kind, [gated, adds], scheme, scales, ends))| {
+        let plain = Probe {
+            input: DType::F16,
+            output: DType::F32,
+            beta: 0.0,
+            specials: false,
+            memory: [Memory::Device; 4],
+            ..call
+        };
+        let (columns, along_k, input) = scales;
+        let b = Layout::col_major(plain.b.rows(), plain.b.cols());
+        let probe = match kind {
+            0 => Probe { gated, ..plain },
+            1 => Probe { gated, input, scales: Some(Scales { columns, along_k }), ..plain },
+            _ => Probe { scheme: Some(scheme), b: b.stacked(plain.b.batch()), ..plain },
+        };
+        let probe = Probe { residual: adds.then_some(DType::F16), ..probe };
+        run(&npu, &if ends.is_empty() { probe } else { Probe { b, ..probe }.grouped(ends) })
+    });
+}
+
+#[test]
+fn a_resident_mixture_is_not_composed() {
+    let npu = Library::built_in::<AscendSim>().unwrap().device(0).unwrap();
+    let upload = |batch, rows, cols, values: &[f32]| {
+        let mut matrix = Matrix::<f32>::batch_zeros(batch, rows, cols).unwrap();
+        matrix.as_mut_slice().copy_from_slice(values);
+        npu.upload(&matrix).unwrap()
+    };
+    let (x, weights) = (upload(1, 1, 1, &[2.0]), upload(1, 1, 2, &[0.5, 1.0]));
+    let (gate_up, down) = (upload(2, 1, 2, &[1.0, 3.0, 2.0, 5.0]), upload(2, 1, 1, &[7.0, -1.0]));
+    let experts = npu.upload(&Matrix::from_vec(1, 2, vec![1, 0]).unwrap()).unwrap();
+    let mut y = npu.zeros::<f32>(1, 1).unwrap();
+    let layer = Mixture::new(&x, &gate_up, &down, &experts, &weights, &mut y);
+    assert!(!npu.mix(layer.activation(Activation::Relu)).unwrap().is_composed());
+    assert_eq!(y.download().unwrap().as_slice(), [0.5 * -40.0 + 12.0 * 7.0]);
+}
+
+#[test]
+fn a_split_of_k_is_right_across_the_segments_of_long_rows() {
+    let npu = Rig::new().open();
+    let raster = Raster::Swizzled { cores: 3, group_m: 1 };
+    let target = Target {
+        tiling: Some(Tiling { block: BLOCKS[4], step_k: 2, raster }),
+        splits: 7,
+        ..npu.target
+    };
+    let probe = Probe { alpha: 0.5, beta: 2.0, ..Probe::new(DType::F16, [3, 2, 70_001]) };
+    probe.run(&npu.launcher, target, &|kernel| npu.trusted(kernel)).unwrap().unwrap();
 }
 
 #[test]

@@ -35,10 +35,9 @@ impl Launch {
     }
 
     fn queue_from(&self, input: usize, mistake: i64) -> Result<()> {
-        let (arguments, addresses) =
-            ((&raw const mistake).cast(), [input, self.output.address(), 0, 0]);
+        let (arguments, addresses) = ((&raw const mistake).cast(), [input, self.output.address()]);
         // SAFETY: the simulator checks every access, and the buffers wait for it when dropped.
-        unsafe { self.stream.borrow().launch(*RULES, (1, arguments), addresses) }
+        unsafe { self.stream.borrow().launch(*RULES, (1, arguments), &addresses) }
     }
 }
 

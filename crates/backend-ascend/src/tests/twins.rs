@@ -1,4 +1,4 @@
-//! Each argument struct and code in `kernel.rs` matches its twin in `kernels/`.
+//! Each argument struct and code in `arguments.rs` and `kernel.rs` matches its twin in `kernels/`.
 
 use std::any::type_name_of_val;
 use std::mem::offset_of;
@@ -9,7 +9,7 @@ use super::{assert_says, compile};
 use crate::kernel::*;
 
 fn capitalised(word: &str) -> String {
-    word[..1].to_uppercase() + &word[1..]
+    word.split('_').map(|part| part[..1].to_uppercase() + &part[1..]).collect()
 }
 
 fn field(owner: &str, name: &str, offset: usize, rust_type: &str) -> String {
@@ -52,13 +52,29 @@ fn argument_structs_and_codes_match() {
     let gemm = [
         twin!(MatrixLayout: dtype row_pitch batch_pitch),
         twin!(InputLayout: by_columns line_pitch segment_pitch batch_pitch),
-        twin!(GemmArgs: batch m n k a b c has_bias relu step_k cores group_m grid_m core_tiles_m core_tiles_n),
+        twin!(Groups: ends_pitch first_slot slots),
+        twin!(GemmArgs:
+            batch m n k a b c has_bias bias_pitch relu groups b_by_slot splits split_depth
+            split_pitch step_k cores group_m grid_m core_tiles_m core_tiles_n),
         vec![format!("kSegment == {SEGMENT}")],
     ];
     assert_holds(Kernel::Gemm(DType::F16, BLOCKS[0]), &gemm.concat());
-    let epilogue = twin!(EpilogueArgs:
-        batch m n product old out has_product has_old has_bias activation blocks alpha beta);
-    assert_holds(Kernel::Epilogue, &epilogue);
+    let epilogue = [
+        twin!(ScaleLayout: batch_pitch k_pitch pitch first step block),
+        twin!(FactorLayout: sums bias scale),
+        twin!(EpilogueArgs:
+            batch m n groups gate up splits split_bytes row_scale old residual out activation
+            is_gated blocks alpha beta),
+    ];
+    assert_holds(Kernel::Epilogue, &epilogue.concat());
+    let widen = twin!(WidenArgs:
+            batch k lines groups m codes out scale k_runs_across codes_per_byte scale_length
+            blocks);
+    assert_holds(Kernel::Widen, &widen);
+    let route = twin!(RouteArgs: tokens top_k experts token_pitch pair_pitch);
+    assert_holds(Kernel::Route, &route);
+    let gather = twin!(GatherArgs: m n terms source out blocks);
+    assert_holds(Kernel::Gather, &gather);
 
     let mut rest = twin!(RepackArgs: extent source_pitch target_pitch width burst blocks);
     let types = TYPES.iter().map(|dtype| dtype.name()).chain(["types"]).enumerate();

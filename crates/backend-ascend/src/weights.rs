@@ -1,0 +1,181 @@
+//! Quantised weights on the device, in the one form that `widen` reads.
+//!
+//! The codebooks come first. Each matrix then has its scales, its shifts if any, and its codes, all
+//! with k running down and n across, so that a group's scales are one row for the vector cores.
+//! Scales and shifts are f32 with the super-groups' factors applied. A zero point is stored negated.
+
+use crossgemm_api::backend::{Buffer as _, Memory, Operand, Problem, Role, Spec};
+use crossgemm_api::quant::{Reader, Rows, Scheme, Shift};
+use crossgemm_api::{Error, ErrorKind, Result};
+
+use crate::acl::{Buffer, Context};
+
+/// An f32 for each value of a byte.
+pub const CODEBOOK_BYTES: usize = 256 * 4;
+
+/// The codebook that gives each byte its `value`.
+pub fn codebook(value: impl Fn(u8) -> f32) -> impl Iterator<Item = u8> {
+    (0..=u8::MAX).flat_map(move |byte| value(byte).to_ne_bytes())
+}
+
+/// Where the parts of n×k weights lie. Offsets count bytes from the start of a matrix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Packing {
+    pub scheme: Scheme,
+    pub n: usize,
+    pub k: usize,
+    pub codes_per_byte: usize,
+    pub shifts: usize,
+    pub codes: usize,
+    pub matrix_bytes: usize,
+}
+
+impl Packing {
+    pub fn new(scheme: Scheme, n: usize, k: usize) -> Self {
+        // No byte is shared by two groups.
+        let pairs = scheme.bits <= 4 && (scheme.group >= k || scheme.group.is_multiple_of(2));
+        let codes_per_byte = 1 + usize::from(pairs);
+        let shifts = k.div_ceil(scheme.group) * n * 4;
+        let codes = if scheme.shift == Shift::None { shifts } else { 2 * shifts };
+        let matrix_bytes = (codes + k.div_ceil(codes_per_byte) * n).next_multiple_of(32);
+        Self { scheme, n, k, codes_per_byte, shifts, codes, matrix_bytes }
+    }
+
+    /// That of a call's weights, if they are quantised. They hold the columns of both the gate and up.
+    pub fn of(spec: &Spec) -> Option<Self> {
+        let n = spec.n() * (1 + usize::from(spec.up().is_some()));
+        spec.b_scheme().map(|scheme| Self::new(scheme, n, spec.k()))
+    }
+
+    /// The offset of a matrix in the whole.
+    pub fn start_of(&self, matrix: usize) -> usize {
+        self.codes_per_byte * CODEBOOK_BYTES + matrix * self.matrix_bytes
+    }
+
+    /// The offset of a weight's byte, and the lowest bit of its code there.
+    fn place(&self, column: usize, p: usize) -> (usize, usize) {
+        (self.codes + p / self.codes_per_byte * self.n + column, p % self.codes_per_byte * 4)
+    }
+
+    /// The value of the code that starts at bit `low` of `byte`.
+    fn value(&self, byte: u8, low: usize) -> f32 {
+        self.scheme.value(if self.codes_per_byte == 2 { byte >> low & 15 } else { byte })
+    }
+
+    /// Puts the source's `rows`, which are columns here, into a matrix from column `first` on.
+    fn fill(&self, matrix: &mut [u8], first: usize, rows: &Rows) {
+        let [(_, groups), _, (_, super_groups), _] = self.scheme.numbers(self.k);
+        let [scales, shifts, super_scales, super_offsets] = &rows.numbers;
+        for p in 0..self.k {
+            let (at, low) = self.place(first, p);
+            let codes = rows.codes[p..].iter().step_by(self.k);
+            matrix[at..].iter_mut().zip(codes).for_each(|(byte, code)| *byte |= code << low);
+        }
+        for (own, &scale) in scales.iter().enumerate() {
+            let (row, group) = (own / groups, own % groups);
+            let (mut scale, mut shift) = (scale, shifts.get(own).copied());
+            if let Some(level) = self.scheme.super_groups {
+                let own = row * super_groups + group * self.scheme.group / level.length;
+                scale = if level.divides {
+                    scale / super_scales[own]
+                } else {
+                    scale * super_scales[own]
+                };
+                shift = shift.map(|shift| shift * super_offsets.get(own).unwrap_or(&1.0));
+            }
+            let at = (group * self.n + first + row) * 4;
+            matrix[at..][..4].copy_from_slice(&scale.to_ne_bytes());
+            if let Some(shift) = shift {
+                let shift = if self.scheme.shift == Shift::ZeroPoint { -shift } else { shift };
+                matrix[self.shifts + at..][..4].copy_from_slice(&shift.to_ne_bytes());
+            }
+        }
+    }
+
+    /// The weight that the format defines.
+    fn weight(&self, matrix: &[u8], column: usize, p: usize) -> f32 {
+        let number = |start: usize| {
+            let at = start + (p / self.scheme.group * self.n + column) * 4;
+            f32::from_ne_bytes(std::array::from_fn(|byte| matrix[at + byte]))
+        };
+        let (at, low) = self.place(column, p);
+        let value = self.value(matrix[at], low);
+        match self.scheme.shift {
+            Shift::ZeroPoint => (value + number(self.shifts)) * number(0),
+            Shift::Offset => value.mul_add(number(0), number(self.shifts)),
+            _ => value * number(0),
+        }
+    }
+
+    fn host_matrix(&self) -> Result<Vec<u8>> {
+        let mut matrix = Vec::new();
+        matrix.try_reserve_exact(self.matrix_bytes).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, "there is no host memory for one matrix of weights")
+        })?;
+        matrix.resize(self.matrix_bytes, 0);
+        Ok(matrix)
+    }
+}
+
+pub struct Weights {
+    packing: Packing,
+    matrices: usize,
+    pub buffer: Buffer,
+}
+
+impl Weights {
+    pub fn pack(context: &Context, reader: &Reader) -> Result<Self> {
+        if reader.column_order().is_some() {
+            return Err(Error::unsupported("no kernel reorders the columns of weights"));
+        }
+        let ([rows, k], matrices) = (reader.shape(), reader.matrices());
+        let packing = Packing::new(reader.scheme(), rows / matrices, k);
+        let mut buffer = context.buffer(packing.start_of(matrices))?;
+        let parts = 0..packing.codes_per_byte;
+        let codebooks = parts.flat_map(|part| codebook(move |byte| packing.value(byte, 4 * part)));
+        buffer.write(0, &Vec::from_iter(codebooks))?;
+        for (index, mut reader) in reader.split().enumerate() {
+            let mut matrix = packing.host_matrix()?;
+            for first in (0..packing.n).step_by(Reader::ROWS) {
+                let rows = reader.read(first, Reader::ROWS.min(packing.n - first))?;
+                packing.fill(&mut matrix, first, &rows);
+            }
+            buffer.write(packing.start_of(index), &matrix)?;
+        }
+        Ok(Self { packing, matrices, buffer })
+    }
+
+    /// Writes whole columns, from column `first` of the stack on.
+    pub fn unpack(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        let (packing, mut held) = (self.packing, None);
+        let mut matrix = packing.host_matrix()?;
+        for (column, values) in (first..).zip(values.chunks_mut(packing.k)) {
+            let (index, column) = (column / packing.n, column % packing.n);
+            if held.replace(index) != Some(index) {
+                self.buffer.read(packing.start_of(index), &mut matrix)?;
+            }
+            (0..).zip(values).for_each(|(p, value)| *value = packing.weight(&matrix, column, p));
+        }
+        Ok(())
+    }
+
+    /// The B of a call that multiplies by these weights, as the planner takes it.
+    pub fn as_b(&self, b: Operand) -> Operand {
+        b.at(std::ptr::without_provenance_mut(self.buffer.address()), Memory::Packed)
+    }
+}
+
+/// The call with the device's address of its quantised weights, if any, in place of their handle.
+pub fn addressed<'a>(problem: &Problem<'a>) -> Result<Spec<'a>> {
+    let (Some(packed), Some(wanted)) = (problem.packed_b(), Packing::of(problem)) else {
+        return Ok(**problem);
+    };
+    let items = if problem.varies(Role::B)[1] { problem.batch() } else { 1 };
+    let fits = |it: &&Weights| {
+        (wanted.k == 0 || it.packing == wanted) && problem.b_item() + items <= it.matrices
+    };
+    let weights = packed.downcast_ref::<Weights>().filter(fits);
+    let weights =
+        weights.ok_or_else(|| Error::invalid("the weights were packed for another call"))?;
+    Ok(problem.with_operand(Role::B, weights.as_b(problem.b())))
+}
