@@ -64,12 +64,20 @@ fn a_copy_that_the_driver_cannot_make_well_goes_through_the_host() {
 fn a_copy_is_queued_on_its_stream_without_a_wait() {
     on_node(|node| {
         let gpu = gpu().unwrap();
-        let (source, stream) = (gpu.upload(&counting()).unwrap(), gpu.stream().unwrap());
+        let (mut source, stream) = (gpu.upload(&counting()).unwrap(), gpu.stream().unwrap());
         let mut target: DeviceMatrix<i32> = gpu.zeros(1, LEN).unwrap();
         let waits = || node.get("cuCtxSynchronize") + node.get("cuStreamSynchronize");
         let before = waits();
         (0..3).for_each(|_| stream.copy(&source, &mut target).unwrap());
         assert_eq!((waits(), node.get("last stream")), (before, stream.raw() as i64));
+
+        // Nor does one after the host's own copies, or else it could not be captured.
+        target.download().unwrap();
+        source.copy_from(&counting()).unwrap();
+        let before = waits();
+        stream.copy(&source, &mut target).unwrap();
+        assert_eq!(waits(), before);
+
         node.refuse("cuMemcpyDtoDAsync_v2", LAUNCH_FAILED, 0);
         assert_says(stream.copy(&source, &mut target), "cannot copy within the device");
     });

@@ -32,7 +32,12 @@ impl Device {
         if (source.raw || target.raw) && validate::collide(&source, &target) {
             return Err(validate::overlap_error("the source"));
         }
-        self.admit([&source, &target].into_iter(), &target, stream)?;
+        let views = [&source, &target].into_iter();
+        // A copy from or to the host waits for all streams, and leaves no work on any.
+        match from.is_on_device() && to.is_on_device() {
+            true => self.admit(views, &target, stream)?,
+            false => self.require_own(views, stream)?,
+        }
         if source.layout.is_empty() {
             return Ok(());
         }

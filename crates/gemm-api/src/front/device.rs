@@ -250,13 +250,24 @@ impl Device {
         output: &View,
         stream: Option<&Stream>,
     ) -> Result<()> {
-        let mut owners = views.clone().filter_map(View::device).chain(stream.map(Stream::device));
+        self.require_own(views.clone(), stream)?;
+        stream::order(self, views, output, stream)
+    }
+
+    /// Refuses the matrices and the stream of another device.
+    #[inline]
+    pub(super) fn require_own<'a>(
+        self,
+        views: impl Iterator<Item = &'a View<'a>>,
+        stream: Option<&Stream>,
+    ) -> Result<()> {
+        let mut owners = views.filter_map(View::device).chain(stream.map(Stream::device));
         if let Some(other) = owners.find(|owner| *owner != self) {
             return Err(Error::invalid(format!(
                 "the call runs on {self}, but one of its matrices or its stream is on {other}"
             )));
         }
-        stream::order(self, views, output, stream)
+        Ok(())
     }
 
     /// Waits for all the work queued on the device, and reports any failure of it.
