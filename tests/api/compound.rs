@@ -109,3 +109,13 @@ fn a_mixture_sums_each_tokens_experts() {
         assert_fails(mix(&gemm, &[1.; 12], &[0; 4]), InvalidInput, "does not lead into");
     }
 }
+
+#[test]
+fn the_cpu_scales_int8_sums_that_would_leave_an_i32() {
+    let k = 200_000;
+    let (a, half) = (matrix(1, &vec![-128i8; k]), matrix(1, &[0.5f32]));
+    let mut c = matrix(1, &[0f32]);
+    let product = Product::new(&a, a.t(), &mut c).a_scale(&half);
+    assert!(!Gemm::on("cpu").unwrap().execute(product).unwrap().is_composed());
+    assert_eq!(c.as_slice(), [8192.0 * k as f32]);
+}

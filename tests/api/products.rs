@@ -176,14 +176,13 @@ fn the_built_in_back_ends_declare_what_the_manual_promises() {
     use crossgemm::backend::Features;
     let floats = Features::F16 | Features::BF16 | Features::F32;
     let everywhere = floats | Features::I8 | Features::EPILOGUE | Features::REPRODUCIBLE;
-    let composed_on_cpu =
-        Features::SCALED | Features::GROUPED | Features::INTERLEAVED | Features::SWIGLU_OAI;
     for library in Registry::global().libraries().iter().filter(|it| it.path().is_none()) {
         let mut promised = everywhere;
         promised.set(Features::F64, !library.name().starts_with("ascend"));
         promised.set(Features::BATCH_INVARIANT, library.name().starts_with("ascend"));
         match library.name() {
-            "cpu" => promised = Features::all() - composed_on_cpu,
+            // Grouped calls come whole only if no operand is on the host.
+            "cpu" => promised = Features::all() - Features::GROUPED,
             "cuda" => promised = Features::all() - Features::UNALIGNED,
             _ => {}
         }

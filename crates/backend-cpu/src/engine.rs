@@ -9,7 +9,7 @@ use crossgemm_api::{DType, Error, Facts, Precision, Result, float_mode};
 use crate::caches::Caches;
 use crate::isa::{self, Isa};
 use crate::job::Job;
-use crate::kernel_set::KernelSet;
+use crate::kernel_set::{KernelSet, Types, types_of};
 use crate::plan::Plan;
 use crate::weights::{self, Weights};
 use crate::{loops, pool, quantised, reproducible};
@@ -22,7 +22,7 @@ pub struct Cpu;
 /// The open device of [`Cpu`].
 pub struct CpuEngine {
     supported: Vec<&'static Isa>,
-    /// The choice for two inputs of one type, by its code, when no kernel is forced.
+    /// The choice for two inputs of one type without scales, by its code, when no kernel is forced.
     fastest: [Option<(&'static Isa, &'static KernelSet)>; 8],
     caches: Caches,
     /// The value of `CROSSGEMM_THREADS`.
@@ -52,7 +52,10 @@ impl Backend for Cpu {
         .union(Features::GELU_TANH)
         .union(Features::BATCH_INVARIANT)
         .union(Features::QUANTISED)
-        .union(Features::STACKED);
+        .union(Features::SCALED)
+        .union(Features::STACKED)
+        .union(Features::INTERLEAVED)
+        .union(Features::SWIGLU_OAI);
     type Engine = CpuEngine;
 
     fn device_count() -> Result<u32> {
@@ -65,7 +68,7 @@ impl Backend for Cpu {
         let supported = isa::supported();
         let fastest = std::array::from_fn(|code| {
             let dtype = DType::ALL.iter().find(|&&dtype| dtype as usize == code)?;
-            choose(&supported, None, [*dtype; 2]).ok()
+            choose(&supported, None, types_of(*dtype)).ok()
         });
         Ok(CpuEngine { supported, fastest, caches: Caches::host(), threads })
     }
@@ -81,7 +84,7 @@ impl Backend for Cpu {
         if let Some(plan) = engine.plan_quantised(isas, name, spec) {
             return Ok(plan?.describe(spec));
         }
-        let (isa, set) = choose(isas, name, inputs(spec))?;
+        let (isa, set) = choose(isas, name, types(spec))?;
         let facts = Facts::new().with("kernel", isa.name);
         Ok(match engine.plan(set, spec)? {
             Some(plan) => plan.describe(set, facts),
@@ -100,27 +103,27 @@ fn parse_threads(text: &str) -> Result<Option<usize>> {
 }
 
 #[inline(always)]
-fn inputs(spec: &Spec) -> [DType; 2] {
-    [spec.a().dtype(), spec.b().dtype()]
+fn types(spec: &Spec) -> Types {
+    [spec.a().dtype(), spec.b().dtype(), spec.c().dtype().accumulator()]
 }
 
-/// The instruction set called `name`, or the first with kernels for these types of A and B.
+/// The instruction set called `name`, or the first with kernels for these types.
 fn choose(
     among: &[&'static Isa],
     name: Option<&str>,
-    inputs: [DType; 2],
+    types: Types,
 ) -> Result<(&'static Isa, &'static KernelSet)> {
     let mut named = among.iter().filter(|isa| name.is_none_or(|name| name == isa.name));
     named
-        .find_map(|&isa| Some((isa, isa.kernel_set(inputs)?)))
-        .ok_or_else(|| no_kernel(among, name, inputs))
+        .find_map(|&isa| Some((isa, isa.kernel_set(types)?)))
+        .ok_or_else(|| no_kernel(among, name, types))
 }
 
 #[cold]
-fn no_kernel(among: &[&Isa], name: Option<&str>, inputs: [DType; 2]) -> Error {
-    let [a, b] = inputs;
+fn no_kernel(among: &[&Isa], name: Option<&str>, types: Types) -> Error {
+    let [a, b, _] = types;
     let dtype = if a == b { a.to_string() } else { format!("{a} by {b}") };
-    let able = among.iter().filter(|isa| isa.kernel_set(inputs).is_some());
+    let able = among.iter().filter(|isa| isa.kernel_set(types).is_some());
     let able = able.map(|isa| isa.name).collect::<Vec<_>>().join(", ");
     Error::unsupported(match name {
         Some(name) => format!("there is no kernel `{name}` for {dtype} here; use one of {able}"),
@@ -183,16 +186,26 @@ impl CpuEngine {
 
     #[inline(always)]
     fn find(&self, spec: &Spec) -> Option<(&'static Isa, &'static KernelSet)> {
-        let inputs = inputs(spec);
-        match (spec.kernel(), self.fastest.get(inputs[0] as usize)) {
-            (None, Some(&fastest)) if inputs[0] == inputs[1] => fastest,
-            (name, _) => choose(&self.supported, name, inputs).ok(),
+        let (a, b) = (spec.a().dtype(), spec.b().dtype());
+        match (spec.kernel(), self.fastest.get(a as usize)) {
+            (None, Some(&fastest)) if a == b && !spec.is_scaled() => fastest,
+            (name, _) => self.search(name, types(spec)),
         }
+    }
+
+    /// Kept out of `find`, which is inlined into the callers of tiny products.
+    #[inline(never)]
+    fn search(
+        &self,
+        name: Option<&str>,
+        types: Types,
+    ) -> Option<(&'static Isa, &'static KernelSet)> {
+        choose(&self.supported, name, types).ok()
     }
 
     #[inline(always)]
     fn kernel_for(&self, spec: &Spec) -> Result<(&'static Isa, &'static KernelSet)> {
-        self.find(spec).ok_or_else(|| no_kernel(&self.supported, spec.kernel(), inputs(spec)))
+        self.find(spec).ok_or_else(|| no_kernel(&self.supported, spec.kernel(), types(spec)))
     }
 
     /// Any product on host memory and packed weights.
@@ -214,7 +227,7 @@ impl CpuEngine {
             return plan.and_then(|plan| unsafe { plan.run(problem) }.map(|()| plan.name));
         }
         if crossgemm_reproducible::applies(problem) {
-            let (isa, _) = choose(&self.supported, problem.kernel(), [DType::I8; 2])?;
+            let (isa, _) = choose(&self.supported, problem.kernel(), types_of(DType::I8))?;
             return Ok(reproducible::multiply(self, problem)?.unwrap_or(isa.name));
         }
         let (isa, set) = self.kernel_for(problem)?;
@@ -227,7 +240,11 @@ impl CpuEngine {
         if !problem.is_empty() {
             // SAFETY: the set is of a supported instruction set, and the problem proves that the
             // job's memory is valid.
-            unsafe { loops::multiply(set, self.caches, &mut job, &|| self.thread_limit(threads))? };
+            unsafe {
+                loops::multiply(set, self.caches, problem, &mut job, &|| {
+                    self.thread_limit(threads)
+                })?
+            };
         }
         Ok(isa.name)
     }
@@ -255,7 +272,8 @@ impl Engine for CpuEngine {
     fn describe(&self) -> Facts {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-        let floats = choose(&self.supported, None, [DType::F32; 2]).map_or("", |(isa, _)| isa.name);
+        let floats =
+            choose(&self.supported, None, types_of(DType::F32)).map_or("", |(isa, _)| isa.name);
         let facts = Facts::new()
             .with("model", model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()))
             .with("arch", floats)
@@ -309,7 +327,7 @@ impl Engine for CpuEngine {
         first: usize,
         values: &mut [f32],
     ) -> Result<()> {
-        let (isa, _) = choose(&self.supported, None, [DType::F32; 2])?;
+        let (isa, _) = choose(&self.supported, None, types_of(DType::F32))?;
         match (packed.downcast_ref::<quantised::Stack>(), packed.downcast_ref::<Weights>()) {
             // SAFETY: the instruction set is supported.
             (Some(stack), _) => unsafe { quantised::unpack(stack, &isa.quantised, first, values) },

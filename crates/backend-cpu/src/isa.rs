@@ -1,8 +1,6 @@
 //! The instruction sets, by the names that callers force and reports show.
 
-use crossgemm_api::DType;
-
-use crate::kernel_set::{KernelSet, entry, floats, integers};
+use crate::kernel_set::{KernelSet, Types, entry, floats, fp8, integers};
 use crate::quantised::kernels::{Kernels, kernels};
 use crate::simd::{Plain, Singles};
 
@@ -10,20 +8,16 @@ use crate::simd::{Plain, Singles};
 pub struct Isa {
     pub name: &'static str,
     detect: fn() -> bool,
-    sets: &'static [KernelSet],
+    sets: &'static [&'static [KernelSet]],
     pub quantised: Kernels,
 }
 
 impl Isa {
-    /// The set for these types of A and B. It may run only if this came from [`supported`].
-    pub fn kernel_set(&self, inputs: [DType; 2]) -> Option<&'static KernelSet> {
-        self.sets.iter().find(|set| set.inputs == inputs)
+    /// The set for these types. It may run only if this came from [`supported`].
+    pub fn kernel_set(&self, [a, b, acc]: Types) -> Option<&'static KernelSet> {
+        let mut sets = self.sets.iter().copied().flatten();
+        sets.find(|set| set.inputs == [a, b] && set.outputs[0].dtype == acc)
     }
-}
-
-/// Joins the sets of an instruction set that has every type.
-const fn every_type([a, b, c, d]: [KernelSet; 4], integers: KernelSet) -> [KernelSet; 5] {
-    [a, b, c, d, integers]
 }
 
 /// Those that are compiled in, the fastest first.
@@ -41,10 +35,11 @@ entry!(Portable, registers: 16, #[inline(never)]);
 static PORTABLE: Isa = Isa {
     name: "portable",
     detect: || true,
-    sets: &every_type(
-        floats::<Portable, [f32; 4], [f64; 2]>(),
-        integers::<Portable, Plain<[i32; 4]>, Singles<[i32; 4]>>(),
-    ),
+    sets: &[
+        &floats::<Portable, [f32; 4], [f64; 2]>(),
+        &fp8::<Portable, [f32; 4]>(),
+        &integers::<Portable, Portable, Plain<[i32; 4]>, Singles<[i32; 4]>>(),
+    ],
     quantised: kernels!(#[inline(never)] [i32; 4]; exact: nr = 8, tiles = [1 x 2]),
 };
 
@@ -53,7 +48,7 @@ mod target {
     use std::arch::is_x86_feature_detected as has;
     use std::arch::x86_64::{__m256, __m256d, __m256i, __m512, __m512d, __m512i};
 
-    use super::{Isa, entry, every_type, floats, integers, kernels};
+    use super::{Isa, entry, floats, fp8, integers, kernels};
     use crate::kernel_set::with_half_vectors;
     use crate::simd::{Pairs, Quads};
 
@@ -79,7 +74,7 @@ mod target {
         Isa {
             name: "avx512-vnni",
             detect: || avx512() && has!("avx512vnni"),
-            sets: &[integers::<Avx512Vnni, Quads<__m512i>, Quads<__m512i>>()],
+            sets: &[&integers::<Avx512Vnni, Avx512, Quads<__m512i>, Quads<__m512i>>()],
             quantised: kernels!(
                 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512vnni")] __m512i;
                 int8: Quads<__m512i>, tiles = [1 x 4, 2 x 4, 4 x 4, 8 x 2]
@@ -88,10 +83,11 @@ mod target {
         Isa {
             name: "avx512",
             detect: avx512,
-            sets: &every_type(
-                with_half_vectors::<Avx512, __m256, __m256d>(floats::<Avx512, __m512, __m512d>()),
-                integers::<Avx512, Pairs<__m512i>, Pairs<__m512i>>(),
-            ),
+            sets: &[
+                &with_half_vectors::<Avx512, __m256, __m256d>(floats::<Avx512, __m512, __m512d>()),
+                &fp8::<Avx512, __m512>(),
+                &integers::<Avx512, Avx512, Pairs<__m512i>, Pairs<__m512i>>(),
+            ],
             quantised: kernels!(
                 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2")] __m512i;
                 exact: nr = 64, tiles = [1 x 4, 2 x 4, 4 x 2, 8 x 2]
@@ -100,7 +96,7 @@ mod target {
         Isa {
             name: "avx2-vnni",
             detect: || avx2() && has!("avxvnni"),
-            sets: &[integers::<Avx2Vnni, Quads<__m256i>, Quads<__m256i>>()],
+            sets: &[&integers::<Avx2Vnni, Avx2, Quads<__m256i>, Quads<__m256i>>()],
             quantised: kernels!(
                 #[target_feature(enable = "avx2,fma,f16c,avxvnni")] __m256i;
                 int8: Quads<__m256i>, tiles = [1 x 4, 2 x 4, 4 x 2]
@@ -109,10 +105,11 @@ mod target {
         Isa {
             name: "avx2",
             detect: avx2,
-            sets: &every_type(
-                floats::<Avx2, __m256, __m256d>(),
-                integers::<Avx2, Pairs<__m256i>, Pairs<__m256i>>(),
-            ),
+            sets: &[
+                &floats::<Avx2, __m256, __m256d>(),
+                &fp8::<Avx2, __m256>(),
+                &integers::<Avx2, Avx2, Pairs<__m256i>, Pairs<__m256i>>(),
+            ],
             quantised: kernels!(
                 #[target_feature(enable = "avx2,fma,f16c")] __m256i;
                 exact: nr = 16, tiles = [1 x 4, 2 x 2, 4 x 2];
@@ -127,7 +124,7 @@ mod target {
     use std::arch::aarch64::{float32x4_t, float64x2_t, int32x4_t};
     use std::arch::is_aarch64_feature_detected as has;
 
-    use super::{Isa, entry, every_type, floats, integers, kernels};
+    use super::{Isa, entry, floats, fp8, integers, kernels};
     use crate::simd::{Plain, Quads, Singles};
 
     entry!(Neon, registers: 32, #[target_feature(enable = "neon")]);
@@ -137,7 +134,7 @@ mod target {
         Isa {
             name: "neon-dot",
             detect: || has!("dotprod"),
-            sets: &[integers::<NeonDot, Quads<int32x4_t>, Quads<int32x4_t>>()],
+            sets: &[&integers::<NeonDot, Neon, Quads<int32x4_t>, Quads<int32x4_t>>()],
             quantised: kernels!(
                 #[target_feature(enable = "neon,dotprod")] int32x4_t;
                 int8: Quads<int32x4_t>, tiles = [1 x 4, 2 x 4, 4 x 4]
@@ -146,10 +143,11 @@ mod target {
         Isa {
             name: "neon",
             detect: || has!("neon"),
-            sets: &every_type(
-                floats::<Neon, float32x4_t, float64x2_t>(),
-                integers::<Neon, Plain<int32x4_t>, Singles<int32x4_t>>(),
-            ),
+            sets: &[
+                &floats::<Neon, float32x4_t, float64x2_t>(),
+                &fp8::<Neon, float32x4_t>(),
+                &integers::<Neon, Neon, Plain<int32x4_t>, Singles<int32x4_t>>(),
+            ],
             quantised: kernels!(
                 #[target_feature(enable = "neon")] int32x4_t;
                 exact: nr = 16, tiles = [1 x 4, 2 x 4, 4 x 2]

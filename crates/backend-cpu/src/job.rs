@@ -1,11 +1,13 @@
 //! A product in bytes and addresses, with its types erased.
 
-use crossgemm_api::backend::{Operand, Role, Spec};
+use crossgemm_api::backend::{Memory, Operand, Role, Spec};
 use crossgemm_api::{Error, Result};
 
 use crate::kernel_set::{KernelSet, Output};
 use crate::kernels::activation;
 use crate::kernels::epilogue::{Epilogue, Term};
+use crate::kernels::scaled::SCALE_BLOCK;
+use crate::scales::Scaling;
 use crate::strided::Strided;
 
 /// Bytes from one item of a batch to the next, along the outer axis and the inner one.
@@ -28,6 +30,9 @@ pub struct Job {
     pub residual_steps: Steps,
     /// If the job is gated, where A and B start for its second half, up.
     pub up: Option<[*mut u8; 2]>,
+    /// B is packed weights in which the columns of the gate and of up alternate.
+    pub alternates: bool,
+    pub scaling: Scaling,
     /// Each element is to be summed in an order that only k decides.
     pub batch_invariant: bool,
     /// If B is packed weights, the bytes between their panels. `b` is then the first panel.
@@ -70,7 +75,7 @@ impl Job {
         let (c, c_steps) = locate(spec.c(), output.size);
         let (alpha, beta, activation) =
             (spec.alpha(), spec.beta(), activation::known(spec.activation())?);
-        let later_roles = &Role::ALL[Role::UpBias as usize + 1..];
+        let later_roles = &Role::ALL[Role::BScale as usize + 1..];
         if let Some(role) = later_roles.iter().find(|&&role| spec.operand(role).is_some()) {
             return Err(Error::unsupported(format!("no kernel takes a {role:?}")));
         }
@@ -95,6 +100,8 @@ impl Job {
             steps: [a_steps, b_steps, c_steps],
             residual_steps: spec.residual().map_or([0; 2], |it| locate(it, it.dtype().size()).1),
             up: spec.up().map(|up| [a.origin, up.ptr()]),
+            alternates: spec.is_interleaved() && spec.b().memory() == Memory::Packed,
+            scaling: if set.scaled.is_some() { Scaling::of(spec) } else { Scaling::None },
             batch_invariant: spec.batch_invariant(),
             b_panel: None,
             output,
@@ -104,8 +111,19 @@ impl Job {
 
     /// Whether A and B can change places.
     #[inline]
-    pub fn can_transpose(&self, set: &KernelSet) -> bool {
-        self.b_panel.is_none() && set.inputs[0] == set.inputs[1]
+    pub fn can_transpose(&self) -> bool {
+        self.b_panel.is_none() && self.scaling == Scaling::None
+    }
+
+    #[inline]
+    pub fn scales_by_block(&self) -> bool {
+        self.scaling == Scaling::ByBlock
+    }
+
+    /// What every cut along k is a multiple of.
+    #[inline]
+    pub fn k_unit(&self, set: &KernelSet) -> usize {
+        if self.scales_by_block() { SCALE_BLOCK } else { set.lanes * set.k_group }
     }
 
     /// The same product as `Cᵀ = Bᵀ * Aᵀ`.
@@ -133,8 +151,9 @@ impl Job {
         [at(self.a, 0), at(self.b, 1), at(self.c, 2)]
     }
 
+    /// The bytes to item `index` of an operand that has these `steps`.
     #[inline(always)]
-    fn offset(&self, steps: Steps, index: usize) -> isize {
+    pub fn offset(&self, steps: Steps, index: usize) -> isize {
         let inner = self.inner_batch;
         let [i, j] = if index < inner { [0, index] } else { [index / inner, index % inner] };
         steps[0].wrapping_mul(i as isize).wrapping_add(steps[1].wrapping_mul(j as isize))
@@ -184,6 +203,7 @@ impl Job {
     pub fn can_accumulate_in_c(&self, set: &KernelSet) -> bool {
         self.epilogue.residual.is_none()
             && self.up.is_none()
+            && self.scaling == Scaling::None
             && !self.batch_invariant
             && self.output.dtype == set.outputs[0].dtype
             && self.c.column == set.acc_size as isize

@@ -23,6 +23,7 @@ mod plan;
 mod pool;
 mod quantised;
 mod reproducible;
+mod scales;
 mod scratch;
 mod simd;
 mod strided;

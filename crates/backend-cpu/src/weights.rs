@@ -1,16 +1,16 @@
 //! A right operand that is laid out in panels once, for many products.
 //!
 //! Each panel is as wide as the widest tile and runs the whole length of k, so a product reads it
-//! in address order. 16-bit weights stay 16-bit: products with few rows are bound by reading them.
+//! in address order. Narrow floats stay narrow: products with few rows are bound by reading them.
 
 use crossgemm_api::backend::{Operand, Problem};
-use crossgemm_api::{DType, Error, Result};
+use crossgemm_api::{DType, Error, Result, f8e4m3, f8e5m2};
 use crossgemm_reproducible::Array;
 
 use crate::isa::Isa;
 use crate::job::{Job, locate};
-use crate::kernel_set::KernelSet;
-use crate::kernels::epilogue::{Epilogue, EpilogueBlock};
+use crate::kernel_set::{KernelSet, types_of};
+use crate::kernels::epilogue::{Epilogue, EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
 use crate::scratch::Buffer;
 use crate::strided::Strided;
@@ -78,6 +78,14 @@ impl Weights {
                 // rounding back changes no value.
                 unsafe {
                     let place = memory.start().add(panel + top / set.k_group * shape.row);
+                    if b.dtype().is_fp8() {
+                        // No epilogue writes FP8.
+                        for row in 0..depth {
+                            let to = place.add(row * shape.row);
+                            copy_strided::<u8>(from.at(0, row), from.row, to, 1, lines);
+                        }
+                        continue;
+                    }
                     let to = if set.widens() { wide.start() } else { place };
                     (set.pack_b)(&Pack::panel(from, lines, depth, to, wide_row));
                     if set.widens() {
@@ -127,7 +135,7 @@ impl Weights {
         let ((dtype, k, n), Shape { word, row, panel, .. }) = (self.source, self.shape);
         let all = if self.matrices == 1 { usize::MAX } else { self.matrices * n };
         let is_within = n > 0 && first <= all && values.len() / k.max(1) <= all - first;
-        let set = self.isa.kernel_set([dtype; 2]).filter(|_| is_within);
+        let set = self.isa.kernel_set(types_of(dtype)).filter(|_| is_within);
         let set =
             set.ok_or_else(|| Error::invalid(format!("the weights have only {all} columns")))?;
         for (column, values) in
@@ -147,6 +155,8 @@ impl Weights {
                         DType::F32 => at.cast::<f32>().read(),
                         DType::F64 => at.cast::<f64>().read() as f32,
                         DType::I8 => ((at.read() ^ u8::from(set.offset_b) << 7) as i8).into(),
+                        DType::F8E4M3 => f8e4m3::from_bits(at.read()).to_f32(),
+                        DType::F8E5M2 => f8e5m2::from_bits(at.read()).to_f32(),
                         _ => return Err(Error::unsupported(format!("cannot read {dtype} back"))),
                     }
                 };

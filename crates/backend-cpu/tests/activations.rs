@@ -1,6 +1,6 @@
 //! The fused activations against libm, on every kernel.
 
-use crossgemm_api::Activation::{Gelu, GeluTanh, Relu, Silu};
+use crossgemm_api::Activation::{Gelu, GeluTanh, Relu, Silu, SwigluOai};
 use crossgemm_api::{Activation, Element, Library, Matrix, Product};
 use crossgemm_cpu::Cpu;
 
@@ -13,6 +13,8 @@ fn reference(activation: Activation, x: f64) -> f64 {
             x * ((1.0 + u.tanh()) / 2.0)
         }
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::SwigluOai if x > 7.0 => reference(activation, 7.0),
+        Activation::SwigluOai => x / (1.0 + (-1.702 * x).exp()),
         _ if x < 0.0 => 0.0,
         _ => x,
     }
@@ -28,7 +30,7 @@ fn check<T: Element + Into<f64>>(round: fn(f64) -> T, epsilon: f64, largest: f64
     let one = Matrix::from_vec(1, 1, vec![round(1.0)]).unwrap();
     let x = Matrix::from_vec(1, inputs.len(), inputs).unwrap();
     for kernel in device.kernels().unwrap().iter().filter(|name| !name.contains('-')) {
-        for activation in [Relu, Gelu, Silu, GeluTanh] {
+        for activation in [Relu, Gelu, Silu, GeluTanh, SwigluOai] {
             let mut y = x.clone();
             device
                 .execute(Product::new(&one, &x, &mut y).activation(activation).kernel(kernel))

@@ -217,4 +217,15 @@ mod tests {
             assert!(!super::matches(pattern, "wgmma-128"), "{pattern}");
         }
     }
+
+    #[test]
+    fn every_case_has_a_name_of_its_own() {
+        let products = crate::cases::all().into_iter().map(|case| case.name());
+        let compounds = crate::compound::all().into_iter().map(|case| case.name());
+        let behaviours = crate::behaviour::ALL.iter().map(|it| it.name.to_owned());
+        let mut names = std::collections::HashSet::new();
+        for name in products.chain(compounds).chain(behaviours) {
+            assert!(names.insert(name.clone()), "{name}");
+        }
+    }
 }

@@ -46,13 +46,8 @@ impl Floats<'_> {
     }
 }
 
-/// Whether a weight can hold this type with no scale.
-pub(crate) fn is_float(dtype: DType) -> bool {
-    dtype.size() > 1 && dtype != DType::I32
-}
-
 fn narrow_type(dtype: DType) -> Option<ScaleType> {
-    dtype.name().parse().ok().filter(|_| is_float(dtype))
+    dtype.name().parse().ok().filter(|_| dtype.is_float())
 }
 
 impl std::fmt::Debug for Weight<'_> {
@@ -69,7 +64,7 @@ impl<'a> Weight<'a> {
 
     /// [`Weight::dense`], from the elements' bytes, which need no alignment.
     pub fn from_bytes(bytes: &'a [u8], dtype: DType, shape: &[usize]) -> Result<Self> {
-        if !is_float(dtype) {
+        if !dtype.is_float() {
             return Err(Error::invalid(format!(
                 "a weight holds f16, bf16, f32 or f64, not {dtype}"
             )));

@@ -27,19 +27,49 @@ crate::options::named_enum! {
     }
 }
 
+/// What a type's numbers are.
+#[derive(Clone, Copy)]
+enum Kind {
+    Integer,
+    Fp8,
+    /// Floating point, of 16 bits or more.
+    Float,
+}
+
 impl DType {
-    /// The size, the usual output and the accumulator. No arm stands for types to come.
+    /// The size, the usual output, the accumulator and the kind. No arm stands for types to come.
     #[inline]
-    const fn traits(self) -> (usize, Self, Self) {
+    const fn traits(self) -> (usize, Self, Self, Kind) {
         match self {
-            Self::F16 => (2, Self::F16, Self::F32),
-            Self::BF16 => (2, Self::BF16, Self::F32),
-            Self::F32 => (4, Self::F32, Self::F32),
-            Self::F64 => (8, Self::F64, Self::F64),
-            Self::I8 => (1, Self::I32, Self::I32),
-            Self::I32 => (4, Self::I32, Self::I32),
-            Self::F8E4M3 | Self::F8E5M2 => (1, Self::F32, Self::F32),
+            Self::F16 => (2, Self::F16, Self::F32, Kind::Float),
+            Self::BF16 => (2, Self::BF16, Self::F32, Kind::Float),
+            Self::F32 => (4, Self::F32, Self::F32, Kind::Float),
+            Self::F64 => (8, Self::F64, Self::F64, Kind::Float),
+            Self::I8 => (1, Self::I32, Self::I32, Kind::Integer),
+            Self::I32 => (4, Self::I32, Self::I32, Kind::Integer),
+            Self::F8E4M3 | Self::F8E5M2 => (1, Self::F32, Self::F32, Kind::Fp8),
         }
+    }
+
+    /// Whether it is E4M3 or E5M2.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_fp8(self) -> bool {
+        matches!(self.traits().3, Kind::Fp8)
+    }
+
+    /// Whether it is f16, bf16, f32 or f64: floating point that needs no scale.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_float(self) -> bool {
+        matches!(self.traits().3, Kind::Float)
+    }
+
+    /// Whether it is f16, bf16 or f32, which are what a model's activations may be.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_half_or_single(self) -> bool {
+        self.is_float() && matches!(self.accumulator(), Self::F32)
     }
 
     /// Bytes per element.

@@ -211,8 +211,7 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     let unshared = || batch == 1 || (a.layout.batch_stride() != 0 && b.layout.batch_stride() != 0);
     let small = (batch == 1 && sides < 64)
         || (sides | batch.wrapping_sub(1) < 4096 && work() <= 1 << 18 && unshared());
-    let float = matches!(a.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-    if !small || !float || *alpha == 0.0 {
+    if !small || !a.dtype.is_float() || *alpha == 0.0 {
         return None;
     }
     let fits = |view: &View, batch: usize, rows: usize, cols: usize| {
@@ -279,7 +278,7 @@ pub(crate) fn types(spec: &Spec) -> Result<()> {
 
 /// Checks the type of an A that meets quantised weights.
 pub(crate) fn quantised(a: DType) -> Result<()> {
-    if matches!(a, DType::F16 | DType::BF16 | DType::F32) {
+    if a.is_half_or_single() {
         return Ok(());
     }
     Err(Error::invalid(format!("quantised weights multiply f16, bf16 or f32, but A holds {a}")))

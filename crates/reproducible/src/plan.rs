@@ -70,7 +70,7 @@ impl<'a> Plan<'a> {
         for (role, operand) in spec.operands() {
             let known = matches!(role, Role::A | Role::B | Role::C | Role::Bias);
             let dtype = operand.dtype();
-            if !known || !matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64) {
+            if !known || !dtype.is_float() {
                 return Err(Error::unsupported(format!(
                     "an operand {role:?} of {dtype} has no reproducible form"
                 )));

@@ -44,7 +44,7 @@ impl Stored {
 
     /// Its type, if others may be promoted to that. FP8 is promoted as an 8-bit integer is.
     fn float(self) -> Option<DType> {
-        self.dtype().filter(|dtype| dtype.accumulator() != DType::I32 && dtype.size() > 1)
+        self.dtype().filter(|dtype| dtype.is_float())
     }
 
     /// Whether the float type `dtype` holds all its values, or as many of them as any type does.

@@ -3,13 +3,17 @@
 
 use crossgemm_api::DType;
 
-use super::{DotFn, DotKernel, Entry, KernelSet, Output, TileFn, TileKernels};
+use super::{DotFn, DotKernel, Entry, KernelSet, Output, ScaledKernels, TileFn, TileKernels};
 use crate::kernels::activation::{Activate, Floats, Integers};
 use crate::kernels::epilogue::{AnyWidth, LoadTerm, SameType};
+use crate::kernels::scaled::{ScaledDots, ToFloats};
 use crate::kernels::tile::{FULL, MASKED, PACKING, REPEATED};
-use crate::simd::{Bf16, F16, Float, Multiply, Plain, Sink, Source, Vector};
+use crate::simd::{
+    Bf16, Codes, E4M3, E5M2, F16, Float, Multiply, Plain, Sink, Source, Times, Vector,
+};
 
 type Outputs = &'static [Output];
+type FloatsOf<M> = <<M as Multiply>::Vector as Codes>::Floats;
 
 const fn tile_kernels<
     E: Entry,
@@ -122,6 +126,7 @@ const fn kernel_set<
         axpys: &[],
         pack_a: E::pack_a::<M, A>,
         pack_b: E::pack_b::<M, S>,
+        scaled: None,
         outputs,
     }
 }
@@ -172,16 +177,48 @@ const fn direct<E: Entry, V: Vector>(outputs: Outputs) -> KernelSet {
     }
 }
 
+const fn widening_tiles<E: Entry, V: Vector, S: Source<Vector = V>>() -> TileKernels {
+    if E::REGISTERS == 32 {
+        tile_kernels::<E, Plain<V>, S, 4, FULL>(rows::<E, Plain<V>>()[3])
+    } else {
+        tile_kernels::<E, Plain<V>, S, 2, FULL>(rows::<E, Plain<V>>()[1])
+    }
+}
+
 const fn widening<E: Entry, V: Vector, S: Source<Vector = V>>(
     input: DType,
     outputs: Outputs,
 ) -> KernelSet {
-    let widening = if E::REGISTERS == 32 {
-        tile_kernels::<E, Plain<V>, S, 4, FULL>(rows::<E, Plain<V>>()[3])
-    } else {
-        tile_kernels::<E, Plain<V>, S, 2, FULL>(rows::<E, Plain<V>>()[1])
+    KernelSet { widening: widening_tiles::<E, V, S>(), ..float::<E, V, S>(input, outputs) }
+}
+
+/// Widening FP8 takes several instructions and registers. With only 16 of those, its blocks are narrow
+/// and tall, so that each vector of B serves many rows.
+const fn fp8_dots<E: Entry, V: Vector, S: Source<Vector = V>>() -> &'static [DotKernel] {
+    if E::REGISTERS == 32 {
+        return dots::<E, Plain<V>, S>();
+    }
+    const {
+        &[
+            dot::<E, Plain<V>, S, 1, 4>(),
+            dot::<E, Plain<V>, S, 2, 4>(),
+            dot::<E, Plain<V>, S, 4, 2>(),
+            dot::<E, Plain<V>, S, 8, 1>(),
+        ]
+    }
+}
+
+/// The blocks of the dot kernels are chosen likewise.
+const fn scaled<E: Entry, M: Multiply, S: Source<Vector = M::Vector>, T: ToFloats<M::Vector>>(
+    is_fp8: bool,
+) -> Option<ScaledKernels> {
+    let [four, eight] = match (is_fp8, E::REGISTERS) {
+        (true, 32) => [E::scaled_dots::<M, S, T, 4, 3>, E::scaled_dots::<M, S, T, 8, 2>],
+        (true, _) => [E::scaled_dots::<M, S, T, 4, 2>, E::scaled_dots::<M, S, T, 8, 1>],
+        (false, _) => [E::scaled_dots::<M, S, T, 4, 3> as unsafe fn(&ScaledDots); 2],
     };
-    KernelSet { widening, ..float::<E, V, S>(input, outputs) }
+    let dots = [E::scaled_dots::<M, S, T, 1, 4>, E::scaled_dots::<M, S, T, 2, 4>, four, eight];
+    Some(ScaledKernels { rescale: E::rescale::<M::Vector, T>, dots })
 }
 
 /// Adds tiles on vectors `V` of f32 and `D` of f64 that are half as wide to the sets of [`floats`].
@@ -207,19 +244,28 @@ const fn output<E: Entry, S: Sink, B: LoadTerm<S::Vector>, A: Activate<S::Vector
     Output { dtype, size: S::SIZE, epilogue: E::epilogue::<S, B, A> }
 }
 
+/// The outputs of accumulators in vectors `V` of f32.
+const fn singles<E: Entry, V: Float>() -> Outputs
+where
+    F16<V>: Sink<Vector = V>,
+    Bf16<V>: Sink<Vector = V>,
+{
+    const {
+        &[
+            output::<E, Plain<V>, AnyWidth<V>, Floats>(DType::F32),
+            output::<E, F16<V>, AnyWidth<V>, Floats>(DType::F16),
+            output::<E, Bf16<V>, AnyWidth<V>, Floats>(DType::BF16),
+        ]
+    }
+}
+
 /// The sets for f32, f64, f16 and bf16, on vectors `V` of f32 and `D` of f64.
 pub const fn floats<E: Entry, V: Float, D: Float>() -> [KernelSet; 4]
 where
     F16<V>: Sink<Vector = V>,
     Bf16<V>: Sink<Vector = V>,
 {
-    let singles = const {
-        &[
-            output::<E, Plain<V>, AnyWidth<V>, Floats>(DType::F32),
-            output::<E, F16<V>, AnyWidth<V>, Floats>(DType::F16),
-            output::<E, Bf16<V>, AnyWidth<V>, Floats>(DType::BF16),
-        ]
-    };
+    let singles = singles::<E, V>();
     [
         direct::<E, V>(singles),
         direct::<E, D>(const { &[output::<E, Plain<D>, SameType, Floats>(DType::F64)] }),
@@ -228,8 +274,51 @@ where
     ]
 }
 
-/// The i8 set that reads words as `S` and multiplies them by `M`.
-pub const fn integers<E: Entry, M: Multiply, S: Source<Vector = M::Vector>>() -> KernelSet {
-    let outputs = const { &[output::<E, Plain<M::Vector>, SameType, Integers>(DType::I32)] };
-    kernel_set::<E, M, S, S>([DType::I8; 2], outputs)
+/// The sets for each pair of FP8 types, which are widened to vectors `V` of f32.
+pub const fn fp8<E: Entry, V: Float<Lane = f32>>() -> [KernelSet; 4]
+where
+    F16<V>: Sink<Vector = V>,
+    Bf16<V>: Sink<Vector = V>,
+    E4M3<V>: Source<Vector = V>,
+    E5M2<V>: Source<Vector = V>,
+{
+    macro_rules! set {
+        ($a:ident, $b:ident, $factor:literal, $inputs:expr) => {
+            KernelSet {
+                widening: widening_tiles::<E, V, $b<V>>(),
+                scaled: scaled::<E, Plain<V>, $b<V>, Floats>(true),
+                dots: fp8_dots::<E, V, $b<V>>(),
+                ..kernel_set::<E, Plain<V>, Times<$a<V>, $factor>, $b<V>>(
+                    $inputs,
+                    singles::<E, V>(),
+                )
+            }
+        };
+    }
+    // A, which is read far less often, makes up for the 256 that each E4M3 lacks.
+    [
+        set!(E4M3, E4M3, 65536, [DType::F8E4M3, DType::F8E4M3]),
+        set!(E4M3, E5M2, 256, [DType::F8E4M3, DType::F8E5M2]),
+        set!(E5M2, E4M3, 256, [DType::F8E5M2, DType::F8E4M3]),
+        set!(E5M2, E5M2, 1, [DType::F8E5M2, DType::F8E5M2]),
+    ]
+}
+
+/// The i8 sets that read words as `S` and multiply them by `M`: into i32, and with scales. The second
+/// has the epilogues of `Base`, which is `E` or the instruction set that `E` extends.
+pub const fn integers<E: Entry, Base: Entry, M, S>() -> [KernelSet; 2]
+where
+    M: Multiply<Vector: Codes>,
+    S: Source<Vector = M::Vector>,
+    F16<FloatsOf<M>>: Sink<Vector = FloatsOf<M>>,
+    Bf16<FloatsOf<M>>: Sink<Vector = FloatsOf<M>>,
+{
+    let exact = const { &[output::<E, Plain<M::Vector>, SameType, Integers>(DType::I32)] };
+    [
+        kernel_set::<E, M, S, S>([DType::I8; 2], exact),
+        KernelSet {
+            scaled: scaled::<E, M, S, Integers>(false),
+            ..kernel_set::<E, M, S, S>([DType::I8; 2], singles::<Base, FloatsOf<M>>())
+        },
+    ]
 }

@@ -1,6 +1,6 @@
 //! The functions that the kernels are compiled into, once for each instruction set.
 
-use crate::kernels::{activation::Activate, dot, epilogue, pack, tile};
+use crate::kernels::{activation::Activate, dot, epilogue, pack, scaled, tile};
 use crate::simd::{Multiply, Sink, Source, Vector};
 
 /// Declares each kernel's entry point, or defines it with the attribute `$enable`.
@@ -25,6 +25,8 @@ macro_rules! entry_points {
             dot::cached_dots[V: Vector, const R: usize][V, R](&dot::Dots);
             dot::long_dots[M: Multiply, S: Source<Vector = M::Vector>][M, S](&dot::Dots);
             axpy::axpys[S: Source, const R: usize, const STREAMS: usize][S, R, STREAMS](&dot::Dots);
+            scaled::scaled_dots[M: Multiply, S: Source<Vector = M::Vector>, T: scaled::ToFloats<M::Vector>, const R: usize, const C: usize][M, S, T, R, C](&scaled::ScaledDots);
+            scaled::rescale[V: Vector, T: scaled::ToFloats<V>][V, T](&scaled::Rescale);
             pack::pack_a[M: Multiply, S: Source<Vector = M::Vector>][M, S](&pack::Pack);
             pack::pack_b[M: Multiply, S: Source<Vector = M::Vector>][M, S](&pack::Pack);
             epilogue::epilogue[S: Sink, B: epilogue::LoadTerm<S::Vector>, A: Activate<S::Vector>][S, B, A](&epilogue::EpilogueBlock);
@@ -46,7 +48,7 @@ macro_rules! entry {
         struct $name;
         const _: () = {
             use $crate::kernel_set::{Entry, entry_points};
-            use $crate::kernels::{activation::Activate, axpy, dot, epilogue, pack, tile};
+            use $crate::kernels::{activation::Activate, axpy, dot, epilogue, pack, scaled, tile};
             use $crate::simd::{Multiply, Sink, Source, Vector};
             impl Entry for $name {
                 const REGISTERS: usize = $registers;

@@ -6,7 +6,7 @@ mod entry;
 
 #[cfg(target_arch = "x86_64")]
 pub use build::with_half_vectors;
-pub use build::{floats, integers};
+pub use build::{floats, fp8, integers};
 use crossgemm_api::{DType, Error, Result};
 pub use entry::Entry;
 pub(crate) use entry::{entry, entry_points};
@@ -14,6 +14,7 @@ pub(crate) use entry::{entry, entry_points};
 use crate::kernels::dot::Dots;
 use crate::kernels::epilogue::EpilogueBlock;
 use crate::kernels::pack::Pack;
+use crate::kernels::scaled::{Rescale, ScaledDots};
 use crate::kernels::tile::Tile;
 
 pub type TileFn = unsafe fn(&mut Tile);
@@ -53,7 +54,24 @@ pub struct DotKernel {
     pub run: DotFn,
 }
 
-/// Everything that multiplies one pair of input types on one instruction set.
+/// What a set has for inputs with scales.
+#[derive(Clone, Copy)]
+pub struct ScaledKernels {
+    pub rescale: unsafe fn(&Rescale),
+    /// For 1, 2, up to 4 and more rows.
+    pub dots: [unsafe fn(&ScaledDots); 4],
+}
+
+/// The types of A and B, and that of the accumulators when the epilogue gets them.
+pub type Types = [DType; 3];
+
+/// The types of a product of two such inputs, where i8 has no scales.
+#[inline(always)]
+pub const fn types_of(input: DType) -> Types {
+    [input, input, input.accumulator()]
+}
+
+/// Everything that multiplies one combination of [`Types`] on one instruction set.
 pub struct KernelSet {
     /// The types of A and B.
     pub inputs: [DType; 2],
@@ -78,9 +96,9 @@ pub struct KernelSet {
     pub masked: [TileKernels; 4],
     /// Half a vector, and less, where there are such registers. Wide masked moves are slow.
     pub half_vector: [TileKernels; 2],
-    /// The widest tile, on 16-bit B in place.
+    /// The widest tile, on a B of narrower floats in place.
     pub widening: TileKernels,
-    /// The tallest tile of each width, which packs a B in place as it goes. Only for floats.
+    /// The tallest tile of each width, which packs a B in place as it goes. Only for floats, but not FP8.
     pub packing: [Option<TileFn>; 4],
     /// By rising rows.
     pub dots: &'static [DotKernel],
@@ -88,10 +106,12 @@ pub struct KernelSet {
     pub long_dots: DotKernel,
     /// For small products, by their rows less one. Only in direct sets.
     pub cached_dots: &'static [DotFn],
-    /// By their rows less one. Only for floats.
+    /// By their rows less one. Only for floats, but not FP8.
     pub axpys: &'static [DotFn],
     pub pack_a: unsafe fn(&Pack),
     pub pack_b: unsafe fn(&Pack),
+    /// Only for 8-bit inputs with a floating-point output.
+    pub scaled: Option<ScaledKernels>,
     /// The types that C, and what is added to it, may have. The first is the accumulators' own.
     pub outputs: &'static [Output],
 }
@@ -143,7 +163,7 @@ impl KernelSet {
         (kernels, self.mr[last], width)
     }
 
-    /// Whether B holds 16-bit floats.
+    /// Whether B holds floats of 8 or 16 bits.
     #[inline]
     pub fn widens(&self) -> bool {
         self.widening.by_rows[0].is_some()

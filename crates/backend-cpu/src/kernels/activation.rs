@@ -1,4 +1,4 @@
-//! ReLU, GELU and SiLU on several vectors at once, so that their long dependency chains overlap.
+//! The activations on several vectors at once, so that their long dependency chains overlap.
 //!
 //! The polynomials come from `tools/fit_activations.py`, highest power first.
 
@@ -193,7 +193,8 @@ pub fn known(activation: Activation) -> Result<Activation> {
         | Activation::Relu
         | Activation::Gelu
         | Activation::Silu
-        | Activation::GeluTanh => Ok(activation),
+        | Activation::GeluTanh
+        | Activation::SwigluOai => Ok(activation),
         _ => Err(Error::unsupported(format!("no kernel applies {activation}"))),
     }
 }
@@ -201,7 +202,14 @@ pub fn known(activation: Activation) -> Result<Activation> {
 /// Vectors that an activation can be applied to.
 pub trait Activate<V> {
     unsafe fn apply<const N: usize>(activation: Activation, x: &mut [V; N]);
+
+    /// Prepares the second half of a gated product.
+    #[inline(always)]
+    unsafe fn apply_to_up<const N: usize>(_: Activation, _: &mut [V; N]) {}
 }
+
+/// Where gpt-oss clamps the gate and up.
+const OAI_LIMIT: f64 = 7.0;
 
 /// For floating-point lanes.
 pub struct Floats;
@@ -226,8 +234,27 @@ impl<V: Float> Activate<V> for Floats {
                     let linear = FRAC_2_SQRT_PI * SQRT_2;
                     times_sigmoid(x, linear, 0.044715 * linear);
                 }
+                Activation::SwigluOai => {
+                    for i in 0..N {
+                        x[i] = x[i].at_most(V::constant(OAI_LIMIT));
+                    }
+                    times_sigmoid(x, 1.702, 0.0);
+                }
                 Activation::None => {}
                 _ => unreachable!("a job has a known activation"),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn apply_to_up<const N: usize>(activation: Activation, up: &mut [V; N]) {
+        if activation == Activation::SwigluOai {
+            // SAFETY: the caller gives the instruction set.
+            unsafe {
+                let (floor, ceiling) = (V::constant(-OAI_LIMIT), V::constant(OAI_LIMIT));
+                for i in 0..N {
+                    up[i] = up[i].at_least(floor).at_most(ceiling).add(V::constant(1.0));
+                }
             }
         }
     }

@@ -270,6 +270,7 @@ unsafe fn write<
                             y[i] = load::<Plain<S::Vector>>(from, up.column, count).mul(alpha);
                         }
                         add::<_, B>(&mut y, &epilogue.up_bias, place);
+                        A::apply_to_up(epilogue.activation, &mut y);
                         for i in 0..ROWS {
                             x[i] = x[i].mul(y[i]);
                         }

@@ -12,4 +12,5 @@ pub mod axpy;
 pub mod dot;
 pub mod epilogue;
 pub mod pack;
+pub mod scaled;
 pub mod tile;

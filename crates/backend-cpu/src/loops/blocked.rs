@@ -109,8 +109,10 @@ pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b:
                     true => task.acc().starting_at(m_block.start - rows.start, 0),
                     false => job.c.starting_at(m_block.start, columns.start),
                 };
-                let beta = if first { beta } else { 1.0 };
-                let mut tile = Tile::new(a, acc, set.words(k_block.len()), alpha, beta);
+                let by_block = plan.scales_by_block;
+                let sums = if by_block { task.buffer(task.layout.sums) } else { acc };
+                let beta = if first || by_block { beta } else { 1.0 };
+                let mut tile = Tile::new(a, sums, set.words(k_block.len()), alpha, beta);
                 (tile.compensation, tile.stream) = (task.compensation(), plan.stream as isize);
                 let left = m_block.len() - block.pack_with_strip(&mut tile);
                 if plan.prefetch {
@@ -120,6 +122,9 @@ pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b:
                     block.sweep_by_panels(&mut tile, left);
                 } else {
                     block.sweep(&mut tile, left, None);
+                }
+                if last || by_block {
+                    task.rescale([sums, acc], &m_block, k_block.start, by_block && !first);
                 }
                 if last && plan.buffered {
                     apply_epilogue(job, acc, m_block, columns.clone());

@@ -15,22 +15,25 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossgemm_api::Result;
+use crossgemm_api::backend::Spec;
 pub use macro_kernel::down;
 
 use crate::caches::Caches;
 use crate::job::Job;
 use crate::kernel_set::KernelSet;
-use crate::kernels::epilogue::{Epilogue, EpilogueBlock};
+use crate::kernels::epilogue::{Epilogue, EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
+use crate::kernels::scaled::{LineScales, Rescale};
 use crate::plan::{Method, Plan, Scratch};
 use crate::strided::Strided;
-use crate::{pool, scratch};
+use crate::{pool, scales, scratch};
 
-/// Plans and computes a job.
+/// Plans and computes the job of `spec`.
 #[inline]
 pub unsafe fn multiply(
     set: &KernelSet,
     caches: Caches,
+    spec: &Spec,
     job: &mut Job,
     thread_limit: &dyn Fn() -> usize,
 ) -> Result<()> {
@@ -42,17 +45,17 @@ pub unsafe fn multiply(
             return outcome;
         } else {
             let plan = Plan::new(set, caches, job, thread_limit);
-            return run(set, job, &plan);
+            return run(set, spec, job, &plan);
         }
     }
     Ok(())
 }
 
-pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
+unsafe fn run(set: &KernelSet, spec: &Spec, job: &Job, plan: &Plan) -> Result<()> {
     let [_, _, k_splits] = plan.counts(job);
     if k_splits == 1 {
         // SAFETY: the module's contract.
-        return unsafe { run_tasks(set, job, plan, 0) };
+        return unsafe { run_tasks(set, spec, job, plan, 0) };
     }
     // Split-K: each range of k writes a product of its own, and they are added in order.
     let row = (job.n * set.acc_size).next_multiple_of(64);
@@ -65,7 +68,7 @@ pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
         let partial = Job { c, steps, output, epilogue: Epilogue::COPY, ..*job };
         // SAFETY: the module's contract, with the scratch memory holding every split's output.
         unsafe {
-            outcome = run_tasks(set, &partial, plan, split_bytes);
+            outcome = run_tasks(set, spec, &partial, plan, split_bytes);
             for item in (0..job.batch).take_while(|_| outcome.is_ok()) {
                 let adding = Epilogue { beta: 1.0, ..Epilogue::COPY };
                 let total = Job { epilogue: adding, ..partial.item(item) };
@@ -84,6 +87,8 @@ pub unsafe fn run(set: &KernelSet, job: &Job, plan: &Plan) -> Result<()> {
 struct Task<'a> {
     set: &'a KernelSet,
     job: &'a Job,
+    /// Those of A and of B, if the set has kernels for them.
+    scales: Option<&'a [LineScales; 2]>,
     plan: &'a Plan,
     rows: Range<usize>,
     columns: Range<usize>,
@@ -93,7 +98,13 @@ struct Task<'a> {
 }
 
 /// Runs every task. The output of each split of k is `split_bytes` after that of the one before.
-unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize) -> Result<()> {
+unsafe fn run_tasks(
+    set: &KernelSet,
+    spec: &Spec,
+    job: &Job,
+    plan: &Plan,
+    split_bytes: usize,
+) -> Result<()> {
     let [down, across, k_splits] = plan.counts(job);
     let (per_item, layout) = (down * across * k_splits, plan.scratch(set));
     let count = job.batch * per_item;
@@ -122,22 +133,36 @@ unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize)
             }
         }
         one.c = one.c.shifted((split * split_bytes) as isize);
-        (one, [rows, columns, piece(split, plan.task_k, job.k)])
+        (one, item, [rows, columns, piece(split, plan.task_k, job.k)])
     };
     let run_some = |memory: *mut u8, indices: Range<usize>| {
         let end = indices.end * halves;
         for step in indices.start * halves..end {
             let here = place(step, memory);
-            let next = (plan.prefetch && step + 1 < end).then(|| place(step + 1, memory));
+            let has_next = plan.prefetch && !plan.alternates && step + 1 < end;
+            let next = has_next.then(|| place(step + 1, memory));
+            let is_up = halves == 2 && step % 2 == 0;
+            let scales = set.scaled.is_some().then(|| scales::of(spec, job, here.1, is_up));
             let [task, following] = [Some(&here), next.as_ref()].map(|place| {
-                let (job, ranges) = place?;
+                let ((job, _, ranges), scales) = (place?, scales.as_ref());
                 let [rows, columns, k_range] = ranges.clone();
-                Some(Task { set, job, plan, rows, columns, k_range, layout: &layout, memory })
+                Some(Task {
+                    set,
+                    job,
+                    scales,
+                    plan,
+                    rows,
+                    columns,
+                    k_range,
+                    layout: &layout,
+                    memory,
+                })
             });
             let Some(task) = task else { continue };
             // SAFETY: the module's contract. Tasks write disjoint blocks, and each runs once.
             unsafe {
                 match plan.method {
+                    _ if plan.alternates && step % 2 == 1 => task.finish_alternating(),
                     Method::Tiles { vectors, pack_b } => {
                         blocked::run(&task, following.as_ref(), vectors, pack_b)
                     }
@@ -151,7 +176,8 @@ unsafe fn run_tasks(set: &KernelSet, job: &Job, plan: &Plan, split_bytes: usize)
 }
 
 /// The second half of a gated task that starts at row `top`, as a plain job that writes `buffer`.
-/// Returns that job, its columns, and its output addressed as the gated job's C is.
+/// Returns that job, its columns, and its output addressed as the gated job's C is. If the halves
+/// alternate, the job computes both.
 fn up_half(
     set: &KernelSet,
     job: &Job,
@@ -161,13 +187,19 @@ fn up_half(
     columns: &Range<usize>,
 ) -> (Job, Range<usize>, Strided) {
     let [a, b] = job.up.expect("the job is gated");
-    // Packed weights hold it after the first half's n columns, and are read in whole panels.
-    let (skip, unit) = if job.b_panel.is_some() { (job.n, set.nr()) } else { (0, 1) };
-    let left = (skip + columns.start) / unit * unit;
+    // Packed weights hold it among or after the first half's columns, and are read in whole panels.
+    let (skip, step, unit) = match job.b_panel {
+        Some(_) if job.alternates => (1, 2, set.nr()),
+        Some(_) => (job.n, 1, set.nr()),
+        None => (0, 1, 1),
+    };
+    let (left, right) =
+        ((skip + columns.start * step) / unit * unit, skip + (columns.end - 1) * step);
     let (a, b) = (Strided { origin: a, ..job.a }, Strided { origin: b, ..job.b });
     let c = buffer.starting_at(top.wrapping_neg(), left.wrapping_neg());
     let half = Job { a, b, output: &set.outputs[0], epilogue: Epilogue::COPY, ..*job };
-    (Job { c, ..half.item(item) }, left..skip + columns.end, c.starting_at(0, skip))
+    let up = Strided { column: c.column * step as isize, ..c.starting_at(0, skip) };
+    (Job { c, ..half.item(item) }, left..right + 1, up)
 }
 
 /// Calls `run_some` on ranges that together cover `0..count`, each with `bytes` of scratch memory.
@@ -223,11 +255,60 @@ impl Task<'_> {
 
     #[inline]
     fn acc(&self) -> Strided {
-        Strided::rows(
-            self.memory.wrapping_add(self.layout.acc),
-            self.layout.acc_row,
-            self.set.acc_size,
-        )
+        self.buffer(self.layout.acc)
+    }
+
+    /// The rows of accumulators at `offset` in the scratch memory.
+    #[inline]
+    fn buffer(&self, offset: usize) -> Strided {
+        Strided::rows(self.memory.wrapping_add(offset), self.layout.acc_row, self.set.acc_size)
+    }
+
+    /// The scales of its columns, and of the rows from `top` on, from element `k` on.
+    #[inline]
+    fn scales_from(&self, top: usize, k: usize) -> Option<[LineScales; 2]> {
+        self.scales.map(|[a, b]| [a.starting_at(top, k), b.starting_at(self.columns.start, k)])
+    }
+
+    /// If the job has scales, applies those at element `k` to the `sums` of these rows, and writes or
+    /// adds the results to `acc`.
+    #[inline]
+    unsafe fn rescale(&self, [sums, acc]: [Strided; 2], rows: &Range<usize>, k: usize, add: bool) {
+        if let (Some(scales), Some(kernels)) = (self.scales_from(rows.start, k), &self.set.scaled) {
+            let (rows, columns) = (rows.len(), self.columns.len());
+            // SAFETY: the module's contract, and the caller's buffers cover the block.
+            unsafe {
+                (kernels.rescale)(&Rescale { sums, acc, rows, columns, accumulate: add, scales })
+            };
+        }
+    }
+
+    /// The second step of a task whose first has computed both of its halves, which alternate.
+    unsafe fn finish_alternating(&self) {
+        for rows in pieces(&self.rows, self.plan.mc) {
+            // SAFETY: the module's contract; the scratch memory has room for mc rows.
+            unsafe { apply_alternating(self.job, self.acc(), rows, self.columns.clone()) };
+        }
+    }
+}
+
+/// [`apply_epilogue`] where each accumulator of the gate lies just before that of the epilogue's up.
+/// They are first gathered in `acc`.
+pub unsafe fn apply_alternating(
+    job: &Job,
+    acc: Strided,
+    rows: Range<usize>,
+    columns: Range<usize>,
+) {
+    let up = job.epilogue.up.expect("the job is gated").starting_at(rows.start, columns.start);
+    let (gate, size) = (up.shifted(-acc.column), acc.column);
+    let copy = if size == 4 { copy_strided::<u32> } else { copy_strided::<u64> };
+    // SAFETY: the module's contract, and the caller's accumulators cover the block.
+    unsafe {
+        for row in 0..rows.len() {
+            copy(gate.at(row, 0), gate.column, acc.at(row, 0), size, columns.len());
+        }
+        apply_epilogue(job, acc, rows, columns);
     }
 }
 

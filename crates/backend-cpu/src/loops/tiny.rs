@@ -192,11 +192,12 @@ pub unsafe fn try_staged(
         || is_narrow(job.m, job.n, job.k)
         || job.b_panel.is_some()
         || job.up.is_some()
+        || set.scaled.is_some()
     {
         return None;
     }
     let transposed;
-    let job = if job.c_is_column_major() && job.can_transpose(set) {
+    let job = if job.c_is_column_major() && job.can_transpose() {
         transposed = job.transposed();
         &transposed
     } else {

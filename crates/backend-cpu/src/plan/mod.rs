@@ -12,6 +12,7 @@ pub use split::{seconds_for, threads_for};
 use crate::caches::Caches;
 use crate::job::Job;
 use crate::kernel_set::{DotKernel, KernelSet};
+use crate::kernels::scaled::SCALE_BLOCK;
 use crate::scratch::SMALL;
 
 /// The innermost loop.
@@ -35,6 +36,10 @@ pub struct Plan {
     pub buffered: bool,
     /// And so are those of a gated job's second half, for the whole task.
     pub gated: bool,
+    /// Its halves alternate in B, so a task computes both at once, in twice its columns.
+    pub alternates: bool,
+    /// Each k block's sums have a buffer of their own, and are scaled on their way to the accumulators.
+    pub scales_by_block: bool,
     /// The operands are too large to be in L2, so the kernels fetch them ahead.
     pub prefetch: bool,
     /// Or B streams past a single strip of tiles, which prefetch it this many bytes ahead.
@@ -61,6 +66,7 @@ pub struct Scratch {
     pub acc: usize,
     pub acc_row: usize,
     pub up: usize,
+    pub sums: usize,
     pub bytes: usize,
 }
 
@@ -107,7 +113,7 @@ impl Plan {
     ) -> Self {
         let (mut method, mut cycles) = cost::cheapest(set, caches, job);
         let mut transposed = false;
-        if job.can_transpose(set) {
+        if job.can_transpose() {
             let other = job.transposed();
             let (other_method, other_cycles) = cost::cheapest(set, caches, &other);
             if other_cycles < cycles {
@@ -128,6 +134,8 @@ impl Plan {
             pack_a: !set.direct || job.a.column != set.a_size as isize,
             buffered: !job.can_accumulate_in_c(set),
             gated: job.up.is_some(),
+            alternates: job.alternates,
+            scales_by_block: job.scales_by_block(),
             prefetch: false,
             b_in_dram: b_in_dram(set, caches, job),
             stream: 0,
@@ -152,8 +160,7 @@ impl Plan {
 
     fn block_dots(&mut self, set: &KernelSet, caches: Caches, job: &Job, kernel: DotKernel) {
         self.task_m = block_size(job.m, 48, kernel.rows);
-        self.kc =
-            block_size(job.k, dot_words(set, caches, job) * set.k_group, set.lanes * set.k_group);
+        self.kc = block_size(job.k, dot_words(set, caches, job) * set.k_group, job.k_unit(set));
         self.nc =
             block_size(job.n, caches.l1 / 8 / (set.acc_size * self.task_m.min(8)), kernel.columns);
         // A copy is aligned, and its rows do not share the sets of L1.
@@ -178,7 +185,10 @@ impl Plan {
         pack_b: bool,
     ) {
         let panel = vectors * set.lanes;
-        let invariant_kc = job.batch_invariant.then(|| block_size(job.k, INVARIANT_KC, 16));
+        let fixed_kc = match self.scales_by_block {
+            true => Some(SCALE_BLOCK),
+            false => job.batch_invariant.then(|| block_size(job.k, INVARIANT_KC, 16)),
+        };
         let streams = !pack_b && !b_fits_l1(set, caches, job) && job.m <= few_rows(set);
         if streams && job.b_panel.is_none() {
             // B goes by once; from afar, in long runs of a few of its rows at a time.
@@ -187,7 +197,7 @@ impl Plan {
             self.nc = block_size(job.n, acc / (set.acc_size * job.m), panel);
             let (least, most) = (if job.m > 2 { 32 } else { 8 }, if set.direct { 512 } else { 64 });
             let rows = if self.b_in_dram { caches.l1 / (set.b_size * self.nc) } else { most };
-            self.kc = invariant_kc.unwrap_or_else(|| block_size(job.k, rows.clamp(least, most), 8));
+            self.kc = fixed_kc.unwrap_or_else(|| block_size(job.k, rows.clamp(least, most), 8));
         } else {
             // A block of B fills half of L2, and every row of A passes over it.
             let lanes = caches.l2 / 2 / set.acc_size;
@@ -195,9 +205,11 @@ impl Plan {
             let scattered = ![job.a.row, job.a.column].contains(&(set.a_size as isize));
             let width = set.vectors_for(job.n).min(if scattered { 64 } else { 16 }) * set.lanes;
             let words = (lanes / width).min(1024);
-            self.kc = invariant_kc
+            self.kc = fixed_kc
                 .unwrap_or_else(|| block_size(job.k, words * set.k_group, set.lanes * set.k_group));
-            self.nc = block_size(job.n, lanes / set.words(self.kc).max(128), panel);
+            // Sums that are scaled after each block are read back at once, so they are kept few.
+            let most = if self.scales_by_block { 256 } else { lanes / set.words(self.kc).max(128) };
+            self.nc = block_size(job.n, most >> u8::from(self.alternates), panel);
         }
         if self.b_in_dram && streams && vectors > 1 {
             // Memory needs some 8 KiB of requests in flight, over all the runs that are being read.
@@ -235,7 +247,10 @@ impl Plan {
     /// panel.
     #[inline]
     fn widest(&self, set: &KernelSet) -> usize {
-        self.nc + if self.gated { set.nr() } else { 0 }
+        match self.alternates {
+            true => 2 * self.nc,
+            false => self.nc + if self.gated { set.nr() } else { 0 },
+        }
     }
 
     #[inline]
@@ -247,7 +262,7 @@ impl Plan {
             Method::Dots(_) | Method::Axpys => (0, 0),
             Method::Tiles { vectors, pack_b } => {
                 let panel = words * vectors * set.vector_bytes();
-                // A 16-bit B that is read in place still has its last, partial panel copied.
+                // A B of narrower floats that is read in place still has its last, partial panel copied.
                 let panels =
                     if pack_b { nc.div_ceil(vectors * set.lanes) } else { set.widens().into() };
                 (panel, panel * panels)
@@ -258,8 +273,9 @@ impl Plan {
         let acc = compensation + (self.mc * set.acc_size).next_multiple_of(64);
         let acc_rows = if self.kc < self.task_k { self.task_m } else { self.mc };
         let up = acc + if self.buffered { acc_rows * acc_row } else { 0 };
-        let bytes = up + if self.gated { self.task_m * acc_row } else { 0 };
-        Scratch { b_panel, a, a_row, compensation, acc, acc_row, up, bytes }
+        let sums = up + if self.gated { self.task_m * acc_row } else { 0 };
+        let bytes = sums + if self.scales_by_block { self.mc * acc_row } else { 0 };
+        Scratch { b_panel, a, a_row, compensation, acc, acc_row, up, sums, bytes }
     }
 
     pub fn describe(&self, set: &KernelSet, facts: Facts) -> Facts {

@@ -116,8 +116,8 @@ impl Plan {
             && partials <= MAX_PARTIAL_BYTES
             && time(self.task_m, self.nc, k_splits) < best.0
         {
-            self.task_k = cut(job.k, k_splits, set.lanes * set.k_group);
-            self.kc = super::block_size(self.task_k, self.kc, set.lanes * set.k_group);
+            self.task_k = cut(job.k, k_splits, job.k_unit(set));
+            self.kc = super::block_size(self.task_k, self.kc, job.k_unit(set));
         } else {
             (_, self.task_m, self.nc) = best;
             self.mc = self.mc.min(self.task_m);

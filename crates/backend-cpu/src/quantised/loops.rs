@@ -13,7 +13,7 @@ use super::{Method, Plan, Weights};
 use crate::job::Job;
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
-use crate::loops::{apply_epilogue, down, parallel_for, pieces};
+use crate::loops::{apply_alternating, apply_epilogue, down, parallel_for, pieces};
 use crate::plan::threads_for;
 use crate::scratch;
 use crate::strided::Strided;
@@ -144,6 +144,18 @@ unsafe fn run_tasks(
             let (mut job, acc) = (*job, Strided::rows(acc, ACC_ROW, size_of::<f32>()));
             // SAFETY: the module's contract. Tasks write disjoint blocks of C, and each runs once.
             unsafe {
+                let rows = top + rows.start..top + rows.end;
+                if job.alternates {
+                    let both = acc.starting_at(0, PANEL);
+                    for index in 0..(2 * columns.len()).div_ceil(PANEL) {
+                        task.multiply(2 * left / PANEL + index, both.at(0, index * PANEL));
+                    }
+                    let up = Strided { column: 2 * both.column, ..both.starting_at(0, 1) };
+                    job.epilogue.up =
+                        Some(up.starting_at(rows.start.wrapping_neg(), left.wrapping_neg()));
+                    apply_alternating(&job, acc, rows, columns);
+                    continue;
+                }
                 task.multiply(left / PANEL, acc.origin);
                 if job.up.is_some() {
                     // The second half follows the first's n columns, so it may straddle two panels.
@@ -153,10 +165,10 @@ unsafe fn run_tasks(
                     {
                         task.multiply(panel, up.at(0, index * PANEL));
                     }
-                    let origin = [(top + first).wrapping_neg(), (start % PANEL).wrapping_sub(left)];
+                    let origin = [rows.start.wrapping_neg(), (start % PANEL).wrapping_sub(left)];
                     job.epilogue.up = Some(up.starting_at(origin[0], origin[1]));
                 }
-                apply_epilogue(&job, acc, top + rows.start..top + rows.end, columns);
+                apply_epilogue(&job, acc, rows, columns);
             }
         }
     })

@@ -17,7 +17,7 @@ pub use weights::{Stack, Weights, unpack};
 
 use crate::isa::Isa;
 use crate::job::Job;
-use crate::kernel_set::KernelSet;
+use crate::kernel_set::{KernelSet, types_of};
 use crate::plan::{seconds_for, threads_for};
 
 #[derive(Clone, Copy)]
@@ -45,7 +45,7 @@ impl Plan {
         scheme: Scheme,
         thread_limit: &dyn Fn() -> usize,
     ) -> Result<Self> {
-        let (layout, inputs) = (Layout::new(scheme, spec.k())?, [spec.a().dtype(); 2]);
+        let (layout, types) = (Layout::new(scheme, spec.k())?, types_of(spec.a().dtype()));
         let rounds = match spec.precision() {
             Precision::Native | Precision::Tf32 | Precision::Fp8 => false,
             Precision::Int8 => layout.integers.is_some(),
@@ -56,13 +56,13 @@ impl Plan {
             }
         };
         let named = || isas.iter().copied().filter(|isa| name.is_none_or(|name| name == isa.name));
-        let floats = isas.iter().find_map(|isa| isa.kernel_set(inputs));
+        let floats = isas.iter().find_map(|isa| isa.kernel_set(types));
         let int8 = named()
             .filter(|_| rounds)
             .find_map(|isa| Some((isa, Method::Int8(isa.quantised.int8.as_ref()?), floats?)));
         let exact = || {
             named().find_map(|isa| {
-                Some((isa, Method::Exact(isa.quantised.exact.as_ref()?), isa.kernel_set(inputs)?))
+                Some((isa, Method::Exact(isa.quantised.exact.as_ref()?), isa.kernel_set(types)?))
             })
         };
         let (isa, method, set) = int8.or_else(exact).ok_or_else(|| {

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use crossgemm_api::quant::{Reader, Rows, words};
+use crossgemm_api::quant::{Reader, Rows, each_matrix, words};
 use crossgemm_api::{Error, Result};
 
 use super::kernels::{Factors, Kernels, Panel};
@@ -28,21 +28,14 @@ pub type Stack = Vec<Weights>;
 pub unsafe fn unpack(
     stack: &Stack,
     kernels: &Kernels,
-    mut first: usize,
-    mut values: &mut [f32],
+    first: usize,
+    values: &mut [f32],
 ) -> Result<()> {
-    let (n, k) = (stack[0].n, stack[0].layout.k);
-    while values.len() >= k {
-        let weights = stack.get(first / n);
-        let weights =
-            weights.ok_or_else(|| Error::invalid(format!("the weights have no column {first}")))?;
-        let columns = (n - first % n).min(values.len() / k);
-        let (own, rest) = values.split_at_mut(columns * k);
-        // SAFETY: the caller's promise.
-        unsafe { weights.unpack(kernels, first % n, own)? };
-        (first, values) = (first + columns, rest);
-    }
-    Ok(())
+    let shape = [stack.len(), stack[0].n, stack[0].layout.k];
+    // SAFETY: the caller's promise.
+    each_matrix(shape, first, values, |matrix, first, values| unsafe {
+        stack[matrix].unpack(kernels, first, values)
+    })
 }
 
 impl Weights {

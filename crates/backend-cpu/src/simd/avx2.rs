@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{
-    Bf16, ByteDot, Codes, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source, Vector,
+    Bf16, ByteDot, Codes, E4M3, E5M2, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source,
+    Vector,
 };
 
 /// A mask of the 32-bit lanes within the first `bytes` bytes.
@@ -191,6 +192,28 @@ impl Sink for Bf16<__m256> {
             let result = _mm256_srli_epi32::<16>(_mm256_blendv_epi8(rounded, quiet, nan));
             let halves = _mm_packus_epi32(_mm256_castsi256_si128(result), _mm256_extracti128_si256::<1>(result));
             _mm_storeu_si128(to.cast(), halves)
+        }
+    }
+}
+
+impl Source for E4M3<__m256> {
+    type Vector = __m256;
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> __m256 {
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+            let flip = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+            _mm256_cvtph_ps(_mm_xor_si128(shifted, flip))
+        }
+    }
+}
+
+impl Source for E5M2<__m256> {
+    type Vector = __m256;
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> __m256 {
+            _mm256_cvtph_ps(_mm_unpacklo_epi8(_mm_setzero_si128(), _mm_loadu_si64(from)))
         }
     }
 }

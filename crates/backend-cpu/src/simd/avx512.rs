@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{
-    Bf16, ByteDot, Codes, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source, Vector,
+    Bf16, ByteDot, Codes, E4M3, E5M2, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source,
+    Vector,
 };
 
 /// Masked moves do not touch the bytes that the mask leaves out.
@@ -186,6 +187,28 @@ impl Sink for Bf16<__m512> {
             let nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(vector, vector);
             let result = _mm512_mask_or_epi32(rounded, nan, bits, __m512i::splat(0x40_0000));
             _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(result)).store(to)
+        }
+    }
+}
+
+impl Source for E4M3<__m512> {
+    type Vector = __m512;
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> __m512 {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let flip = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80)).and(_mm256_set1_epi16(0x4000));
+            _mm512_cvtph_ps(_mm256_xor_si256(shifted, flip))
+        }
+    }
+}
+
+impl Source for E5M2<__m512> {
+    type Vector = __m512;
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> __m512 {
+            _mm512_cvtph_ps(_mm256_slli_epi16::<8>(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()))))
         }
     }
 }

@@ -234,6 +234,16 @@ pub struct Plain<V>(PhantomData<V>);
 pub struct F16<V>(PhantomData<V>);
 /// bf16 widened to f32.
 pub struct Bf16<V>(PhantomData<V>);
+/// A 256th of FP8 E4M3, widened to f32 by way of f16.
+///
+/// A code with its sign extended, and shifted left by 7, is the f16 of that 256th, but for
+/// bit 14, which is a copy of the sign. Adding 1 to the code carries into that bit only for a NaN. So an
+/// exclusive or with the sum's bit 14 sets it for a NaN, and clears it for a number.
+pub struct E4M3<V>(PhantomData<V>);
+/// FP8 E5M2, which is the high byte of an f16, widened to f32.
+pub struct E5M2<V>(PhantomData<V>);
+/// What `S` reads, times `FACTOR`.
+pub struct Times<S, const FACTOR: u32>(PhantomData<S>);
 /// i8 widened to i32.
 pub struct Singles<V>(PhantomData<V>);
 /// i8 widened to i16, two to a word.
@@ -247,6 +257,14 @@ impl<V: Vector> Source for Plain<V> {
     type Vector = V;
     type Element = V::Lane;
     methods! { fn load(from: *const u8) -> V { V::load(from) } }
+}
+
+impl<S: Source, const FACTOR: u32> Source for Times<S, FACTOR> {
+    type Vector = S::Vector;
+    type Element = S::Element;
+    methods! {
+        fn load(from: *const u8) -> S::Vector { S::load(from).mul(S::Vector::constant(FACTOR.into())) }
+    }
 }
 
 impl<V: Vector> Sink for Plain<V> {

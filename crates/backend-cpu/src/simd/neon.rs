@@ -4,7 +4,8 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::{
-    Bf16, ByteDot, Codes, F16, Float, MAX_LANES, Multiply, Quads, Singles, Sink, Source, Vector,
+    Bf16, ByteDot, Codes, E4M3, E5M2, F16, Float, MAX_LANES, Multiply, Quads, Singles, Sink,
+    Source, Vector,
 };
 
 /// NEON has no masks. Whole lanes move as scalars; other lengths go through memory.
@@ -152,6 +153,29 @@ impl Sink for Bf16<float32x4_t> {
 unsafe fn four_bytes(from: *const u8) -> int8x8_t {
     // SAFETY: the caller's four bytes are readable.
     unsafe { vcreate_s8(from.cast::<u32>().read_unaligned().into()) }
+}
+
+impl Source for E4M3<float32x4_t> {
+    type Vector = float32x4_t;
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> float32x4_t {
+            let shifted = vget_low_s16(vshll_n_s8::<7>(four_bytes(from)));
+            let halves = veor_s16(shifted, vand_s16(vadd_s16(shifted, vdup_n_s16(0x80)), vdup_n_s16(0x4000)));
+            F16::<float32x4_t>::load((&raw const halves).cast())
+        }
+    }
+}
+
+impl Source for E5M2<float32x4_t> {
+    type Vector = float32x4_t;
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> float32x4_t {
+            let halves = vget_low_s16(vshlq_n_s16::<8>(vmovl_s8(four_bytes(from))));
+            F16::<float32x4_t>::load((&raw const halves).cast())
+        }
+    }
 }
 
 impl Source for Singles<int32x4_t> {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Bf16, Codes, F16, Float, MAX_LANES, Singles, Sink, Source, Vector};
+use super::{Bf16, Codes, E4M3, E5M2, F16, Float, MAX_LANES, Singles, Sink, Source, Vector};
 
 macro_rules! vector {
     ($lane:ty, $lanes:literal, $add:path, $mul:path) => {
@@ -78,6 +78,27 @@ macro_rules! half_width {
 
 half_width!(F16, f16);
 half_width!(Bf16, bf16);
+
+impl Source for E4M3<[f32; 4]> {
+    type Vector = [f32; 4];
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> [f32; 4] {
+            let shifted = from.cast::<[i8; 4]>().read().map(|code| (code as u16) << 7);
+            shifted.map(|bits| f16::from_bits(bits ^ (bits.wrapping_add(0x80) & 0x4000)).to_f32())
+        }
+    }
+}
+
+impl Source for E5M2<[f32; 4]> {
+    type Vector = [f32; 4];
+    type Element = u8;
+    methods! {
+        fn load(from: *const u8) -> [f32; 4] {
+            from.cast::<[u8; 4]>().read().map(|code| f16::from_bits(u16::from(code) << 8).to_f32())
+        }
+    }
+}
 
 impl Source for Singles<[i32; 4]> {
     type Vector = [i32; 4];

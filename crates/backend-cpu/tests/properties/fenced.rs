@@ -144,16 +144,27 @@ impl Fenced {
 
     /// Fills the matrix with integers that every type holds exactly, and returns them.
     pub fn fill(&mut self, seed: &mut u64) -> Vec<i32> {
+        self.fill_with_bits(seed, 3)
+    }
+
+    /// The same with signed integers of so many `bits`, which the type must hold.
+    pub fn fill_with_bits(&mut self, seed: &mut u64, bits: u32) -> Vec<i32> {
+        /// The codes of 0 to 4.
+        const E4M3: [u8; 5] = [0, 0x38, 0x40, 0x44, 0x48];
+        const E5M2: [u8; 5] = [0, 0x3c, 0x40, 0x42, 0x44];
         let (dtype, mut values) = (self.dtype, Vec::new());
         self.elements(|bytes| {
             *seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-            let value = (*seed as i64 >> if dtype == DType::I8 { 56 } else { 61 }) as i32;
+            let value = (*seed as i64 >> (64 - bits)) as i32;
+            let fp8 = |codes: [u8; 5]| codes[value.unsigned_abs() as usize] | value as u8 & 0x80;
             match dtype {
                 DType::F16 => bytes.copy_from_slice(&f16::from_f32(value as f32).to_ne_bytes()),
                 DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
                 DType::F32 => bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
                 DType::F64 => bytes.copy_from_slice(&f64::from(value).to_ne_bytes()),
                 DType::I8 => bytes[0] = value as u8,
+                DType::F8E4M3 => bytes[0] = fp8(E4M3),
+                DType::F8E5M2 => bytes[0] = fp8(E5M2),
                 _ => bytes.copy_from_slice(&value.to_ne_bytes()),
             }
             values.push(value);

@@ -51,3 +51,23 @@ fn a_row_has_the_same_bits_in_any_batch() {
         check::<bf16, f32>(bf16::from_f64, shape, index % 2 == 1);
     }
 }
+
+#[test]
+fn a_scaled_row_has_the_same_bits_in_any_batch() {
+    let [n, k] = [70, 700];
+    let (a, b) = (waves(ROWS, k, |x| (x * 127.0) as i8), waves(n, k, |x| (x * 127.0) as i8));
+    let (of_a, of_b) = (waves(ROWS, 6, |x| x as f32), waves(6, n, |x| x as f32));
+    let run = |b: MatRef<i8>, rows: std::ops::Range<usize>, device: usize| {
+        let mut c = Matrix::<f32>::zeros(rows.len(), n).unwrap();
+        let product = Product::new(a.view().slice_rows(rows.clone()).unwrap(), b, &mut c);
+        let product = product.a_scale(of_a.view().slice_rows(rows).unwrap()).b_scale(&of_b);
+        DEVICES[device].execute(product.batch_invariant(true).threads(1 + 2 * device)).unwrap();
+        c.into_vec()
+    };
+    let (whole, packed) = (run(b.t(), 0..ROWS, 0), DEVICES[1].pack(b.t()).unwrap());
+    for m in [1, 2, 5, 17, 49] {
+        for b in [b.t(), (&packed).into()] {
+            assert!(run(b, 3..3 + m, 1) == whole[3 * n..][..m * n], "{m} rows");
+        }
+    }
+}

@@ -52,9 +52,12 @@ enum Residual {
 struct Case {
     /// Batch, m, n and k.
     shape: [usize; 4],
-    /// Of the inputs, the output, and the bias and residual.
-    types: [DType; 3],
+    /// Of A, B, the output, and the bias and residual.
+    types: [DType; 4],
+    /// Of A, B, the output, and the bias and scales.
     placements: [Placement; 4],
+    /// For the scales of A and of B, the lines and the elements of k that share one.
+    scale_blocks: [[usize; 2]; 2],
     outer_batch: usize,
     /// Of A and B, along the outer and the inner batch axis.
     broadcast: [[bool; 2]; 2],
@@ -62,6 +65,7 @@ struct Case {
     bias: bool,
     relu: bool,
     gated: bool,
+    interleaved: bool,
     residual: Residual,
     precision: Precision,
     batch_invariant: bool,
@@ -69,6 +73,9 @@ struct Case {
     device: usize,
     seed: u64,
 }
+
+/// A block that is as long as any axis.
+const ALL: usize = usize::MAX;
 
 fn shapes() -> impl Strategy<Value = [usize; 4]> {
     let side = || prop_oneof![Just(1), 1..14usize, 1..70usize, select(&[16, 32, 48, 64, 128])];
@@ -88,31 +95,38 @@ fn shapes() -> impl Strategy<Value = [usize; 4]> {
 }
 
 fn cases() -> impl Strategy<Value = Case> {
-    use DType::{BF16, F16, F32, F64, I8, I32};
+    use DType::{BF16, F8E4M3, F8E5M2, F16, F32, F64, I8, I32};
     let narrow = || select(&[F16, BF16, F32]);
+    let fp8 = || select(&[F8E4M3, F8E5M2]);
     let types = prop_oneof![
-        Just([F32; 3]),
-        Just([F64; 3]),
-        Just([I8, I32, I32]),
-        [narrow(), narrow(), narrow()]
+        Just([F32; 4]),
+        Just([F64; 4]),
+        Just([I8, I8, I32, I32]),
+        [narrow(), narrow(), narrow()].prop_map(|[input, c, bias]| [input, input, c, bias]),
+        [narrow(), narrow()].prop_map(|[c, bias]| [I8, I8, c, bias]),
+        [fp8(), fp8(), narrow(), narrow()],
     ];
+    let along_k = || select(&[ALL, ALL, 128]);
+    let scale_blocks = [[select(&[1, ALL]), along_k()], [select(&[1, 128, ALL]), along_k()]];
     let scalars = (select(&[1.0, 1.0, 1.0, 1.0, -2.0, 0.5, 0.0]), select(&[0.0, 0.0, 1.0, -3.0]));
     let sometimes = || proptest::bool::weighted(0.25);
     let placed = [placements(), placements(), placements(), placements()];
     let outer = prop_oneof![3 => Just(1), 1 => 2..4usize];
     let batches = (outer, [0; 2].map(|_| [sometimes(), sometimes()]));
     let residual = prop_oneof![4 => Just(Residual::None), 2 => placements().prop_map(Residual::Apart), 1 => Just(Residual::InC)];
-    let epilogue = (scalars, [0; 3].map(|_| sometimes()), residual);
+    let epilogue = (scalars, [0; 3].map(|_| sometimes()), any::<bool>(), residual);
     let precision = prop_oneof![7 => Just(Precision::Native), 1 => Just(Precision::Reproducible)];
     let options = (precision, sometimes(), 1..6usize, 0..2usize);
-    (shapes(), types, placed, batches, epilogue, options, any::<u64>()).prop_map(
-        |(shape, types, placements, (outer_batch, broadcast), epilogue, options, seed)| {
-            let (mut scalars, [mut bias, mut relu, mut gated], mut residual) = epilogue;
+    (shapes(), (types, scale_blocks), placed, batches, epilogue, options, any::<u64>()).prop_map(
+        |(shape, (types, scale_blocks), placements, batches, epilogue, options, seed)| {
+            let (outer_batch, broadcast) = batches;
+            let (mut scalars, [mut bias, mut relu, mut gated], interleaved, mut residual) =
+                epilogue;
             let (precision, batch_invariant, threads, device) = options;
-            if types[0] == I8 {
+            if types[2] == I32 {
                 (scalars, bias, relu) = ((1.0, f64::abs(scalars.1).min(1.0)), false, false);
             }
-            if types[0] == I8 || precision == Precision::Reproducible {
+            if types[2] == I32 || precision == Precision::Reproducible {
                 (gated, residual) = (false, Residual::None);
             }
             if gated {
@@ -122,12 +136,14 @@ fn cases() -> impl Strategy<Value = Case> {
                 shape,
                 types,
                 placements,
+                scale_blocks,
                 outer_batch,
                 broadcast,
                 scalars,
                 bias,
                 relu,
                 gated,
+                interleaved,
                 residual,
                 precision,
                 batch_invariant,
@@ -139,18 +155,46 @@ fn cases() -> impl Strategy<Value = Case> {
     )
 }
 
+/// Makes a scale for each block of these matrices, and multiplies their `values` by it.
+fn scale(
+    values: &mut [i32],
+    shape: [usize; 4],
+    block: [usize; 2],
+    case: &Case,
+    seed: &mut u64,
+) -> Fenced {
+    let [outer, batch, rows, cols] = shape;
+    let [down, across] = [rows.div_ceil(block[0]).max(1), cols.div_ceil(block[1]).max(1)];
+    let mut scales = Fenced::new(DType::F32, [outer, batch, down, across], case.placements[3]);
+    let factors = scales.fill(seed);
+    for (index, value) in values.iter_mut().enumerate() {
+        let (item, row, col) = (index / cols / rows, index / cols % rows, index % cols);
+        *value *= factors[(item * down + row / block[0]) * across + col / block[1]];
+    }
+    scales
+}
+
 fn check(case: &Case) {
-    let ([batch, m, n, k], [input, output, bias_type]) = (case.shape, case.types);
+    let ([batch, m, n, k], [input, b_type, output, bias_type]) = (case.shape, case.types);
     let ((alpha, beta), device, mut seed) = (case.scalars, DEVICES[case.device], case.seed);
     let (outer, wide) = (case.outer_batch, if case.gated { 2 * n } else { n });
     let [[a_outer, a_batch], [b_outer, b_batch]] = case
         .broadcast
         .map(|shared| [0, 1].map(|axis| if shared[axis] { 1 } else { [outer, batch][axis] }));
     let mut a = Fenced::new(input, [a_outer, a_batch, m, k], case.placements[0]);
-    let mut b = Fenced::new(input, [b_outer, b_batch, k, wide], case.placements[1]);
+    let mut b = Fenced::new(b_type, [b_outer, b_batch, k, wide], case.placements[1]);
     let mut bias = Fenced::new(bias_type, [1, 1, 1, wide], case.placements[3]);
-    let (a_values, b_values, bias_values) =
-        (a.fill(&mut seed), b.fill(&mut seed), bias.fill(&mut seed));
+    let bits = if output == DType::I32 { 8 } else { 3 };
+    let [mut a_values, mut b_values] =
+        [&mut a, &mut b].map(|it| it.fill_with_bits(&mut seed, bits));
+    let bias_values = bias.fill(&mut seed);
+    let scales = (input.size() == 1 && output != DType::I32).then(|| {
+        let [of_a, [columns, rows]] = case.scale_blocks;
+        [
+            scale(&mut a_values, [a_outer, a_batch, m, k], of_a, case, &mut seed),
+            scale(&mut b_values, [b_outer, b_batch, k, wide], [rows, columns], case, &mut seed),
+        ]
+    });
 
     let mut sums = vec![0; outer * batch * m * wide];
     for (index, row) in sums.chunks_mut(wide).enumerate() {
@@ -194,7 +238,10 @@ fn check(case: &Case) {
             product = product.residual(residual);
         }
         if case.gated {
-            product = product.gated();
+            product = if case.interleaved { product.gated_interleaved() } else { product.gated() };
+        }
+        if let Some([of_a, of_b]) = &scales {
+            product = product.a_scale(of_a.view()).b_scale(of_b.view());
         }
         if case.bias {
             product = product.bias(bias.view());
@@ -218,15 +265,19 @@ fn check(case: &Case) {
                 let bias = if case.bias { bias_values[column] } else { 0 };
                 alpha * f64::from(sums[index / n * wide + column]) + f64::from(bias)
             };
-            let mut x = half(index % n) + beta * f64::from(old[index]);
+            let [gate, up] = match case.gated && case.interleaved {
+                true => [index % n * 2, index % n * 2 + 1],
+                false => [index % n, index % n + n],
+            };
+            let mut x = half(gate) + beta * f64::from(old[index]);
             if case.relu {
                 x = x.max(0.0);
             }
             // From here on, a value may have more digits than the accumulator.
             let rounded =
-                |x: f64| if input.accumulator() == DType::F32 { f64::from(x as f32) } else { x };
+                |x: f64| if output.accumulator() == DType::F32 { f64::from(x as f32) } else { x };
             if case.gated {
-                x = rounded(x * half(n + index % n));
+                x = rounded(x * half(up));
             }
             x = rounded(x + f64::from(added[index]));
             match output {

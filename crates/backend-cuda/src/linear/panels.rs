@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crossgemm_accelerator::{Output, Staging, UNPADDED};
 use crossgemm_api::backend::{Memory, Operand, Role, Spec};
-use crossgemm_api::{DType, Error, ErrorKind, Facts, Result};
+use crossgemm_api::quant::each_matrix;
+use crossgemm_api::{DType, ErrorKind, Facts, Result};
 
 use super::Weights;
 use super::plan::Tiling;
@@ -141,32 +142,31 @@ impl Launcher<'_> {
         &self,
         copier: &Copier,
         weights: &Weights,
-        mut first: usize,
-        mut values: &mut [f32],
+        first: usize,
+        values: &mut [f32],
     ) -> Result<()> {
         let (n, k) = (weights.layout.n, weights.layout.params.k as usize);
         let pitch = k.next_multiple_of(STEP);
         let most = (UNPACKED / pitch).min(values.len() / k).max(1);
         let (memory, mut padded) = (self.scratch(4 * most * pitch)?, vec![0f32; most * pitch]);
-        while values.len() >= k {
-            let matrix = weights.layout.part(first / n, 1);
-            let matrix =
-                matrix.ok_or_else(|| Error::invalid(format!("the weights have no row {first}")))?;
-            let rows = most.min(values.len() / k).min(n - first % n);
-            let host = Operand::new(DType::F32, crossgemm_api::Layout::row_major(1, rows * pitch))
-                .at(padded.as_mut_ptr().cast(), Memory::Host);
-            // SAFETY: the rows are within the weights, and both memories have room for them.
-            unsafe {
-                self.decode(&matrix, [first % n, 1, rows], DType::F32, memory.address)?;
-                self.finish()?;
-                copier.download(&[(Staging::of(host, UNPADDED), memory.address)], 0)?;
+        each_matrix([weights.layout.matrices, n, k], first, values, |index, first, values| {
+            let matrix = weights.layout.part(index, 1).expect("the stack has that matrix");
+            for (first, own) in (first..).step_by(most).zip(values.chunks_mut(most * k)) {
+                let rows = own.len() / k;
+                let host =
+                    Operand::new(DType::F32, crossgemm_api::Layout::row_major(1, rows * pitch))
+                        .at(padded.as_mut_ptr().cast(), Memory::Host);
+                // SAFETY: the rows are within the weights, and both memories have room for them.
+                unsafe {
+                    self.decode(&matrix, [first, 1, rows], DType::F32, memory.address)?;
+                    self.finish()?;
+                    copier.download(&[(Staging::of(host, UNPADDED), memory.address)], 0)?;
+                }
+                own.chunks_exact_mut(k)
+                    .zip(padded.chunks(pitch))
+                    .for_each(|(to, from)| to.copy_from_slice(&from[..k]));
             }
-            let (own, rest) = values.split_at_mut(rows * k);
-            own.chunks_exact_mut(k)
-                .zip(padded.chunks(pitch))
-                .for_each(|(to, from)| to.copy_from_slice(&from[..k]));
-            (first, values) = (first + rows, rest);
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }

@@ -231,14 +231,15 @@ fn shapes(a: &Tensor, b: &Right, args: &Formula) -> Result<(Strided, Matmul)> {
 /// The types of A, B and the output, if the inputs stay FP8, or are i8 with scales.
 fn scaled_types(a: &Tensor, b: &Right, args: &Formula) -> Result<Option<(DType, DType, DType)>> {
     let has_scales = args.a_scale.is_some() || args.b_scale.is_some();
-    let is_fp8 = |it: DType| matches!(it, DType::F8E4M3 | DType::F8E5M2);
     let own = [Some(a), b.array()].map(|it| it?.stored().dtype());
     let is_converted = args.dtype.is_some_and(|asked| own != [Some(asked); 2]);
     let (left, right) = match own {
-        [Some(left), Some(right)] if is_fp8(left) && is_fp8(right) && !is_converted => {
+        [Some(left), Some(right)] if left.is_fp8() && right.is_fp8() && !is_converted => {
             (left, right)
         }
-        _ if args.dtype.is_some_and(is_fp8) => bail!("--dtype cannot convert {a} and {b} to FP8"),
+        _ if args.dtype.is_some_and(DType::is_fp8) => {
+            bail!("--dtype cannot convert {a} and {b} to FP8")
+        }
         _ if !has_scales => return Ok(None),
         _ if args.dtype == Some(DType::I8) && b.array().is_some() => (DType::I8, DType::I8),
         [Some(DType::I8), Some(DType::I8)] if !is_converted => (DType::I8, DType::I8),
@@ -248,7 +249,7 @@ fn scaled_types(a: &Tensor, b: &Right, args: &Formula) -> Result<Option<(DType, 
         }
     };
     match args.out_dtype.unwrap_or(DType::F32) {
-        out @ (DType::F16 | DType::BF16 | DType::F32) => Ok(Some((left, right, out))),
+        out if out.is_half_or_single() => Ok(Some((left, right, out))),
         out => bail!("FP8 or scaled inputs give f16, bf16 or f32 output, not {out}"),
     }
 }
@@ -274,7 +275,7 @@ fn types(a: &Tensor, b: &Right, c: Option<&Tensor>, args: &Formula) -> Result<(D
         Right::Array(b) => input_type(a, b, args.dtype)?,
         Right::Quantised(_) => {
             a.check_typed(args.dtype)?;
-            let multiplies = |it: &DType| matches!(it, DType::F16 | DType::BF16 | DType::F32);
+            let multiplies = |it: &DType| it.is_half_or_single();
             let own = a.stored().dtype().filter(multiplies);
             let dtype = args.dtype.or(own).or(a.stored().promote(Stored::Native(DType::F32)));
             dtype.filter(multiplies).with_context(|| {
@@ -290,7 +291,7 @@ fn types(a: &Tensor, b: &Right, c: Option<&Tensor>, args: &Formula) -> Result<(D
         (Some(out @ (DType::I8 | DType::I32)), _) => {
             bail!("{dtype} inputs cannot give {out} output; the integer product is i8 by i8 to i32")
         }
-        (Some(out @ (DType::F8E4M3 | DType::F8E5M2)), _) => bail!("{out} is an input type only"),
+        (Some(out), _) if out.is_fp8() => bail!("{out} is an input type only"),
         (Some(out), _) => {
             bail!("{dtype} inputs cannot give {out} output; pass --dtype {out} to convert them")
         }

@@ -53,7 +53,7 @@ impl Workload {
         );
         ensure!(self.dtype != Some(DType::I32), "i32 is an output type; use --dtype i8");
         if let (Some(_), Some(dtype)) = (self.layer.scheme()?, self.dtype) {
-            let suits = matches!(dtype, DType::F16 | DType::BF16 | DType::F32);
+            let suits = dtype.is_half_or_single();
             ensure!(suits, "--format needs f16, bf16 or f32, not {dtype}");
         }
         Ok(())

@@ -44,14 +44,3 @@ pub(crate) fn all() -> Vec<Case> {
     quantised::add(&mut cases);
     cases
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_case_has_a_name_of_its_own() {
-        let mut names = std::collections::HashSet::new();
-        for case in super::all() {
-            assert!(names.insert(case.name()), "{}", case.name());
-        }
-    }
-}

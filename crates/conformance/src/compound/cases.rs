@@ -221,14 +221,3 @@ fn mixtures(cases: &mut Vec<Compound>) {
         cases.push(Compound { batch_invariant: true, ..case });
     }
 }
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_case_has_a_name_of_its_own() {
-        let mut names = std::collections::HashSet::new();
-        for case in super::all() {
-            assert!(names.insert(case.name()), "{}", case.name());
-        }
-    }
-}

@@ -14,7 +14,6 @@ use crossgemm_tensor_files::refuse_codes;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::weight::is_float;
 use crate::{Checkpoint, Tensor, Weight};
 
 /// Each gives `None` if the weight's tensors do not have its names or types.
@@ -141,7 +140,7 @@ pub fn weight<'a>(parts: &Parts<'a, '_>) -> Result<Weight<'a>> {
         return Ok(weight);
     }
     let tensor = parts.optional("*")?.ok_or_else(|| parts.checkpoint.missing(parts.name))?;
-    let dtype = tensor.dtype.parse::<DType>().ok().filter(|&it| is_float(it));
+    let dtype = tensor.dtype.parse::<DType>().ok().filter(|it| it.is_float());
     let dtype = dtype.ok_or_else(|| match parts.full_name("weight_scale") {
         Some(scale) => {
             tensor.unfit(format_args!("hold f16, bf16, f32 or f64, or have a `{scale}`"))

@@ -56,9 +56,7 @@ impl Device {
         let b = b.into();
         let (dtype, layout) = (b.dtype(), b.layout());
         b.0.require_host()?;
-        let is_known = dtype.size() > 1
-            || dtype == DType::I8
-            || self.library().features().contains(Features::SCALED);
+        let is_known = !dtype.is_fp8() || self.library().features().contains(Features::SCALED);
         let packable = !layout.is_empty() && layout.outer_batch() == 1 && is_known;
         if let (Some(create), true) = (self.table().packed_create, packable) {
             let host = |dtype, layout, first| Operand::new(dtype, layout).at(first, Memory::Host);

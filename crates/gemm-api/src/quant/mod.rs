@@ -15,10 +15,13 @@ pub(crate) mod bridge;
 mod compact;
 mod scheme;
 mod source;
+mod stack;
 mod words;
 
 pub(crate) use compact::Compact;
 pub use scheme::{Codebook, ScaleType, Scheme, Shift, SuperGroups};
 pub use source::{Reader, Rows, Source};
+#[doc(hidden)]
+pub use stack::each_matrix;
 #[doc(hidden)]
 pub use words::words;
