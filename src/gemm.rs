@@ -142,19 +142,14 @@ impl Gemm {
         }
     }
 
-    /// Runs a mixture-of-experts layer, on the device that its first product would get. It returns as
-    /// [`Gemm::execute`] does.
+    /// Runs a mixture-of-experts layer. It picks a device for its first product, moves on from one that
+    /// fails, and returns as [`Gemm::execute`] does.
     pub fn mix(&self, mut mixture: Mixture) -> Result<Report> {
         mixture.set_defaults(self.precision, self.threads);
-        let device = match (self.target, mixture.device()) {
-            (Target::Device(device), _) | (_, Some(device)) => device,
-            (Target::Auto(_), None) => {
-                let chosen =
-                    self.verdicts(None, &mixture.spec()?)?.first().and_then(Verdict::device);
-                chosen.map_or_else(|| self.device(), Ok)?
-            }
-        };
-        device.mix(mixture)
+        match self.target {
+            Target::Device(device) => device.mix(mixture),
+            Target::Auto(registry) => float_mode::with_default(|| registry.mix(&mut mixture)),
+        }
     }
 
     /// Where `product` would run now, and why not elsewhere. The chosen device comes first.

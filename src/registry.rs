@@ -9,7 +9,7 @@ use once_cell::race::OnceBox;
 use crate::backend::Spec;
 use crate::choice::{Chooser, open_devices};
 use crate::discovery::{self, Found};
-use crate::{Device, Error, ErrorKind, Library, Product, Report, Result, Verdict};
+use crate::{Device, Error, ErrorKind, Library, Mixture, Product, Report, Result, Verdict};
 
 /// The back ends that were found, and the plugins that were not accepted.
 ///
@@ -151,6 +151,13 @@ impl Registry {
         match required {
             Some(device) => launch(device),
             None => self.chooser.run(spec, launch),
+        }
+    }
+
+    pub(crate) fn mix(&self, mixture: &mut Mixture) -> Result<Report> {
+        match self.required(mixture.device())? {
+            Some(device) => device.launch_mixture(mixture),
+            None => self.chooser.mix(mixture),
         }
     }
 

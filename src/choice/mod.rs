@@ -24,7 +24,7 @@ pub use verdict::Verdict;
 
 use crate::backend::{Operand, Role, Spec};
 use crate::discovery::Found;
-use crate::{DType, Device, Error, ErrorKind, Layout, Library, Report, Result};
+use crate::{DType, Device, Error, ErrorKind, Layout, Library, Mixture, Report, Result};
 
 /// The back end that small calls go to.
 const HOST: &str = "cpu";
@@ -108,6 +108,11 @@ impl Chooser {
             None => {}
         }
         self.run_ranked(spec, &mut launch)
+    }
+
+    /// The same for a layer, whose first product stands for it. Its output is never read.
+    pub fn mix(&self, mixture: &mut Mixture) -> Result<Report> {
+        self.run(&mixture.spec()?, |device| device.launch_mixture(mixture))
     }
 
     fn run_ranked(

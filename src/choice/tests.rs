@@ -327,3 +327,19 @@ fn a_further_device_is_opened_only_when_the_one_before_fails() {
     assert_eq!(run(&chooser, LARGE).unwrap(), "cpu:0");
     assert_eq!((run(&chooser, LARGE).unwrap(), OPENED.load(Relaxed)), ("npu:1", 2));
 }
+
+#[test]
+fn a_mixture_moves_on_from_a_device_that_fails_but_not_for_a_bad_expert() {
+    let full = model!(FAILS: Option<ErrorKind> = Some(ErrorKind::OutOfMemory));
+    let chooser = among(&[full, host()], false);
+    let zeros = |rows, cols| Matrix::<f32>::zeros(rows, cols).unwrap();
+    let (x, gate_up, weights) = (zeros(LARGE, LARGE), zeros(LARGE, 2 * LARGE), zeros(LARGE, 1));
+    let mix = |expert: i32| {
+        let (experts, mut y) = (Matrix::from_vec(LARGE, 1, vec![expert; LARGE])?, x.clone());
+        chooser.mix(&mut Mixture::new(&x, &gate_up, &x, &experts, &weights, &mut y))
+    };
+    assert_eq!(mix(1).unwrap_err().to_string(), "token 0 asks for expert 1 of 1");
+    assert!(explain(&chooser, LARGE)[0].starts_with("gpu:0: chosen"));
+    assert_eq!(mix(0).unwrap().device().name(), "cpu:0");
+    assert!(explain(&chooser, LARGE)[1].contains("will not"));
+}

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::backend::{Mixing, Role, Spec};
+use crate::backend::{Memory, Mixing, Operand, Role, Spec};
 use crate::view::{Place, View};
 use crate::{Activation, DType, Device, Error, Layout, MatMut, MatRef, Precision, Product};
 use crate::{Result, Stream, validate};
@@ -130,11 +130,10 @@ impl<'a> Mixture<'a> {
     /// The layer for a back end, whose operands may still be anywhere.
     pub(crate) fn check(&self) -> Result<Mixing<'a>> {
         let ([gate_up, down], [experts, weights]) = (&self.products, &self.routing);
-        let is_float = |view: &View| matches!(view.dtype, DType::F16 | DType::BF16 | DType::F32);
         let (tokens, counts) = (gate_up.a.layout.rows(), [gate_up, down].map(|it| it.b.layout));
-        let fault = if !is_float(&gate_up.a) {
+        let fault = if !gate_up.a.dtype.is_half_or_single() {
             format!("the tokens must be f16, bf16 or f32, not {}", gate_up.a.dtype)
-        } else if experts.dtype != DType::I32 || !is_float(weights) {
+        } else if experts.dtype != DType::I32 || !weights.dtype.is_half_or_single() {
             let [experts, weights] = [experts.dtype, weights.dtype];
             format!(
                 "experts are i32 and their weights f16, bf16 or f32, not {experts} and {weights}"
@@ -164,8 +163,26 @@ impl<'a> Mixture<'a> {
             }
             let products = [gate_up.spec()?, down.spec()?];
             let routing = [validate::operand(experts)?, validate::operand(weights)?];
+            check_experts(routing[0], counts[0].batch())?;
             return Ok(Mixing { products, routing, alone: PhantomData });
         };
         Err(Error::invalid(fault))
     }
+}
+
+/// Refuses a token's expert that is not among `count`, if the mixture's `experts` are on the host.
+fn check_experts(experts: Operand, count: usize) -> Result<()> {
+    let layout = experts.layout;
+    let tokens =
+        if experts.memory == Memory::Host && !layout.is_empty() { layout.rows() } else { 0 };
+    for (token, pair) in (0..tokens).flat_map(|token| (0..layout.cols()).map(move |it| (token, it)))
+    {
+        let own = experts.slice(2, token..token + 1).slice(3, pair..pair + 1);
+        // SAFETY: this is an element of a view of i32 in host memory, which the mixture borrows.
+        let id = unsafe { own.first.cast::<i32>().read_unaligned() };
+        if !usize::try_from(id).is_ok_and(|id| id < count) {
+            return Err(Error::invalid(format!("token {token} asks for expert {id} of {count}")));
+        }
+    }
+    Ok(())
 }

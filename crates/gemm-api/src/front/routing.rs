@@ -6,7 +6,7 @@ use super::weights::Quantised;
 use super::{Device, Report, groups};
 use crate::abi::Str;
 use crate::backend::{Memory, Mixing, Operand, Role};
-use crate::{Error, Layout, Mixture, Result, float_mode};
+use crate::{Layout, Mixture, Result, float_mode};
 
 /// The elements of the pairs' results that are held at a time, unless one token has more.
 const PANEL_ELEMENTS: usize = 1 << 24;
@@ -16,6 +16,12 @@ impl Device {
     pub fn mix(self, mut mixture: Mixture) -> Result<Report> {
         let (precision, threads) = self.defaults();
         mixture.set_defaults(precision, threads);
+        self.launch_mixture(&mut mixture)
+    }
+
+    /// [`Device::mix`] for a layer that may be offered to several devices in turn.
+    #[doc(hidden)]
+    pub fn launch_mixture(self, mixture: &mut Mixture) -> Result<Report> {
         float_mode::with_default(|| {
             let layer = mixture.check()?;
             self.admit(mixture.views(), mixture.output(), mixture.products[0].stream)?;
@@ -75,12 +81,6 @@ impl Router<'_> {
         let (experts, weights) = (fetch(self.layer.experts())?, fetch(self.layer.weights())?);
         let (ids, top_k, width) = (experts.as_slice::<i32>(), experts.shape[3], down.n());
         let exists = |id: i32| usize::try_from(id).is_ok_and(|id| id < down.batch());
-        let unknown = ids.iter().position(|&id| !exists(id));
-        if let Some(pair) = unknown.filter(|_| self.layer.experts().memory == Memory::Host) {
-            let (token, id, count) = (pair / top_k, ids[pair], down.batch());
-            return Err(Error::invalid(format!("token {token} asks for expert {id} of {count}")));
-        }
-
         let step = (PANEL_ELEMENTS / width.max(gate_up.k()) / top_k.max(1)).max(1);
         let mut report = Report::new(device, "none");
         for first in (0..down.m()).step_by(step) {
