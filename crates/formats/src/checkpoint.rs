@@ -72,7 +72,7 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// The weight that has this name in the unquantised model, or the GGUF tensor of this name. A name
-    /// that ends in `[i]` picks one of a stack of experts.
+    /// that ends in `[i]` picks one of a stack of experts, however that is stored.
     ///
     /// Other names give stacks, if no tensor has them:
     /// - With `*` in the place of an expert's number, all the experts from 0 on.
@@ -80,12 +80,42 @@ impl<'a> Checkpoint<'a> {
     ///   the experts' own tensors. Each expert then has the rows of its gate, and then those of up.
     /// - GGUF's `….ffn_gate_up_exps.weight` joins `ffn_gate_exps` and `ffn_up_exps` likewise.
     pub fn weight(&self, name: &str) -> Result<Weight<'_>> {
+        match self.indexed(name) {
+            Some((stack, index)) => self.in_context(self.whole(stack)?.expert(index)),
+            None => self.whole(name),
+        }
+    }
+
+    /// [`Checkpoint::weight`], or `None` if there is no quantised weight of this name.
+    pub fn quantised(&self, name: &str) -> Result<Option<Weight<'_>>> {
+        let Some((stack, index)) = self.indexed(name) else {
+            return self.find(name, adapters::quantised);
+        };
+        let whole = match self.scattered(stack) {
+            Some(_) => Some(self.whole(stack)?).filter(|it| it.source().is_some()),
+            None => self.find(stack, adapters::quantised)?,
+        };
+        self.in_context(whole.map(|it| it.expert(index)).transpose())
+    }
+
+    /// The stack and the expert that `STACK[i]` names, unless that is a tensor's own name.
+    fn indexed<'n>(&self, name: &'n str) -> Option<(&'n str, usize)> {
+        let (stack, index) = name.strip_suffix(']')?.rsplit_once('[')?;
+        Some((stack, index.parse().ok()?)).filter(|_| !self.has(name))
+    }
+
+    /// The parts of a stack that is stored as several weights.
+    fn scattered(&self, name: &str) -> Option<Stored> {
+        experts::find(name, &|name| adapters::stored_names(name).any(|stored| self.has(&stored)))
+    }
+
+    /// A weight or a stack, by a name without an index.
+    fn whole(&self, name: &str) -> Result<Weight<'_>> {
         let one = |name: &str| {
             self.find(name, |parts| adapters::weight(parts).map(Some))?
                 .ok_or_else(|| self.missing(name))
         };
-        let exists = |name: &str| adapters::stored_names(name).any(|stored| self.has(&stored));
-        match experts::find(name, &exists) {
+        match self.scattered(name) {
             None => one(name),
             Some(Stored::Apart(experts)) => {
                 let own = |parts: &Vec<String>| parts.iter().map(|part| one(part)).collect();
@@ -103,22 +133,13 @@ impl<'a> Checkpoint<'a> {
         }
     }
 
-    /// [`Checkpoint::weight`], or `None` if there is no quantised weight of this name.
-    pub fn quantised(&self, name: &str) -> Result<Option<Weight<'_>>> {
-        self.find(name, adapters::quantised)
+    fn find(&self, name: &str, adapt: adapters::Adapter) -> Result<Option<Weight<'_>>> {
+        self.in_context(adapt(&Parts::new(self, name)))
     }
 
-    fn find(&self, name: &str, adapt: adapters::Adapter) -> Result<Option<Weight<'_>>> {
-        let expert = || {
-            let (stack, index) = name.strip_suffix(']')?.rsplit_once('[')?;
-            Some((stack, index.parse().ok()?)).filter(|_| !self.has(name))
-        };
-        let weight = match expert() {
-            Some((stack, index)) => adapt(&Parts::new(self, stack))
-                .and_then(|it| it.map(|it| it.expert(index)).transpose()),
-            None => adapt(&Parts::new(self, name)),
-        };
-        weight.map_err(|error| match &self.tensors {
+    /// Puts the checkpoint's path in front of an error.
+    fn in_context<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| match &self.tensors {
             Tensors::Files(model) => error.context(model.path().display()),
             Tensors::Held(_) => error,
         })
@@ -194,11 +215,8 @@ impl<'a> Checkpoint<'a> {
     pub(crate) fn config(&self) -> Result<&Value> {
         let read = || {
             let Tensors::Files(model) = &self.tensors else { return Ok(Value::Null) };
-            let path = model.path();
-            let beside =
-                |name| if path.is_dir() { path.join(name) } else { path.with_file_name(name) };
             let read = |name| {
-                Some(beside(name)).filter(|it| it.exists()).map(|it| read_json::<Value>(&it))
+                Some(model.beside(name)).filter(|it| it.exists()).map(|it| read_json::<Value>(&it))
             };
             match read("config.json").transpose()?.as_ref().and_then(quantization_config) {
                 Some(config) => Ok(config.clone()),

@@ -1,10 +1,11 @@
-//! The header of a GGUF file: metadata, which is skipped, then a table of tensors.
+//! The header of a GGUF file: metadata, then a table of tensors.
 //!
 //! Nothing is allocated for a count or a length that the file merely claims.
 
 use std::io::{Read, Seek};
 
 use crossgemm_api::{Error, Result};
+use serde_json::{Map, Value};
 
 use crate::header::{absurd, check_axes, check_length, check_limit, unreadable};
 use crate::table::{Entry, MAX_NAME, MAX_TENSORS, Table, stored_bytes};
@@ -13,6 +14,8 @@ pub(crate) const MAGIC: &[u8] = b"GGUF";
 
 /// The largest vocabularies take some 15 MB.
 const MAX_HEADER: usize = 100_000_000;
+/// The largest vocabularies make about a million values.
+const MAX_VALUES: usize = 1 << 22;
 /// Real files have no array within an array.
 const MAX_NESTING: usize = 8;
 
@@ -30,7 +33,7 @@ pub(crate) const TYPES: &[(u32, &str, usize, usize)] = &[
     (40, "NVFP4", 64, 36), (41, "Q1_0", 128, 18),
 ];
 
-/// The numbers of the types of metadata that are not just skipped.
+/// The numbers of the types of metadata that the table of tensors depends on.
 const U32: u32 = 4;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
@@ -65,12 +68,65 @@ impl<R: Read + Seek> Parser<R> {
         self.input.seek_relative(bytes as i64).map_err(unreadable)
     }
 
+    /// Reads up to the metadata, and gives the numbers of tensors and of items of metadata.
+    fn start(&mut self) -> Result<(u64, u64)> {
+        self.skip(MAGIC.len() as u64)?;
+        match self.number::<u32>()? {
+            2 | 3 => {}
+            version if version.swap_bytes() <= 3 && version > 0 => {
+                return Err(Error::unsupported("is big-endian GGUF; convert it to little-endian"));
+            }
+            version => {
+                return Err(Error::unsupported(format!(
+                    "is GGUF of version {version}, not 2 or 3"
+                )));
+            }
+        }
+        let (tensors, pairs) = (self.number::<u64>()?, self.number::<u64>()?);
+        check_limit(tensors as usize, MAX_TENSORS, "tensors")?;
+        check_limit(pairs as usize, MAX_TENSORS, "items of metadata")?;
+        Ok((tensors, pairs))
+    }
+
     fn name(&mut self) -> Result<String> {
         let length = self.number::<u64>()? as usize;
         check_limit(length, MAX_NAME, "bytes in a name")?;
+        String::from_utf8(self.bytes(length)?).map_err(|_| damaged("a name is not UTF-8"))
+    }
+
+    fn bytes(&mut self, length: usize) -> Result<Vec<u8>> {
+        self.advance(length as u64)?;
         let mut bytes = vec![0; length];
-        self.fill(&mut bytes)?;
-        String::from_utf8(bytes).map_err(|_| damaged("a name is not UTF-8"))
+        self.input.read_exact(&mut bytes).map_err(unreadable).map(|()| bytes)
+    }
+
+    /// One value of metadata. It adds itself and what it holds to `count`.
+    fn value(&mut self, kind: u32, depth: usize, count: &mut usize) -> Result<Value> {
+        *count += 1;
+        check_limit(*count, MAX_VALUES, "values of metadata")?;
+        check_limit(depth, MAX_NESTING, "levels of nesting")?;
+        Ok(match kind {
+            0 => self.number::<u8>()?.into(),
+            1 => self.number::<i8>()?.into(),
+            2 => self.number::<u16>()?.into(),
+            3 => self.number::<i16>()?.into(),
+            U32 => self.number::<u32>()?.into(),
+            5 => self.number::<i32>()?.into(),
+            6 => self.number::<f32>()?.into(),
+            7 => (self.number::<u8>()? != 0).into(),
+            STRING => {
+                let length = self.number::<u64>()? as usize;
+                String::from_utf8_lossy(&self.bytes(length)?).into()
+            }
+            ARRAY => {
+                let (kind, length) = (self.number()?, self.number::<u64>()?);
+                (0..length).map(|_| self.value(kind, depth + 1, count)).collect::<Result<_>>()?
+            }
+            10 => self.number::<u64>()?.into(),
+            11 => self.number::<i64>()?.into(),
+            12 => self.number::<f64>()?.into(),
+            _ => return Err(unknown_type(kind)),
+        })
     }
 
     fn skip_values(&mut self, kind: u32, count: u64, depth: usize) -> Result<()> {
@@ -82,7 +138,7 @@ impl<R: Read + Seek> Parser<R> {
                 self.skip_values(kind, count, depth + 1)
             }),
             (_, Some(bytes)) => self.skip(count.saturating_mul(*bytes)),
-            (_, None) => Err(damaged(&format!("metadata has the unknown type {kind}"))),
+            (_, None) => Err(unknown_type(kind)),
         }
     }
 
@@ -109,22 +165,25 @@ fn damaged(why: &str) -> Error {
     Error::invalid(format!("has a damaged GGUF header: {why}"))
 }
 
-/// Reads a file of `len` bytes that starts with [`MAGIC`].
+fn unknown_type(kind: u32) -> Error {
+    damaged(&format!("metadata has the unknown type {kind}"))
+}
+
+/// The metadata of a file of `len` bytes that starts with [`MAGIC`].
+pub(crate) fn metadata(input: impl Read + Seek, len: u64) -> Result<Map<String, Value>> {
+    let (mut parser, mut count) = (Parser { input, position: 0, len }, 0);
+    let pairs = 0..parser.start()?.1;
+    let pair = |_| {
+        let (key, kind) = (parser.name()?, parser.number()?);
+        Ok((key, parser.value(kind, 0, &mut count)?))
+    };
+    pairs.map(pair).collect()
+}
+
+/// The tensors of such a file.
 pub(crate) fn table(input: impl Read + Seek, len: u64) -> Result<Table> {
     let mut parser = Parser { input, position: 0, len };
-    parser.skip(MAGIC.len() as u64)?;
-    match parser.number::<u32>()? {
-        2 | 3 => {}
-        version if version.swap_bytes() <= 3 && version > 0 => {
-            return Err(Error::unsupported("is big-endian GGUF; convert it to little-endian"));
-        }
-        version => {
-            return Err(Error::unsupported(format!("is GGUF of version {version}, not 2 or 3")));
-        }
-    }
-    let (tensors, pairs) = (parser.number::<u64>()?, parser.number::<u64>()?);
-    check_limit(tensors as usize, MAX_TENSORS, "tensors")?;
-    check_limit(pairs as usize, MAX_TENSORS, "items of metadata")?;
+    let (tensors, pairs) = parser.start()?;
 
     let mut alignment = 32u32;
     for _ in 0..pairs {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::BufReader;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -10,8 +11,10 @@ use crossgemm_broadcast::Tuple;
 use memmap2::Mmap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
-use crate::header::{open_file, unreadable};
+use crate::gguf;
+use crate::header::{Format, open_file, unreadable};
 use crate::table::{self, Entry, Table, listing};
 use crate::tensor::about;
 
@@ -182,6 +185,21 @@ impl Model {
     /// What it was opened by.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The file of this name in its folder.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        if self.path.is_dir() { self.path.join(name) } else { self.path.with_file_name(name) }
+    }
+
+    /// The settings and the vocabulary of a GGUF model, which are in its first shard.
+    pub fn gguf_metadata(&self) -> Result<Option<Map<String, Value>>> {
+        let Some(path) = self.shards.iter().map(|shard| &shard.path).min() else { return Ok(None) };
+        let read = |file: File| match Format::of(&file)? {
+            (Format::Gguf, len) => gguf::metadata(BufReader::new(file), len).map(Some),
+            _ => Ok(None),
+        };
+        open_file(path).and_then(read).map_err(about(path))
     }
 
     /// The names of its tensors, sorted.

@@ -55,6 +55,12 @@ impl Tensor {
         Self::open_as(operand.as_ref(), true)
     }
 
+    /// A tensor of a model that is already open.
+    pub fn of(model: &Model, name: &str) -> Result<Self> {
+        let operand = format!("{}:{name}", model.path().display());
+        Self::in_model(Path::new(&operand), model, Some(name), false)
+    }
+
     fn open_as(operand: &Path, has_scales: bool) -> Result<Self> {
         let (path, name) = Self::split(operand);
         let array = open_file(path).and_then(|file| Format::of(&file).map(|format| (file, format)));

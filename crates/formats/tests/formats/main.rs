@@ -1,6 +1,7 @@
 //! Reading checkpoints. The values of each format are held to golden data by the conformance suite.
 
 mod adapters;
+mod experts;
 mod gguf;
 mod quantise;
 
