@@ -14,3 +14,11 @@ apt_install() {
     $sudo apt-get update -qq
     $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
 }
+
+# Puts a Python with PyTorch and Transformers into $tools/torch. It needs micromamba: PyPI's PyTorch
+# would bring gigabytes of CUDA along.
+torch_install() {
+    [ -x "$tools/torch/bin/pytest" ] || micromamba create --quiet --yes --prefix "$tools/torch" \
+        --channel conda-forge python=3.12 'pytorch=2.10.0=cpu_generic*' numpy hypothesis pytest
+    "$tools/torch/bin/python" -m pip install --quiet transformers==5.17.0 gguf==0.19.0 peft==0.22.0
+}

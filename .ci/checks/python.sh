@@ -23,11 +23,9 @@ python3 -m mypy.stubtest --mypy-config-file pyproject.toml crossgemm._native
 python3 -m pytest --quiet
 python3 benches/python_overhead.py --rounds 3 --calls 10 >/dev/null
 
-# The same wheel under a later Python, with PyTorch. PyPI's would bring gigabytes of CUDA along.
+# The same wheel under a later Python, with PyTorch.
 if command -v micromamba >/dev/null; then
-    [ -x "$tools/torch/bin/pytest" ] || micromamba create --quiet --yes --prefix "$tools/torch" \
-        --channel conda-forge python=3.12 'pytorch=2.10.0=cpu_generic*' numpy hypothesis pytest
-    "$tools/torch/bin/python" -m pip install --quiet transformers==5.17.0 gguf==0.19.0 peft==0.22.0
+    torch_install
     "$tools/torch/bin/python" -m pytest --quiet crates/python/tests/test_torch*.py \
         crates/python/tests/test_{experts,linear,quantised,scaled}.py -k torch
     "$tools/torch/bin/python" benches/python_models.py --device cpu --tiny --compiler eager \
