@@ -35,7 +35,9 @@ def tokens(model, prompt, *flags):
 
 
 def greedy(reference, given):
-    return reference.generate(torch.tensor([given]), max_new_tokens=NEW, do_sample=False)[0].tolist()
+    return reference.generate(torch.tensor([given]), max_new_tokens=NEW, do_sample=False)[
+        0
+    ].tolist()
 
 
 @pytest.fixture(scope="module")
