@@ -177,13 +177,15 @@ fn the_built_in_back_ends_declare_what_the_manual_promises() {
     let floats = Features::F16 | Features::BF16 | Features::F32;
     let everywhere = floats | Features::I8 | Features::EPILOGUE | Features::REPRODUCIBLE;
     for library in Registry::global().libraries().iter().filter(|it| it.path().is_none()) {
-        let mut promised = everywhere;
-        promised.set(Features::F64, !library.name().starts_with("ascend"));
-        promised.set(Features::BATCH_INVARIANT, library.name().starts_with("ascend"));
+        let mut promised = everywhere | Features::F64;
         match library.name() {
             // Grouped calls come whole only if no operand is on the host.
             "cpu" => promised = Features::all() - Features::GROUPED,
             "cuda" => promised = Features::all() - Features::UNALIGNED,
+            "ascend" | "ascend-sim" => {
+                promised =
+                    Features::all() - Features::F64 - Features::UNALIGNED - Features::OUTER_BATCH;
+            }
             _ => {}
         }
         assert!(library.features().contains(promised), "{library:?}");

@@ -18,6 +18,7 @@ constexpr int64_t kSegment = 32768;
 
 struct InputLayout {
     int64_t byColumns;
+    int64_t isNz; // a 16-bit B in strips of 16 columns, each `linePitch` rows high and padded with zeros
     int64_t linePitch;
     int64_t segmentPitch; // kSegment when the lines are whole
     int64_t batchPitch;
@@ -156,6 +157,23 @@ AICORE inline void LoadPanel(PanelTile& panel, __gm__ In* input, const InputLayo
     }
 }
 
+// The same for a B in NZ, into L1 at `address`. That load moves only whole fractals.
+AICORE inline void LoadNz(uint32_t address, __gm__ In* b, const InputLayout& layout, const Work& tile, int64_t row,
+                          uint32_t depth)
+{
+#if INPUT < 2 // the 16-bit types
+    using Fractals = Shape<1, DYNAMIC, DYNAMIC, 16, 16>;
+    using Pitches = Stride<DYNAMIC, DYNAMIC, 256, 16, 1>;
+    const int64_t down = Blocks(depth, 16), across = Blocks(tile.cols, 16), strip = layout.linePitch * 16;
+    __gm__ In* first = b + tile.itemOfB * layout.batchPitch + tile.col / 16 * strip + row * 16;
+    GlobalTensor<In, Fractals, Pitches, Layout::NZ> source(first, Fractals(across, down),
+                                                           Pitches(across * strip, strip));
+    Panel<false, kPanelK, BASE_N> panel(down * 16, across * 16);
+    TASSIGN(panel, address);
+    TLOAD(panel, source);
+#endif
+}
+
 template <bool kAByColumns, bool kBByColumns>
 AICORE inline void Accumulate(Accumulator& acc, __gm__ In* a, __gm__ In* b, __gm__ Acc* bias, const GemmArgs& g,
                               const Work& tile, Slots& slots)
@@ -180,7 +198,11 @@ AICORE inline void Accumulate(Accumulator& acc, __gm__ In* a, __gm__ In* b, __gm
         wait_flag(PIPE_MTE1, PIPE_MTE2, Flag(slots.l1));
         LoadPanel<kAByColumns>(panelA, a, g.a, tile.item, tile.row, panelStart);
         set_flag(PIPE_MTE2, PIPE_MTE1, Flag(slots.l1));
-        LoadPanel<kBByColumns>(panelB, b, g.b, tile.itemOfB, panelStart, tile.col);
+        if (g.b.isNz) {
+            LoadNz(slots.l1 * kL1SlotBytes + kPanelABytes, b, g.b, tile, panelStart, depth);
+        } else {
+            LoadPanel<kBByColumns>(panelB, b, g.b, tile.itemOfB, panelStart, tile.col);
+        }
         if (g.hasBias && panelStart == kBegin) {
             RowMajor<Acc> source(bias + tile.item * g.biasPitch + tile.col, Extent(1, tile.cols), RowPitch(BASE_N));
             TLOAD(biasPanel, source);

@@ -53,6 +53,9 @@ public:
 
     void load(const Instruction& in)
     {
+        if (in.global.nz) {
+            return load_nz(in);
+        }
         const TileInfo& tile = in.to;
         const int64_t size = size_of(tile.type);
         // The size comes from the global tensor, not from the tile's valid size.
@@ -237,6 +240,22 @@ public:
 private:
     Storage& storage;
     std::vector<uint8_t> sums, lefts, rights;
+
+    // Copies a burst of 32-byte rows from each strip.
+    void load_nz(const Instruction& in)
+    {
+        const TileInfo& tile = in.to;
+        const int64_t rows = in.global.rows, strips = in.global.cols / 16;
+        check_range("the rows of a load from NZ", tile.validRows, rows, rows);
+        check_range("the columns of a load from NZ", tile.validCols, in.global.cols, in.global.cols);
+        check_range("the rows that a load from NZ skips", in.global.pitch / 16 - rows, 0, 65535);
+        check_multiple("the address of a load from NZ", in.global.address, 32);
+        const Region to = storage.open(tile, strips * 32 * tile.rows, true);
+        for (int64_t strip = 0; strip < strips; ++strip) {
+            const uint8_t* from = storage.memory->read(in.global.address + strip * in.global.pitch * 2, rows * 32);
+            memcpy(to.write(strip * 32 * tile.rows, rows * 32), from, rows * 32);
+        }
+    }
 
     static int64_t l0_offset(bool left, int64_t pitch, int64_t line, int64_t block)
     {

@@ -45,6 +45,7 @@ struct GlobalInfo {
     Type type;
     int64_t rows, cols;
     int64_t pitch;
+    bool nz; // in strips of 16 columns, which are `pitch` elements apart
 };
 
 struct Instruction {

@@ -31,6 +31,7 @@ pub struct ScaleLayout {
 #[repr(C)]
 pub struct InputLayout {
     pub by_columns: i64,
+    pub is_nz: i64,
     pub line_pitch: i64,
     pub segment_pitch: i64,
     pub batch_pitch: i64,

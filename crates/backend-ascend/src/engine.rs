@@ -17,6 +17,7 @@ use crate::plan::model::LINK_BYTES_PER_SECOND;
 use crate::plan::{Plan, STREAMING, Target};
 use crate::reproducible;
 use crate::weights::Weights;
+use crate::weights::nz::Nz;
 
 /// Assumed, not measured: the allocations and waits of a call with host operands, and compiling and
 /// testing a kernel.
@@ -88,8 +89,15 @@ impl Engine for AscendEngine {
         guarded(|| self.npu()?.mix(layer))
     }
 
+    fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {
+        Nz::of(problem).check()?;
+        // SAFETY: the B of a problem to pack is in host memory.
+        let pack = || unsafe { Weights::pack_nz(&self.npu()?.launcher.context, problem.b()) };
+        Ok(Box::new(guarded(pack)?))
+    }
+
     fn pack_quantised(&self, weights: Reader) -> Result<(Box<dyn Any + Send + Sync>, usize)> {
-        let weights = guarded(|| Weights::pack(&self.npu()?.launcher.context, &weights))?;
+        let weights = guarded(|| Weights::pack_quantised(&self.npu()?.launcher.context, &weights))?;
         let bytes = weights.buffer.len();
         Ok((Box::new(weights), bytes))
     }
@@ -100,8 +108,7 @@ impl Engine for AscendEngine {
         first: usize,
         values: &mut [f32],
     ) -> Result<()> {
-        let foreign = || Error::invalid("another back end packed these weights");
-        guarded(|| packed.downcast_ref::<Weights>().ok_or_else(foreign)?.unpack(first, values))
+        guarded(|| Weights::of(packed)?.unpack(first, values))
     }
 
     fn describe(&self) -> Facts {

@@ -78,7 +78,7 @@ impl Launcher {
     ///
     /// # Safety
     ///
-    /// The operands are as those of a `Mixing`, with quantised weights at B's address.
+    /// The operands are as those of a `Mixing`, with packed weights at B's address.
     pub unsafe fn mix(
         &self,
         products: &[Spec; 2],
@@ -96,7 +96,7 @@ impl Launcher {
     ///
     /// # Safety
     ///
-    /// All that a `Problem` proves holds for `spec`, but that quantised weights are at B's address.
+    /// All that a `Problem` proves holds for `spec`, but that packed weights are at B's address.
     pub unsafe fn run(
         &self,
         spec: &Spec,

@@ -2,23 +2,33 @@
 //! resident operands are copied to the host and a call always waits for its result.
 
 use crossgemm_accelerator::{Output, Staging, UNPADDED};
-use crossgemm_api::backend::{Estimate, Memory, Problem, Role, Spec};
-use crossgemm_api::{Error, ErrorKind, Facts, Result};
+use crossgemm_api::backend::{Estimate, Memory, Operand, Problem, Role, Spec};
+use crossgemm_api::{Error, ErrorKind, Facts, Layout, Result};
 use crossgemm_reproducible::{Host, Plan};
 
 use crate::chip::Chip;
 use crate::npu::Npu;
 use crate::plan::model::LINK_BYTES_PER_SECOND;
 use crate::plan::{self, STREAMING};
+use crate::weights::Weights;
 
 /// The scratch memory of a call, on the host and again on the device.
 const BUDGET: usize = 1 << 30;
 
 fn plan<'a>(spec: &Spec<'a>) -> Result<Plan<'a>> {
-    if spec.b().memory() == Memory::Packed {
-        return Err(Error::unsupported("this device does not pack weights"));
-    }
-    Plan::new(spec, Memory::Host, BUDGET)
+    let is_packed = spec.b().memory() == Memory::Packed;
+    Plan::new(
+        &if is_packed { unpacked(spec, std::ptr::null_mut()) } else { *spec },
+        Memory::Host,
+        BUDGET,
+    )
+}
+
+/// The call with its packed weights as [`Weights::download`] leaves them at `first`.
+fn unpacked<'a>(spec: &Spec<'a>, first: *mut u8) -> Spec<'a> {
+    let layout =
+        Layout::col_major(spec.k(), spec.n()).stacked(spec.b().distinct().layout().batch());
+    spec.with_operand(Role::B, Operand::new(spec.b().dtype(), layout).at(first, Memory::Host))
 }
 
 fn threads(spec: &Spec) -> usize {
@@ -95,6 +105,12 @@ pub fn multiply(npu: &Npu, problem: &Problem, output: &Output) -> Result<&'stati
         }
         on_host = on_host.with_operand(role, staging.at(copy.first(), Memory::Host));
         copies.push(copy);
+    }
+    let items = problem.b().distinct().layout().batch();
+    let download = |weights: &Weights| weights.download(problem.b_item(), items);
+    let mut weights = Weights::of_problem(problem)?.map(download).transpose()?;
+    if let Some(weights) = &mut weights {
+        on_host = unpacked(&on_host, weights.as_mut_ptr().cast());
     }
     let plan = plan(&on_host)?;
 

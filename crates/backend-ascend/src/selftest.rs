@@ -2,6 +2,7 @@
 //!
 //! The probes take each path of the kernel, on ragged edges and at odd addresses.
 
+use crossgemm_api::backend::Memory;
 use crossgemm_api::quant::{Codebook, ScaleType, Scheme, Shift};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Layout, Result};
 
@@ -114,6 +115,12 @@ fn cube_probes(input: DType, block: Block) -> Vec<(Probe, Option<Tiling>)> {
     let rows = Probe::new(input, [1, 19, 3]);
     let [a, b, c] = [rows.a, rows.b, rows.c].map(|layout| layout.stacked(3));
     probes.push((Probe { a, b, c, ..rows }, tiling(Raster::Swizzled { cores: 4, group_m: 1 })));
+
+    if input.size() == 2 {
+        let memory = [Memory::Device, Memory::Host, Memory::Device, Memory::Device];
+        probes
+            .push((Probe { nz: true, memory, ..Probe::new(input, [3, n, k]) }, tiling(rasters[1])));
+    }
 
     let bias = (input != DType::I8).then_some((DType::F32, 1));
     let groups = Probe { bias, ..Probe::new(input, [40, 35, 3]) }.grouped(ENDS);

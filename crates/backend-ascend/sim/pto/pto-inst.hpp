@@ -131,7 +131,7 @@ constexpr int DYNAMIC = -1;
 enum class TileType { Mat, Left, Right, Acc, Bias, Vec }; // in the order of sim::Buffer
 enum class BLayout { RowMajor, ColMajor };
 enum class SLayout { NoneBox, RowMajor, ColMajor };
-enum class Layout { ND, DN };
+enum class Layout { ND, DN, NZ };
 enum class AtomicType { AtomicNone };
 enum class ReluPreMode { NoRelu, NormalRelu };
 enum class RoundMode { CAST_NONE, CAST_RINT };
@@ -144,6 +144,12 @@ struct Shape<1, 1, 1, DYNAMIC, DYNAMIC> {
     Shape(int64_t rows, int64_t cols) : rows(rows), cols(cols) {}
 };
 
+template <>
+struct Shape<1, DYNAMIC, DYNAMIC, 16, 16> {
+    int64_t rows, cols;
+    Shape(int64_t across, int64_t down) : rows(down * 16), cols(across * 16) {}
+};
+
 template <int64_t, int64_t, int64_t, int64_t kRow, int64_t kCol>
 struct Stride {
     static constexpr bool kByColumns = kRow == 1;
@@ -151,15 +157,22 @@ struct Stride {
     int64_t pitch;
     Stride(int64_t pitch) : pitch(pitch) {}
 };
+template <>
+struct Stride<DYNAMIC, DYNAMIC, 256, 16, 1> {
+    static constexpr bool kByColumns = false;
+    int64_t pitch;
+    Stride(int64_t, int64_t strip) : pitch(strip) {}
+};
 
 template <typename T, typename ShapeT, typename StrideT, Layout kLayout = Layout::ND>
 struct GlobalTensor {
     using DType = T;
     static constexpr bool kByColumns = kLayout == Layout::DN;
     static_assert(kByColumns == StrideT::kByColumns, "the strides contradict the layout");
+    static_assert(kLayout != Layout::NZ || sizeof(T) == 2, "NZ is simulated for 16-bit types");
     sim::GlobalInfo info;
     GlobalTensor(T* data, const ShapeT& shape, const StrideT& stride)
-        : info{uintptr_t(data), sim::type_of<T>(), shape.rows, shape.cols, stride.pitch} {}
+        : info{uintptr_t(data), sim::type_of<T>(), shape.rows, shape.cols, stride.pitch, kLayout == Layout::NZ} {}
 };
 
 template <TileType kLoc, typename T, int kRows, int kCols, BLayout kOuter = BLayout::RowMajor,

@@ -131,6 +131,7 @@ impl Array {
             let fits = (1..=MAX_LINE_PITCH as isize).contains(&pitch);
             (lines.has_adjacent_columns() && fits).then(|| InputLayout {
                 by_columns: by_columns.into(),
+                is_nz: 0,
                 line_pitch: pitch as i64,
                 segment_pitch: SEGMENT as i64,
                 batch_pitch: layout.batch_stride() as i64,

@@ -7,6 +7,7 @@ use super::tiling::{Raster, Shape, Tiling};
 use super::widen::Coded;
 use super::{Plan, model, search};
 use crate::kernel::{Block, Call, GemmArgs, Groups, InputLayout, SEGMENT};
+use crate::weights::nz::Nz;
 
 /// The left input of one or several launches, and what those have in common.
 pub(super) struct Left {
@@ -22,13 +23,29 @@ pub(super) struct Left {
 pub(super) enum Right {
     Dense(Array),
     Coded(Coded),
+    /// With its columns.
+    Nz((Address, InputLayout), usize),
 }
 
 impl Right {
+    /// The packed weights `b`, from matrix `first` on.
+    pub fn nz(nz: Nz, b: Array, first: usize) -> Self {
+        let item = nz.matrix_bytes() / b.dtype.size();
+        let layout = InputLayout {
+            by_columns: 0,
+            is_nz: 1,
+            line_pitch: nz.height() as i64,
+            segment_pitch: 0,
+            batch_pitch: if b.item_pitch() == 0 { 0 } else { item as i64 },
+        };
+        Self::Nz((b.address.plus((first * nz.matrix_bytes()) as isize), layout), nz.n)
+    }
+
     pub fn columns(&self) -> usize {
         match self {
             Self::Dense(array) => array.layout.cols(),
             Self::Coded(coded) => coded.lines(),
+            Self::Nz(_, columns) => *columns,
         }
     }
 }
@@ -128,10 +145,14 @@ impl Plan {
         c: Sums,
     ) {
         match b {
-            Right::Dense(b) => self.launch_cube(a, (b, None), bias, relu, c),
+            Right::Dense(b) => {
+                let b = self.loadable(b);
+                self.launch_cube(a, (b, None), bias, relu, c);
+            }
+            Right::Nz(b, _) => self.launch_cube(a, (b, None), bias, relu, c),
             Right::Coded(b) => {
                 self.in_panels(b, a.ends, c.first.layout, |plan, panel, start, slots| {
-                    let count = panel.layout.cols();
+                    let (count, panel) = (panel.layout.cols(), plan.loadable(panel));
                     let bias = bias.map(|bias| bias.columns(start, count));
                     plan.launch_cube(a, (panel, slots), bias, relu, c.columns(start, count));
                 })
@@ -143,7 +164,7 @@ impl Plan {
     fn launch_cube(
         &mut self,
         a: &Left,
-        (b, slots): (Array, Option<Slots>),
+        ((b_address, b), slots): ((Address, InputLayout), Option<Slots>),
         bias: Option<Array>,
         relu: bool,
         Sums { first: c, splits, pitch }: Sums,
@@ -156,7 +177,6 @@ impl Plan {
         });
         let Tiling { block, step_k, raster } = tiling;
         let timing = model::cube(&shape, &tiling, &chip);
-        let (b_address, b) = self.loadable(b);
         let (group_m, grid_m) = match raster {
             Raster::Grid { rows, .. } => (0, rows),
             Raster::Swizzled { group_m, .. } => (group_m, 1),
@@ -223,6 +243,7 @@ impl Plan {
         }
         let lines = InputLayout {
             by_columns: by_columns.into(),
+            is_nz: 0,
             line_pitch: pitch as i64,
             segment_pitch: if pitch == from.cols() { SEGMENT } else { segment } as i64,
             batch_pitch: if shared { 0 } else { item as i64 },

@@ -30,6 +30,7 @@ pub use widen::codebooks;
 
 use crate::chip::Chip;
 use crate::kernel::{BLOCKS, Block, Call, INPUTS, Kernel, activation_code, type_code};
+use crate::weights::nz::Nz;
 
 /// Copies wait, and the cube takes any pitch.
 pub const STREAMING: Streaming = Streaming { pitch: UNPADDED, overlaps: false };
@@ -96,7 +97,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The plan for a call whose operands are on the device. Quantised weights are at B's address.
+    /// The plan for a call whose operands are on the device. Packed weights are at B's address.
     pub fn new(spec: &Spec, target: Target) -> Result<Self> {
         let (mut plan, ends) = (Self::empty(target), Array::of(spec, Role::GroupEnds));
         plan.product(spec, Rows { a: Array::new(spec.a()), c: Array::new(spec.c()), ends })?;
@@ -169,7 +170,7 @@ fn admit(spec: &Spec) -> Result<(Option<Block>, i64)> {
         return Err(Error::unsupported("the kernels have one batch axis"));
     }
     if spec.b().memory() == Memory::Packed && spec.b_scheme().is_none() {
-        return Err(Error::unsupported("this device packs only quantised weights"));
+        Nz::of(spec).check()?;
     }
     let [batch, m, n, k] = [spec.batch(), spec.m(), spec.n(), spec.k()].map(|len| len as f64);
     let is_coded = spec.is_scaled() || spec.b_scheme().is_some();

@@ -1,6 +1,6 @@
 //! The launches of one product: its inputs widened if need be, the cube, then the epilogue.
 
-use crossgemm_api::backend::{Role, Spec};
+use crossgemm_api::backend::{Memory, Role, Spec};
 use crossgemm_api::{Activation, DType, Layout, Result};
 
 use super::array::{Array, Scale};
@@ -8,7 +8,8 @@ use super::cube::{Left, Right, Sums};
 use super::epilogue::{Epilogue, Factor};
 use super::widen::Coded;
 use super::{Plan, admit};
-use crate::weights::Packing;
+use crate::weights::nz::Nz;
+use crate::weights::quantised::Packing;
 
 /// The deepest sum of i8 products that cannot overflow i32.
 const MAX_INT8_K: usize = i32::MAX as usize / (128 * 128);
@@ -28,7 +29,7 @@ impl Plan {
 
         // The cube stores rows only, but a column-major C is the row-major Bᵀ·Aᵀ.
         let is_plain = spec.operand_count() == 3 + usize::from(residual.is_some());
-        let may_swap = is_plain && spec.b_scheme().is_none() && !spec.batch_invariant();
+        let may_swap = is_plain && spec.b().memory() != Memory::Packed && !spec.batch_invariant();
         if may_swap && c.rows().is_none() && c.t().rows().is_some() {
             (a, b, c, residual) = (b.t(), a.t(), c.t(), residual.map(Array::t));
         }
@@ -76,6 +77,9 @@ impl Plan {
         if let Some(packing) = Packing::of(spec) {
             return (a, Right::Coded(Coded::packed(packing, b, spec.b_item(), a.dtype)), None);
         }
+        if spec.b().memory() == Memory::Packed {
+            return (a, Right::nz(Nz::of(spec), b, spec.b_item()), None);
+        }
         if !spec.is_scaled() {
             let follows = |up: &Array| *up == b.columns(spec.n(), spec.n());
             return match up.filter(follows) {
@@ -116,8 +120,9 @@ impl Plan {
         let (wide, n) = (left.input.accumulator(), out.layout.cols());
         let like = Layout::row_major(out.layout.rows(), right.columns())
             .batched(out.layout.batch(), out.layout.batch_stride());
-        // The strides of dense weights already part the gate from up.
-        let alternates = spec.is_interleaved() && spec.b_scheme().is_some() && like.cols() > n;
+        // The strides of a B that is not packed already part the gate from up.
+        let alternates =
+            spec.is_interleaved() && spec.b().memory() == Memory::Packed && like.cols() > n;
         let splits = if alternates { 1 } else { self.splits(left, like, out.dtype) };
         let is_single = splits == 1 && epilogue.up.is_none();
 

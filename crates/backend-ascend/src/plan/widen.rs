@@ -8,7 +8,7 @@ use super::array::{Address, Array, Base, Scale};
 use super::cube::Slots;
 use super::{Plan, model};
 use crate::kernel::{Call, SEGMENT, WIDEN_TILE, WidenArgs};
-use crate::weights::{CODEBOOK_BYTES, Packing, codebook};
+use crate::weights::quantised::{CODEBOOK_BYTES, Packing, codebook};
 
 /// The share of L2 that a panel may take, beside its codes, A and C.
 const L2_SHARE: usize = 2;

@@ -53,6 +53,8 @@ pub struct Probe {
     pub scales: Option<Scales>,
     /// Makes B, which is then not shared, quantised weights.
     pub scheme: Option<Scheme>,
+    /// Packs B in NZ. That is then in host memory and not shared, and the call is not gated.
+    pub nz: bool,
     /// The groups' ends, if any; see [`Probe::grouped`].
     pub ends: &'static [i32],
     /// Where A, B, the bias and C are. The others are on the device.
@@ -77,6 +79,7 @@ impl Probe {
             gated: false,
             scales: None,
             scheme: None,
+            nz: false,
             ends: &[],
             memory: [Memory::Device; 4],
         }
@@ -105,9 +108,15 @@ impl Probe {
             let value = |[item, p, col]: [usize; 3]| self.b_value(p, col_kind(item, first + col));
             input(self.input, self.b, b_memory, &value)
         };
-        let pack =
-            |scheme| Weights::pack(&launcher.context, &Reader::new(&Quantised(self, scheme))?);
-        let weights = self.scheme.map(pack).transpose()?;
+        let pack = |scheme| {
+            Weights::pack_quantised(&launcher.context, &Reader::new(&Quantised(self, scheme))?)
+        };
+        let mut weights = self.scheme.map(pack).transpose()?;
+        if self.nz {
+            assert_eq!(b_memory, Memory::Host);
+            // SAFETY: the operand lies within a store on the host.
+            weights = Some(unsafe { Weights::pack_nz(&launcher.context, right(0)?) }?);
+        }
         let packed = weights.as_ref().map(|it| it.as_b(Operand::new(self.input, self.b)));
         let (b, up) =
             (packed.map_or_else(|| right(0), Ok)?, self.gated.then(|| right(n)).transpose()?);

@@ -2,7 +2,7 @@
 
 use crossgemm_api::backend::{Buffer as _, Memory, Operand, Problem, Queue, Spec};
 use crossgemm_api::quant::{Codebook, ScaleType, Scheme, Shift};
-use crossgemm_api::{Activation, DType, Layout, Library, Matrix, Mixture, f16};
+use crossgemm_api::{Activation, DType, Layout, Library, Matrix, Mixture, Precision, Product, f16};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -156,6 +156,27 @@ fn a_resident_mixture_is_not_composed() {
     let layer = Mixture::new(&x, &gate_up, &down, &experts, &weights, &mut y);
     assert!(!npu.mix(layer.activation(Activation::Relu)).unwrap().is_composed());
     assert_eq!(y.download().unwrap().as_slice(), [0.5 * -40.0 + 12.0 * 7.0]);
+}
+
+#[test]
+fn packed_16_bit_weights_are_multiplied_and_read_back_up_to_and_beyond_the_depth_of_nz() {
+    let npu = Library::built_in::<AscendSim>().unwrap().device(0).unwrap();
+    for (k, n) in [(5, 19), (65_536, 17), (65_537, 2)] {
+        let weight = |index: usize| (index % 7) as f32 - 3.0;
+        let w =
+            Matrix::from_vec(n, k, (0..n * k).map(weight).map(f16::from_f32).collect()).unwrap();
+        let packed = npu.pack(w.view().t()).unwrap();
+        assert!(packed.decode().unwrap().as_slice().iter().copied().eq((0..n * k).map(weight)));
+
+        let x = Matrix::from_vec(1, k, vec![f16::ONE; k]).unwrap();
+        let sums =
+            Vec::from_iter((0..n).map(|row| (row * k..(row + 1) * k).map(weight).sum::<f32>()));
+        for precision in [Precision::Native, Precision::Reproducible] {
+            let mut y = Matrix::<f32>::zeros(1, n).unwrap();
+            npu.execute(Product::new(&x, &packed, &mut y).precision(precision)).unwrap();
+            assert_eq!(y.as_slice(), sums);
+        }
+    }
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn assert_holds(kernel: Kernel, conditions: &[String]) {
 fn argument_structs_and_codes_match() {
     let gemm = [
         twin!(MatrixLayout: dtype row_pitch batch_pitch),
-        twin!(InputLayout: by_columns line_pitch segment_pitch batch_pitch),
+        twin!(InputLayout: by_columns is_nz line_pitch segment_pitch batch_pitch),
         twin!(Groups: ends_pitch first_slot slots),
         twin!(GemmArgs:
             batch m n k a b c has_bias bias_pitch relu groups b_by_slot splits split_depth

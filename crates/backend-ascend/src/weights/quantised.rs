@@ -4,11 +4,12 @@
 //! with k running down and n across, so that a group's scales are one row for the vector cores.
 //! Scales and shifts are f32 with the super-groups' factors applied. A zero point is stored negated.
 
-use crossgemm_api::backend::{Buffer as _, Memory, Operand, Problem, Role, Spec};
+use crossgemm_api::backend::{Buffer as _, Spec};
 use crossgemm_api::quant::{Reader, Rows, Scheme, Shift};
-use crossgemm_api::{Error, ErrorKind, Result};
+use crossgemm_api::{Error, Result};
 
-use crate::acl::{Buffer, Context};
+use super::{Form, Weights, columns, zeros};
+use crate::acl::Context;
 
 /// An f32 for each value of a byte.
 pub const CODEBOOK_BYTES: usize = 256 * 4;
@@ -41,10 +42,9 @@ impl Packing {
         Self { scheme, n, k, codes_per_byte, shifts, codes, matrix_bytes }
     }
 
-    /// That of a call's weights, if they are quantised. They hold the columns of both the gate and up.
+    /// That of a call's weights, if they are quantised.
     pub fn of(spec: &Spec) -> Option<Self> {
-        let n = spec.n() * (1 + usize::from(spec.up().is_some()));
-        spec.b_scheme().map(|scheme| Self::new(scheme, n, spec.k()))
+        spec.b_scheme().map(|scheme| Self::new(scheme, columns(spec), spec.k()))
     }
 
     /// The offset of a matrix in the whole.
@@ -93,7 +93,7 @@ impl Packing {
     }
 
     /// The weight that the format defines.
-    fn weight(&self, matrix: &[u8], column: usize, p: usize) -> f32 {
+    pub(super) fn weight(&self, matrix: &[u8], column: usize, p: usize) -> f32 {
         let number = |start: usize| {
             let at = start + (p / self.scheme.group * self.n + column) * 4;
             f32::from_ne_bytes(std::array::from_fn(|byte| matrix[at + byte]))
@@ -106,25 +106,10 @@ impl Packing {
             _ => value * number(0),
         }
     }
-
-    fn host_matrix(&self) -> Result<Vec<u8>> {
-        let mut matrix = Vec::new();
-        matrix.try_reserve_exact(self.matrix_bytes).map_err(|_| {
-            Error::new(ErrorKind::OutOfMemory, "there is no host memory for one matrix of weights")
-        })?;
-        matrix.resize(self.matrix_bytes, 0);
-        Ok(matrix)
-    }
-}
-
-pub struct Weights {
-    packing: Packing,
-    matrices: usize,
-    pub buffer: Buffer,
 }
 
 impl Weights {
-    pub fn pack(context: &Context, reader: &Reader) -> Result<Self> {
+    pub fn pack_quantised(context: &Context, reader: &Reader) -> Result<Self> {
         if reader.column_order().is_some() {
             return Err(Error::unsupported("no kernel reorders the columns of weights"));
         }
@@ -135,47 +120,13 @@ impl Weights {
         let codebooks = parts.flat_map(|part| codebook(move |byte| packing.value(byte, 4 * part)));
         buffer.write(0, &Vec::from_iter(codebooks))?;
         for (index, mut reader) in reader.split().enumerate() {
-            let mut matrix = packing.host_matrix()?;
+            let mut matrix = zeros(packing.matrix_bytes)?;
             for first in (0..packing.n).step_by(Reader::ROWS) {
                 let rows = reader.read(first, Reader::ROWS.min(packing.n - first))?;
                 packing.fill(&mut matrix, first, &rows);
             }
             buffer.write(packing.start_of(index), &matrix)?;
         }
-        Ok(Self { packing, matrices, buffer })
+        Ok(Self { form: Form::Quantised(packing), matrices, buffer })
     }
-
-    /// Writes whole columns, from column `first` of the stack on.
-    pub fn unpack(&self, first: usize, values: &mut [f32]) -> Result<()> {
-        let (packing, mut held) = (self.packing, None);
-        let mut matrix = packing.host_matrix()?;
-        for (column, values) in (first..).zip(values.chunks_mut(packing.k)) {
-            let (index, column) = (column / packing.n, column % packing.n);
-            if held.replace(index) != Some(index) {
-                self.buffer.read(packing.start_of(index), &mut matrix)?;
-            }
-            (0..).zip(values).for_each(|(p, value)| *value = packing.weight(&matrix, column, p));
-        }
-        Ok(())
-    }
-
-    /// The B of a call that multiplies by these weights, as the planner takes it.
-    pub fn as_b(&self, b: Operand) -> Operand {
-        b.at(std::ptr::without_provenance_mut(self.buffer.address()), Memory::Packed)
-    }
-}
-
-/// The call with the device's address of its quantised weights, if any, in place of their handle.
-pub fn addressed<'a>(problem: &Problem<'a>) -> Result<Spec<'a>> {
-    let (Some(packed), Some(wanted)) = (problem.packed_b(), Packing::of(problem)) else {
-        return Ok(**problem);
-    };
-    let items = if problem.varies(Role::B)[1] { problem.batch() } else { 1 };
-    let fits = |it: &&Weights| {
-        (wanted.k == 0 || it.packing == wanted) && problem.b_item() + items <= it.matrices
-    };
-    let weights = packed.downcast_ref::<Weights>().filter(fits);
-    let weights =
-        weights.ok_or_else(|| Error::invalid("the weights were packed for another call"))?;
-    Ok(problem.with_operand(Role::B, weights.as_b(problem.b())))
 }
