@@ -141,3 +141,18 @@ pub struct GatherArgs {
     pub out: MatrixLayout,
     pub blocks: i64,
 }
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct ReorderArgs {
+    pub batch: i64,
+    pub m: i64,
+    pub k: i64,
+    pub span: i64,
+    pub groups: Groups,
+    pub source: MatrixLayout,
+    pub picks: MatrixLayout,
+    pub out: MatrixLayout,
+    pub adds: i64,
+    pub blocks: i64,
+}

@@ -151,7 +151,8 @@ impl Engine for AscendEngine {
         }
         let (_inside, (npu, target)) = (enter()?, self.so_far());
         let (staged, copied_bytes) = STREAMING.at_once(spec);
-        let plan = Plan::new(&staged, target)?;
+        // A spec does not tell whether its weights are reordered, so that launch is left out.
+        let plan = Plan::new(&staged.into(), target)?;
         npu.map_or(Ok(()), |npu| npu.launcher.context.check_health())?;
         let mut startup = 0.0;
         for kernel in plan.kernels() {

@@ -54,6 +54,7 @@ impl Block {
 pub const EPILOGUE_TILE: [usize; 2] = [16, 256];
 pub const WIDEN_TILE: [usize; 2] = [32, 256];
 pub const GATHER_TILE: [usize; 2] = [1, 4096];
+pub const REORDER_TILE: [usize; 2] = [1, 2048];
 
 /// One compiled library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,12 +65,20 @@ pub enum Kernel {
     Widen,
     Route,
     Gather,
+    Reorder,
 }
 
 impl Kernel {
     pub fn all() -> impl Iterator<Item = Self> {
         let cubes = INPUTS.into_iter().flat_map(|input| BLOCKS.map(|b| Self::Gemm(input, b)));
-        cubes.chain([Self::Epilogue, Self::Repack, Self::Widen, Self::Route, Self::Gather])
+        cubes.chain([
+            Self::Epilogue,
+            Self::Repack,
+            Self::Widen,
+            Self::Route,
+            Self::Gather,
+            Self::Reorder,
+        ])
     }
 
     /// What they all are compiled from.
@@ -103,6 +112,7 @@ impl Kernel {
             Self::Widen => (source!("widen.cpp"), tile(WIDEN_TILE)),
             Self::Route => (source!("route.cpp"), Vec::new()),
             Self::Gather => (source!("gather.cpp"), tile(GATHER_TILE)),
+            Self::Reorder => (source!("reorder.cpp"), tile(REORDER_TILE)),
         };
         let files = vec![file, source!("common.hpp"), source!("tiles.hpp")];
         Unit { name: self.to_string(), files, options }
@@ -118,6 +128,7 @@ impl fmt::Display for Kernel {
             Self::Widen => f.write_str("widen"),
             Self::Route => f.write_str("route"),
             Self::Gather => f.write_str("gather"),
+            Self::Reorder => f.write_str("reorder"),
         }
     }
 }
@@ -144,6 +155,10 @@ pub fn activation_code(activation: Activation) -> Option<i64> {
 /// `kSegment` in `gemm_performance.cpp`.
 pub const SEGMENT: usize = 32768;
 
+/// `kSpan` and `kHead` in `reorder.cpp`.
+pub const REORDER_SPAN: usize = 32768;
+pub const REORDER_HEAD: usize = 8;
+
 /// A kernel with its arguments other than addresses.
 #[derive(Clone, Copy, Debug)]
 pub enum Call {
@@ -153,6 +168,7 @@ pub enum Call {
     Widen(WidenArgs),
     Route(RouteArgs),
     Gather(GatherArgs),
+    Reorder(ReorderArgs),
 }
 
 impl Call {
@@ -164,6 +180,7 @@ impl Call {
             Self::Widen(_) => Kernel::Widen,
             Self::Route(_) => Kernel::Route,
             Self::Gather(_) => Kernel::Gather,
+            Self::Reorder(_) => Kernel::Reorder,
         }
     }
 
@@ -175,6 +192,7 @@ impl Call {
             Self::Widen(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
             Self::Route(args) => (1, std::ptr::from_ref(args).cast()),
             Self::Gather(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
+            Self::Reorder(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
             Self::Repack(args) => (args.blocks as u32, std::ptr::from_ref(args).cast()),
         }
     }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use crossgemm_accelerator::{Output, Panels, lock};
-use crossgemm_api::backend::{Buffer as _, Copying, Operand, Problem, Spec};
+use crossgemm_api::backend::{Buffer as _, Copying, Operand, Problem};
 use crossgemm_api::{Error, Result};
 
 use crate::acl::{Buffer, Context, Entry, Event, Stream, StreamRef};
 use crate::kernel::Kernel;
-use crate::plan::{Address, Base, Plan, STREAMING, Target, codebooks};
+use crate::plan::{Address, Base, Job, Plan, STREAMING, Target, codebooks};
 
 pub struct Launcher {
     workspace: Mutex<Workspace>,
@@ -81,7 +81,7 @@ impl Launcher {
     /// The operands are as those of a `Mixing`, with packed weights at B's address.
     pub unsafe fn mix(
         &self,
-        products: &[Spec; 2],
+        products: &[Job; 2],
         routing: [Operand; 2],
         target: Target,
         entries: Entries,
@@ -89,22 +89,19 @@ impl Launcher {
         let plan =
             Plan::of_mixture(products, routing, target).map_err(Error::with_output_untouched)?;
         // SAFETY: the caller's promise.
-        unsafe { self.queue(&plan, products[0].stream(), entries) }.map(|()| plan.name())
+        unsafe { self.queue(&plan, products[0].spec.stream(), entries) }.map(|()| plan.name())
     }
 
     /// Computes the product as planned for `target`, and names the main kernel.
     ///
     /// # Safety
     ///
-    /// All that a `Problem` proves holds for `spec`, but that packed weights are at B's address.
-    pub unsafe fn run(
-        &self,
-        spec: &Spec,
-        target: Target,
-        entries: Entries,
-    ) -> Result<&'static str> {
+    /// All that a `Problem` proves holds for the call, but that packed weights are at B's address.
+    pub unsafe fn run(&self, job: &Job, target: Target, entries: Entries) -> Result<&'static str> {
+        let spec = &job.spec;
         let (staged, copied_bytes) = STREAMING.at_once(spec);
-        let plan = Plan::new(&staged, target).map_err(Error::with_output_untouched)?;
+        let plan = Plan::new(&Job { spec: staged, ..*job }, target)
+            .map_err(Error::with_output_untouched)?;
         if copied_bytes == 0.0 {
             // SAFETY: the caller's promise.
             return unsafe { self.queue(&plan, spec.stream(), entries) }.map(|()| plan.name());
@@ -119,7 +116,7 @@ impl Launcher {
             }
             let call = Call { launcher: self, stream, entries, output };
             let memory_bytes = self.context.memory().map_or(usize::MAX, |(_, total)| total);
-            STREAMING.run(spec, memory_bytes, output, |panels| call.in_panels(panels, target))
+            STREAMING.run(spec, memory_bytes, output, |panels| call.in_panels(job, panels, target))
         })
     }
 
@@ -146,10 +143,10 @@ struct Call<'a> {
 
 impl Call<'_> {
     /// Uploads, computes and downloads one panel after another.
-    fn in_panels(&self, panels: &Panels, target: Target) -> Result<&'static str> {
+    fn in_panels(&self, job: &Job, panels: &Panels, target: Target) -> Result<&'static str> {
         let (memory, mut name) = (self.launcher.context.buffer(panels.device_bytes())?, None);
         for panel in panels.at(memory.address()) {
-            let plan = Plan::new(&panel.spec, target)?;
+            let plan = Plan::new(&Job { spec: panel.spec, ..*job }, target)?;
             let entries = self.entries_of(&plan)?;
             let scratch = plan.scratch.iter().map(|&bytes| self.launcher.context.buffer(bytes));
             let scratch = scratch.collect::<Result<Vec<_>>>()?;

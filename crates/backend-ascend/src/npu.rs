@@ -96,9 +96,9 @@ impl Npu {
 
     /// Computes the problem with trusted kernels, and names the main one.
     pub fn gemm(&self, problem: &Problem) -> Result<&'static str> {
-        let spec = addressed(problem).map_err(Error::with_output_untouched)?;
+        let job = addressed(problem).map_err(Error::with_output_untouched)?;
         // SAFETY: it is the problem, with the address of its weights.
-        unsafe { self.launcher.run(&spec, self.target, &|kernel| self.trusted(kernel)) }
+        unsafe { self.launcher.run(&job, self.target, &|kernel| self.trusted(kernel)) }
     }
 
     /// The same for a mixture of experts.

@@ -91,7 +91,7 @@ impl Host for CubeHost<'_> {
 
 pub fn multiply(npu: &Npu, problem: &Problem, output: &Output) -> Result<&'static str> {
     // What would be declined is declined before anything is copied.
-    plan::Plan::new(&STREAMING.at_once(&plan(problem)?.int8_work()?.0).0, npu.target)?;
+    plan::Plan::new(&STREAMING.at_once(&plan(problem)?.int8_work()?.0).0.into(), npu.target)?;
     let context = &npu.launcher.context;
     context.check_health()?;
     npu.launcher.stream_of(problem).synchronize()?;

@@ -7,7 +7,7 @@ use crossgemm_api::quant::{Codebook, ScaleType, Scheme, Shift};
 use crossgemm_api::{Activation, DType, Error, ErrorKind, Layout, Result};
 
 use crate::acl::Entry;
-use crate::kernel::{BLOCKS, Block, Kernel};
+use crate::kernel::{BLOCKS, Block, Kernel, REORDER_SPAN};
 use crate::launch::{Entries, Launcher};
 use crate::plan::Target;
 use crate::plan::tiling::{Raster, Tiling};
@@ -50,6 +50,7 @@ pub fn run(
         }
         Kernel::Repack => whole(repack_probes()),
         Kernel::Widen => whole(widen_probes()),
+        Kernel::Reorder => whole(reorder_probes()),
         Kernel::Route | Kernel::Gather => {
             return explained(kernel, "a mixture", mixture::run(launcher, target, entries));
         }
@@ -190,6 +191,19 @@ fn widen_probes() -> Vec<Probe> {
             ..scaled(DType::I8, 1, true)
         },
         scaled(DType::F8E5M2, 1, false),
+    ]
+}
+
+fn reorder_probes() -> Vec<Probe> {
+    let scheme = Some(Scheme::new(4, Codebook::Signed, 128, ScaleType::F32));
+    let reordered = |input, sides| Probe { scheme, reordered: true, ..Probe::new(input, sides) };
+    let one = reordered(DType::F32, [3, 5, 133]);
+    vec![
+        Probe { specials: true, ..reordered(DType::F16, [40, 5, 133]) }.grouped(ENDS),
+        // One A meets two orders.
+        Probe { a: one.a.batched(2, 0), b: one.b.stacked(2), c: one.c.stacked(2), ..one },
+        // A full span and a ragged one.
+        reordered(DType::BF16, [2, 3, REORDER_SPAN + 37]),
     ]
 }
 

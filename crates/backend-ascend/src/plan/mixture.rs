@@ -1,20 +1,17 @@
 //! The launches of a mixture of experts: sort, gather, two grouped products and a weighted sum.
 
-use crossgemm_api::backend::{Operand, Spec};
+use crossgemm_api::backend::Operand;
 use crossgemm_api::{DType, Error, Layout, Result};
 
 use super::array::Array;
 use super::product::Rows;
-use super::{Plan, Target, admit, model};
+use super::{Job, Plan, Target, admit, model};
 use crate::kernel::{Call, GATHER_TILE, GatherArgs, RouteArgs};
 
 impl Plan {
     /// The plan for the products and the routing of a [`Mixing`](crossgemm_api::backend::Mixing).
-    pub fn of_mixture(
-        [gate_up, down]: &[Spec; 2],
-        routing: [Operand; 2],
-        target: Target,
-    ) -> Result<Self> {
+    pub fn of_mixture(jobs: &[Job; 2], routing: [Operand; 2], target: Target) -> Result<Self> {
+        let [gate_up, down] = jobs.each_ref().map(|job| &job.spec);
         admit(gate_up).and(admit(down))?;
         let ([chosen, weights], mut plan) = (routing.map(Array::new), Self::empty(target));
         let (tokens, top_k, experts) = (chosen.layout.rows(), chosen.layout.cols(), down.batch());
@@ -42,8 +39,8 @@ impl Plan {
             .map(|width| plan.dense(x.dtype, Layout::row_major(pairs, width).batched(experts, 0)));
         let x = plan.by_rows(x);
         plan.gather(x, token_of_row, None, sorted);
-        plan.product(gate_up, Rows { a: sorted, c: hidden, ends: Some(ends) })?;
-        plan.product(down, Rows { a: hidden, c: results, ends: Some(ends) })?;
+        plan.product(&jobs[0], Rows { a: sorted, c: hidden, ends: Some(ends) })?;
+        plan.product(&jobs[1], Rows { a: hidden, c: results, ends: Some(ends) })?;
 
         let is_dense = weights.rows().is_some_and(|it| it.row_pitch == top_k as i64);
         let weights = if is_dense { weights } else { plan.dense_copy(weights) };

@@ -1,8 +1,8 @@
 //! The planner: a pure function from a call and a chip to kernel launches.
 //!
 //! The cube kernel does most calls alone. Around it, `repack` copies what has strides that the
-//! cube cannot follow, `widen` decodes what it cannot multiply, and `epilogue` applies what its
-//! store cannot.
+//! cube cannot follow, `widen` decodes what it cannot multiply, `reorder` matches A to weights
+//! with reordered columns, and `epilogue` applies what its store cannot.
 
 mod array;
 mod copy;
@@ -11,6 +11,7 @@ mod epilogue;
 mod mixture;
 pub mod model;
 mod product;
+mod reorder;
 mod report;
 pub mod search;
 pub mod tiling;
@@ -73,6 +74,20 @@ impl Target {
     }
 }
 
+/// A product to plan: the call, and what only its packed weights can tell.
+#[derive(Clone, Copy, Debug)]
+pub struct Job<'a> {
+    pub spec: Spec<'a>,
+    /// Whether B is quantised weights with reordered columns.
+    pub is_reordered: bool,
+}
+
+impl<'a> From<Spec<'a>> for Job<'a> {
+    fn from(spec: Spec<'a>) -> Self {
+        Self { spec, is_reordered: false }
+    }
+}
+
 /// One launch.
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -98,9 +113,10 @@ pub struct Plan {
 
 impl Plan {
     /// The plan for a call whose operands are on the device. Packed weights are at B's address.
-    pub fn new(spec: &Spec, target: Target) -> Result<Self> {
+    pub fn new(job: &Job, target: Target) -> Result<Self> {
+        let spec = &job.spec;
         let (mut plan, ends) = (Self::empty(target), Array::of(spec, Role::GroupEnds));
-        plan.product(spec, Rows { a: Array::new(spec.a()), c: Array::new(spec.c()), ends })?;
+        plan.product(job, Rows { a: Array::new(spec.a()), c: Array::new(spec.c()), ends })?;
         Ok(plan)
     }
 

@@ -7,7 +7,7 @@ use super::array::{Array, Scale};
 use super::cube::{Left, Right, Sums};
 use super::epilogue::{Epilogue, Factor};
 use super::widen::Coded;
-use super::{Plan, admit};
+use super::{Job, Plan, admit, reorder};
 use crate::weights::nz::Nz;
 use crate::weights::quantised::Packing;
 
@@ -23,7 +23,8 @@ pub(super) struct Rows {
 }
 
 impl Plan {
-    pub(super) fn product(&mut self, spec: &Spec, Rows { mut a, mut c, ends }: Rows) -> Result<()> {
+    pub(super) fn product(&mut self, job: &Job, Rows { mut a, mut c, ends }: Rows) -> Result<()> {
+        let spec = &job.spec;
         let (forced, activation) = admit(spec)?;
         let (mut b, mut residual) = (Array::new(spec.b()), Array::of(spec, Role::Residual));
 
@@ -54,7 +55,7 @@ impl Plan {
         if spec.k() == 0 {
             self.finish(epilogue, out);
         } else {
-            let (a, right, up) = self.inputs(spec, a, b, &mut epilogue);
+            let (a, right, up) = self.inputs(job, a, b, &mut epilogue);
             let left = self.left(a, ends, forced, spec.batch_invariant());
             self.multiply_and_finish(spec, &left, (right, up), epilogue, out);
         }
@@ -68,13 +69,15 @@ impl Plan {
     /// Scales that can wait until after the sums go into `epilogue`.
     fn inputs(
         &mut self,
-        spec: &Spec,
+        Job { spec, is_reordered }: &Job,
         a: Array,
         b: Array,
         epilogue: &mut Epilogue,
     ) -> (Array, Right, Option<Right>) {
         let up = Array::of(spec, Role::Up);
-        if let Some(packing) = Packing::of(spec) {
+        if let Some(packing) = Packing::of(spec, *is_reordered) {
+            let picks = reorder::picks(packing, b, spec.b_item());
+            let a = picks.map_or(a, |picks| self.reordered(a, picks, epilogue.ends));
             return (a, Right::Coded(Coded::packed(packing, b, spec.b_item(), a.dtype)), None);
         }
         if spec.b().memory() == Memory::Packed {

@@ -11,7 +11,7 @@ use crate::kernel::Call;
 
 /// Plans `spec` for `chip` and lists the outcome.
 pub fn describe(chip: Chip, spec: &Spec) -> Result<Facts> {
-    let plan = Plan::new(&STREAMING.at_once(spec).0, Target::new(chip))?;
+    let plan = Plan::new(&STREAMING.at_once(spec).0.into(), Target::new(chip))?;
     let steps = Vec::from_iter(plan.kernels().iter().map(ToString::to_string));
     let mut facts = Facts::new()
         .with("arch", chip.name)

@@ -61,7 +61,7 @@ pub fn run(launcher: &Launcher, target: Target, entries: Entries) -> Result<Resu
         Spec::from_operands(x?, gate?, between)?.with_up(up?, None)?,
         Spec::from_operands(between, down?, y?)?,
     ];
-    let products = products.map(|spec| spec.with_operand(Role::GroupEnds, ends));
+    let products = products.map(|spec| spec.with_operand(Role::GroupEnds, ends).into());
     // SAFETY: each operand lies within a store of its own, which outlives the call.
     unsafe { launcher.mix(&products, [experts?, weights?], target, entries) }?;
     launcher.context.synchronize()?;

@@ -12,7 +12,7 @@ use quantised::Quantised;
 use store::{Store, positions, rounded};
 
 use crate::launch::{Entries, Launcher};
-use crate::plan::Target;
+use crate::plan::{Job, Target};
 use crate::weights::Weights;
 
 /// Rows of A and columns of B repeat with these periods, so the reference costs little. They
@@ -53,6 +53,8 @@ pub struct Probe {
     pub scales: Option<Scales>,
     /// Makes B, which is then not shared, quantised weights.
     pub scheme: Option<Scheme>,
+    /// With a scheme, gives each matrix of B a column order of its own.
+    pub reordered: bool,
     /// Packs B in NZ. That is then in host memory and not shared, and the call is not gated.
     pub nz: bool,
     /// The groups' ends, if any; see [`Probe::grouped`].
@@ -79,6 +81,7 @@ impl Probe {
             gated: false,
             scales: None,
             scheme: None,
+            reordered: false,
             nz: false,
             ends: &[],
             memory: [Memory::Device; 4],
@@ -109,7 +112,7 @@ impl Probe {
             input(self.input, self.b, b_memory, &value)
         };
         let pack = |scheme| {
-            Weights::pack_quantised(&launcher.context, &Reader::new(&Quantised(self, scheme))?)
+            Weights::pack_quantised(&launcher.context, &Reader::new(&Quantised::new(self, scheme))?)
         };
         let mut weights = self.scheme.map(pack).transpose()?;
         if self.nz {
@@ -155,8 +158,9 @@ impl Probe {
         let scheme = self.scheme.map(Into::into);
         spec = scheme.as_ref().map_or(Ok(spec), |scheme| spec.with_b_scheme(scheme))?;
 
+        let job = Job { spec, is_reordered: weights.as_ref().is_some_and(Weights::is_reordered) };
         // SAFETY: each operand lies within memory of its own, which outlives the call.
-        unsafe { launcher.run(&spec, target, entries) }?;
+        unsafe { launcher.run(&job, target, entries) }?;
         launcher.context.synchronize()?;
         c.download()?;
         Ok(self.check(&mut c).map_err(|message| Error::new(ErrorKind::Device, message)))
@@ -183,6 +187,13 @@ impl Probe {
         }
     }
 
+    /// The column of A that meets place `p` along k of a matrix of B.
+    fn column_at(&self, matrix: usize, p: usize) -> usize {
+        // A prime that is larger than any probe's k, so that each column comes once.
+        const STEP: usize = 1_000_003;
+        if self.reordered { (p + matrix + 1) * STEP % self.a.cols() } else { p }
+    }
+
     fn b_value(&self, p: usize, kind: usize) -> f64 {
         let scale = self.scheme.map_or(1.0, |scheme| quantised::scale(p / scheme.group, kind));
         scale * self.small(2 * kind + 1, p)
@@ -195,7 +206,8 @@ impl Probe {
         if self.input == DType::I8 { (mixed as i8).into() } else { (mixed % 5) as f64 - 2.0 }
     }
 
-    fn check(&self, c: &mut Store) -> Result<(), String> {
+    /// The product of each kind of row with each kind of column of a matrix of B.
+    fn sums(&self, matrix: usize) -> [[f64; COL_KINDS]; ROW_KINDS] {
         let k = if self.alpha == 0.0 { 0 } else { self.a.cols() };
         let mut sums = [[0.0; COL_KINDS]; ROW_KINDS];
         for p in 0..k {
@@ -203,14 +215,23 @@ impl Probe {
             let along_k = self.scales.is_some_and(|scales| scales.along_k);
             let scale = if along_k { k_scale(p / Spec::SCALE_BLOCK) } else { 1.0 };
             for (kind, row) in sums.iter_mut().enumerate() {
-                let a = self.a_value(kind, p) * scale * scale;
+                let a = self.a_value(kind, self.column_at(matrix, p)) * scale * scale;
                 row.iter_mut().zip(b).for_each(|(sum, b)| *sum += a * b);
             }
         }
+        sums
+    }
+
+    fn check(&self, c: &mut Store) -> Result<(), String> {
+        // The matrices have the same kinds of column, and so the same sums, unless their orders differ.
+        let orders = if self.reordered { self.b.batch() } else { 1 };
+        let sums = Vec::from_iter((0..orders).map(|matrix| self.sums(matrix)));
         let own = |layout: Layout, item| if layout.batch_stride() == 0 { 0 } else { item };
         for at @ [_, row, col] in positions(self.c) {
             let factor = |item, col| {
-                let sum = sums[row_kind(own(self.a, item), row)][col_kind(own(self.b, item), col)];
+                let matrix = own(self.b, item);
+                let sum =
+                    sums[matrix % orders][row_kind(own(self.a, item), row)][col_kind(matrix, col)];
                 let scale =
                     self.scales.map_or(1.0, |it| line_scale(row) * line_scale(col / it.columns));
                 let group = if self.ends.is_empty() { 0 } else { item };

@@ -11,23 +11,39 @@ pub fn scale(group: usize, kind: usize) -> f64 {
 }
 
 /// The scheme has integer codes of at least 3 bits, and no super-groups.
-pub struct Quantised<'a>(pub &'a Probe, pub Scheme);
+pub struct Quantised<'a> {
+    probe: &'a Probe,
+    scheme: Scheme,
+    order: Option<Vec<u32>>,
+}
+
+impl<'a> Quantised<'a> {
+    pub fn new(probe: &'a Probe, scheme: Scheme) -> Self {
+        let of = |matrix| (0..probe.b.rows()).map(move |p| probe.column_at(matrix, p) as u32);
+        let order = probe.reordered.then(|| (0..probe.b.batch()).flat_map(of).collect());
+        Self { probe, scheme, order }
+    }
+}
 
 impl Source for Quantised<'_> {
     fn shape(&self) -> [usize; 2] {
-        [self.matrices() * self.0.b.cols(), self.0.b.rows()]
+        [self.matrices() * self.probe.b.cols(), self.probe.b.rows()]
     }
 
     fn matrices(&self) -> usize {
-        self.0.b.batch()
+        self.probe.b.batch()
     }
 
     fn scheme(&self) -> Scheme {
-        self.1
+        self.scheme
+    }
+
+    fn column_order(&self) -> Option<&[u32]> {
+        self.order.as_deref()
     }
 
     fn read(&self, first: usize, rows: Rows) -> Result<()> {
-        let (Self(probe, scheme), [scales, shifts, ..]) = (self, rows.numbers);
+        let (Self { probe, scheme, .. }, [scales, shifts, ..]) = (self, rows.numbers);
         let (n, k) = (probe.b.cols(), probe.b.rows());
         for (index, code) in rows.codes.iter_mut().enumerate() {
             let (row, p) = (index / k, index % k);

@@ -6,6 +6,7 @@ mod installation;
 mod mutation;
 mod planner;
 mod products;
+mod reordered;
 mod rules;
 mod sharing;
 mod twins;

@@ -51,7 +51,7 @@ fn every_set_wait_and_barrier_of_the_cube_kernel_is_needed() {
 
 #[test]
 fn every_set_wait_and_barrier_of_the_vector_tiles_is_needed_by_each_of_their_kernels() {
-    for kernel in [Kernel::Epilogue, Kernel::Widen, Kernel::Gather] {
+    for kernel in [Kernel::Epilogue, Kernel::Widen, Kernel::Gather, Kernel::Reorder] {
         let errors = remove_each_synchronisation(kernel, "tiles.hpp");
         assert_rules_fired(&errors, &["hazard", "endless wait", "missing barrier"]);
         assert_eq!(remove_each_synchronisation(kernel, &format!("{kernel}.cpp")), [""; 0]);
@@ -130,6 +130,8 @@ fn the_self_test_catches_a_wrong_term_in_each_vector_kernel() {
         (Kernel::Widen, "kCodebooks + part * kRowBytes", "kCodebooks"),
         (Kernel::Route, "int32_t(token)", "int32_t(choice)"),
         (Kernel::Gather, "weights + at", "weights"),
+        (Kernel::Reorder, "TileCoord{item, 0, col", "TileCoord{0, 0, col"),
+        (Kernel::Reorder, "if (r.adds)", "if (false)"),
     ] {
         assert_says(with_rewritten(kernel, from, to), ", not ");
     }

@@ -8,9 +8,9 @@ use super::assert_says;
 use crate::Ascend;
 use crate::chip::{CHIPS, Chip, L0A_BYTES, L0B_BYTES, L0C_BYTES, L1_BYTES};
 use crate::kernel::{BLOCKS, SEGMENT};
-use crate::plan::model;
 use crate::plan::search::choose;
 use crate::plan::tiling::{Raster, Shape, Tiling};
+use crate::plan::{Job, Plan, Target, model};
 
 fn spec(input: DType, output: DType, [a, b, c]: [Layout; 3]) -> Spec<'static> {
     let (a, b) = (Operand::new(input, a), Operand::new(input, b));
@@ -195,6 +195,30 @@ fn a_deep_product_of_few_tiles_is_split_unless_it_is_batch_invariant() {
 }
 
 #[test]
+fn no_block_step_or_number_of_parts_beats_the_plan_of_a_deep_product() {
+    let deep = spec(DType::F16, DType::F16, dense([256, 256, 32768])).into();
+    let target = Target::new(Chip::REFERENCE);
+    let planned = Plan::new(&deep, target).unwrap();
+    println!(
+        "launches of {:?} us",
+        Vec::from_iter(planned.steps.iter().map(|it| it.seconds * 1e6))
+    );
+    for block in BLOCKS {
+        let mut times = Vec::new();
+        for (step_k, group_m) in (1..=block.max_step_k).flat_map(|it| [1, 2, 4, 8].map(|m| (it, m)))
+        {
+            let raster = Raster::Swizzled { cores: target.chip.cores, group_m };
+            let tiling = Some(Tiling { block, step_k, raster });
+            let plan = |splits| Plan::new(&deep, Target { tiling, splits, ..target }).unwrap();
+            times.extend((1..=96).map(plan).map(|plan| (plan.seconds(), plan.splits)));
+        }
+        let (best, splits) = times.into_iter().min_by(|x, y| x.0.total_cmp(&y.0)).unwrap();
+        println!("{}: {:.1} us in {splits} parts", block.name, best * 1e6);
+        assert!(planned.seconds() <= best * 1.001, "{} in {splits} parts", block.name);
+    }
+}
+
+#[test]
 fn grouped_decoding_takes_little_more_than_reading_the_experts_in_use() {
     for (rows, experts, n, k) in [(2, 8, 28672, 4096), (8, 128, 1536, 2048), (64, 256, 4096, 7168)]
     {
@@ -226,6 +250,22 @@ fn quantised_weights_are_widened_in_panels_that_fit_l2() {
         );
         assert_eq!(text(&facts, "launches"), launches, "{facts}");
         assert!(text(&facts, "scratch_bytes").parse::<usize>().unwrap() <= 96 << 20, "{facts}");
+    }
+}
+
+#[test]
+fn reordered_columns_add_one_launch_and_a_copy_of_a() {
+    let scheme = Scheme::new(4, Codebook::Signed, 32, ScaleType::F16).into();
+    for (m, most) in [(16, 1.06), (4096, 1.4)] {
+        let spec = spec(DType::F16, DType::F16, dense([m, 4096, 8192]));
+        let spec = spec.with_b_scheme(&scheme).unwrap();
+        let [plain, reordered] = [false, true].map(|is_reordered| {
+            Plan::new(&Job { spec, is_reordered }, Target::new(Chip::REFERENCE)).unwrap()
+        });
+        println!("{m} rows, reordered: {} against {}", reordered.seconds(), plain.seconds());
+        assert_eq!(reordered.steps.len(), plain.steps.len() + 1);
+        assert_eq!(reordered.scratch, [&[m * 8192 * 2], &plain.scratch[..]].concat());
+        assert!((1.01..most).contains(&(reordered.seconds() / plain.seconds())));
     }
 }
 

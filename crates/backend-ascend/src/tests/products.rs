@@ -119,8 +119,8 @@ fn any_layer_is_right_in_any_layout() {
     let scales =
         (select(&[1, 128][..]), any::<bool>(), select(&[DType::F8E4M3, DType::F8E5M2][..]));
     let ends = select(vec![&[][..], &[], &[1, 1, 30, 2], &[0, 17, i32::MAX]]);
-    let options = (0..3, any::<[bool; 2]>(), select(schemes.to_vec()), scales, ends);
-    check(200, (any_call(), options), |(call, (kind, [gated, adds], scheme, scales, ends))| {
+    let options = (0..4, any::<[bool; 2]>(), select(schemes.to_vec()), scales, ends);
+    check(270, (any_call(), options), |(call, (kind, [gated, adds], scheme, scales, ends))| {
         let plain = Probe {
             input: DType::F16,
             output: DType::F32,
@@ -134,7 +134,12 @@ fn any_layer_is_right_in_any_layout() {
         let probe = match kind {
             0 => Probe { gated, ..plain },
             1 => Probe { gated, input, scales: Some(Scales { columns, along_k }), ..plain },
-            _ => Probe { scheme: Some(scheme), b: b.stacked(plain.b.batch()), ..plain },
+            _ => Probe {
+                scheme: Some(scheme),
+                reordered: kind == 3,
+                b: b.stacked(plain.b.batch()),
+                ..plain
+            },
         };
         let probe = Probe { residual: adds.then_some(DType::F16), ..probe };
         run(&npu, &if ends.is_empty() { probe } else { Probe { b, ..probe }.grouped(ends) })

@@ -75,6 +75,9 @@ fn argument_structs_and_codes_match() {
     assert_holds(Kernel::Route, &route);
     let gather = twin!(GatherArgs: m n terms source out blocks);
     assert_holds(Kernel::Gather, &gather);
+    let mut reorder = twin!(ReorderArgs: batch m k span groups source picks out adds blocks);
+    reorder.push(format!("kSpan == {REORDER_SPAN} && kHead == {REORDER_HEAD}"));
+    assert_holds(Kernel::Reorder, &reorder);
 
     let mut rest = twin!(RepackArgs: extent source_pitch target_pitch width burst blocks);
     let types = TYPES.iter().map(|dtype| dtype.name()).chain(["types"]).enumerate();

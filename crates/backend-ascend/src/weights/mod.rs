@@ -1,6 +1,7 @@
 //! Weights in the device's own forms: quantised, or 16-bit in the cube's NZ layout.
 
 pub mod nz;
+mod order;
 pub mod quantised;
 
 use std::any::Any;
@@ -12,6 +13,7 @@ use nz::Nz;
 use quantised::Packing;
 
 use crate::acl::Buffer;
+use crate::plan::Job;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Form {
@@ -48,13 +50,18 @@ impl Weights {
     /// The packed B of a problem, if it has one.
     pub fn of_problem<'a>(problem: &'a Problem) -> Result<Option<&'a Self>> {
         let Some(weights) = problem.packed_b().map(Self::of).transpose()? else { return Ok(None) };
-        let wanted = Packing::of(problem).map_or(Form::Nz(Nz::of(problem)), Form::Quantised);
+        let wanted = Packing::of(problem, weights.is_reordered())
+            .map_or(Form::Nz(Nz::of(problem)), Form::Quantised);
         let items = if problem.varies(Role::B)[1] { problem.batch() } else { 1 };
         let fits = problem.k() == 0 || weights.form == wanted;
         match fits && problem.b_item() + items <= weights.matrices {
             true => Ok(Some(weights)),
             false => Err(Error::invalid("the weights were packed for another call")),
         }
+    }
+
+    pub fn is_reordered(&self) -> bool {
+        matches!(self.form, Form::Quantised(Packing { picks: Some(_), .. }))
     }
 
     /// Writes whole columns, from column `first` of the stack on.
@@ -69,11 +76,13 @@ impl Weights {
             if held.replace(index) != Some(index) {
                 self.buffer.read(start + index * bytes, &mut matrix)?;
             }
-            for (p, value) in values.iter_mut().enumerate() {
-                *value = match &self.form {
-                    Form::Quantised(it) => it.weight(&matrix, column, p),
-                    Form::Nz(it) => it.weight(&matrix, column, p),
-                };
+            for p in 0..k {
+                match &self.form {
+                    Form::Quantised(it) => {
+                        values[it.row_at(&matrix, p)] = it.weight(&matrix, column, p)
+                    }
+                    Form::Nz(it) => values[p] = it.weight(&matrix, column, p),
+                }
             }
         }
         Ok(())
@@ -86,7 +95,8 @@ impl Weights {
 }
 
 /// The call with the device's address of its packed weights, if any, in place of their handle.
-pub fn addressed<'a>(problem: &Problem<'a>) -> Result<Spec<'a>> {
-    let b = Weights::of_problem(problem)?.map(|weights| weights.as_b(problem.b()));
-    Ok(b.map_or(**problem, |b| problem.with_operand(Role::B, b)))
+pub fn addressed<'a>(problem: &Problem<'a>) -> Result<Job<'a>> {
+    let Some(weights) = Weights::of_problem(problem)? else { return Ok((**problem).into()) };
+    let spec = problem.with_operand(Role::B, weights.as_b(problem.b()));
+    Ok(Job { spec, is_reordered: weights.is_reordered() })
 }

@@ -3,12 +3,13 @@
 //! The codebooks come first. Each matrix then has its scales, its shifts if any, and its codes, all
 //! with k running down and n across, so that a group's scales are one row for the vector cores.
 //! Scales and shifts are f32 with the super-groups' factors applied. A zero point is stored negated.
+//! Reordered columns stay in the source's order, and the matrix ends with the picks of [`order`].
 
+use crossgemm_api::Result;
 use crossgemm_api::backend::{Buffer as _, Spec};
 use crossgemm_api::quant::{Reader, Rows, Scheme, Shift};
-use crossgemm_api::{Error, Result};
 
-use super::{Form, Weights, columns, zeros};
+use super::{Form, Weights, columns, order, zeros};
 use crate::acl::Context;
 
 /// An f32 for each value of a byte.
@@ -28,23 +29,27 @@ pub struct Packing {
     pub codes_per_byte: usize,
     pub shifts: usize,
     pub codes: usize,
+    /// If the columns are reordered.
+    pub picks: Option<usize>,
     pub matrix_bytes: usize,
 }
 
 impl Packing {
-    pub fn new(scheme: Scheme, n: usize, k: usize) -> Self {
+    pub fn new(scheme: Scheme, n: usize, k: usize, is_reordered: bool) -> Self {
         // No byte is shared by two groups.
         let pairs = scheme.bits <= 4 && (scheme.group >= k || scheme.group.is_multiple_of(2));
         let codes_per_byte = 1 + usize::from(pairs);
         let shifts = k.div_ceil(scheme.group) * n * 4;
         let codes = if scheme.shift == Shift::None { shifts } else { 2 * shifts };
-        let matrix_bytes = (codes + k.div_ceil(codes_per_byte) * n).next_multiple_of(32);
-        Self { scheme, n, k, codes_per_byte, shifts, codes, matrix_bytes }
+        let end = (codes + k.div_ceil(codes_per_byte) * n).next_multiple_of(32);
+        let picks = is_reordered.then_some(end);
+        let matrix_bytes = end + picks.map_or(0, |_| order::bytes(k).next_multiple_of(32));
+        Self { scheme, n, k, codes_per_byte, shifts, codes, picks, matrix_bytes }
     }
 
     /// That of a call's weights, if they are quantised.
-    pub fn of(spec: &Spec) -> Option<Self> {
-        spec.b_scheme().map(|scheme| Self::new(scheme, columns(spec), spec.k()))
+    pub fn of(spec: &Spec, is_reordered: bool) -> Option<Self> {
+        spec.b_scheme().map(|scheme| Self::new(scheme, columns(spec), spec.k(), is_reordered))
     }
 
     /// The offset of a matrix in the whole.
@@ -92,6 +97,11 @@ impl Packing {
         }
     }
 
+    /// The row of B, and so the column of A, that place `p` along k holds.
+    pub(super) fn row_at(&self, matrix: &[u8], p: usize) -> usize {
+        self.picks.map_or(p, |picks| order::column(&matrix[picks..], self.k, p))
+    }
+
     /// The weight that the format defines.
     pub(super) fn weight(&self, matrix: &[u8], column: usize, p: usize) -> f32 {
         let number = |start: usize| {
@@ -110,11 +120,12 @@ impl Packing {
 
 impl Weights {
     pub fn pack_quantised(context: &Context, reader: &Reader) -> Result<Self> {
-        if reader.column_order().is_some() {
-            return Err(Error::unsupported("no kernel reorders the columns of weights"));
-        }
         let ([rows, k], matrices) = (reader.shape(), reader.matrices());
-        let packing = Packing::new(reader.scheme(), rows / matrices, k);
+        let is_reordered = reader.column_order().is_some();
+        if is_reordered {
+            order::check(k)?;
+        }
+        let packing = Packing::new(reader.scheme(), rows / matrices, k, is_reordered);
         let mut buffer = context.buffer(packing.start_of(matrices))?;
         let parts = 0..packing.codes_per_byte;
         let codebooks = parts.flat_map(|part| codebook(move |byte| packing.value(byte, 4 * part)));
@@ -124,6 +135,9 @@ impl Weights {
             for first in (0..packing.n).step_by(Reader::ROWS) {
                 let rows = reader.read(first, Reader::ROWS.min(packing.n - first))?;
                 packing.fill(&mut matrix, first, &rows);
+            }
+            if let Some((picks, columns)) = packing.picks.zip(reader.column_order()) {
+                order::fill(&mut matrix[picks..], columns);
             }
             buffer.write(packing.start_of(index), &matrix)?;
         }
