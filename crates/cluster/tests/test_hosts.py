@@ -47,6 +47,9 @@ def test_each_host_is_a_node_of_its_own(cluster, network):
 
 def lose(cluster, network, faulty, host, faults, timeout, mpirun=()):
     """The messages of a job that loses a host. It must end everywhere, and change nothing."""
+    # By default TCP tries for a quarter of an hour to deliver what was sent.
+    for node in network.nodes:
+        network.shell(node, "echo 4 > /proc/sys/net/ipv4/tcp_retries2")
     cluster.operands((60_000, 64), (64, 48))
     cluster.save(c=np.array([42]))
     run = [*RUN, *faulty, "--backend", "faulty", "--memory", "20KiB", "--timeout", timeout]
@@ -84,8 +87,6 @@ def test_mpirun_with_keepalive_names_a_lost_host(cluster, network, faulty, host,
 
 
 def test_without_keepalive_the_job_names_it(cluster, network, faulty):
-    # mpirun waits until TCP gives up, which takes a quarter of an hour by default.
-    network.shell("login", "echo 4 > /proc/sys/net/ipv4/tcp_retries2")
     messages = lose(cluster, network, faulty, "host3", [Network.cut], 5)
     [message] = [it for it in messages if it.startswith("error:")]
     assert re.match(r"error: rank 2 on host3 .* its node is lost.*oob_tcp_keepalive", message)
