@@ -28,9 +28,10 @@ class Network:
             self.shell("login", f"ip link add {host} up master switch type veth {peer}")
             self.shell(host, f"ip address add {SUBNET}.{number}/24 dev eth0 && ip link set eth0 up")
 
-        # What mpirun calls in place of ssh.
+        # What mpirun calls in place of ssh. Its own output would be a way round a cut link.
         pids = "".join(f"{host}) pid={self.nodes[host].pid} ;; " for host in HOSTS)
-        agent = f'#!/bin/sh\ncase $1 in {pids}esac\nshift\nexec nsenter -t $pid -n -u sh -c "$*"\n'
+        start = 'nsenter -t $pid -n -u sh -c "$*" >/dev/null 2>&1'
+        agent = f"#!/bin/sh\ncase $1 in {pids}esac\nshift\nexec {start}\n"
         (folder / "agent").write_text(agent)
         (folder / "agent").chmod(0o755)
 
@@ -68,8 +69,8 @@ class Network:
             self.shell(host, f"tc qdisc replace dev eth0 {limit}")
 
     def cut(self, host):
-        """From now on its packets vanish, and neither side is told."""
-        self.shell("login", f"ip link set {host} nomaster")
+        """From now on its packets vanish, and no connection is reset."""
+        self.shell("login", f"ip link set {host} down")
 
     def processes(self, name):
         """Those that jobs have started there."""

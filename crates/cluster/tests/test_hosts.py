@@ -47,9 +47,11 @@ def test_each_host_is_a_node_of_its_own(cluster, network):
 
 def lose(cluster, network, faulty, host, faults, timeout, mpirun=()):
     """The messages of a job that loses a host. It must end everywhere, and change nothing."""
-    # By default TCP tries for a quarter of an hour to deliver what was sent.
+    # By default TCP tries for a quarter of an hour to deliver what was sent. Here mpirun gives up
+    # after about 6 s, and the hosts after 25 s, when the job has ended for another reason.
     for node in network.nodes:
-        network.shell(node, "echo 4 > /proc/sys/net/ipv4/tcp_retries2")
+        retries = 4 if node == "login" else 6
+        network.shell(node, f"echo {retries} > /proc/sys/net/ipv4/tcp_retries2")
     cluster.operands((60_000, 64), (64, 48))
     cluster.save(c=np.array([42]))
     run = [*RUN, *faulty, "--backend", "faulty", "--memory", "20KiB", "--timeout", timeout]
