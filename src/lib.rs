@@ -26,9 +26,9 @@ mod tiny;
 
 pub use choice::Verdict;
 pub use crossgemm_api::{
-    Activation, DType, Device, DeviceMatrix, Dynamic, Element, Error, ErrorKind, Facts, Layout,
-    Library, MatMut, MatRef, Matrix, Mixture, Precision, Product, Report, Result, Stream, Value,
-    Weights, backend, bf16, f8e4m3, f8e5m2, f16, quant,
+    Activation, Complex, DType, Device, DeviceMatrix, Dynamic, Element, Error, ErrorKind, Facts,
+    Layout, Library, MatMut, MatRef, Matrix, Mixture, Precision, Product, Report, Result, Stream,
+    Value, Weights, backend, bf16, c64, c128, f8e4m3, f8e5m2, f16, quant,
 };
 #[cfg(feature = "formats")]
 pub use crossgemm_formats as formats;

@@ -1,6 +1,6 @@
 //! ndarray's arrays as operands and results.
 
-use crossgemm::{ErrorKind, Gemm, Layout, MatMut, MatRef, Matrix, Product, Result};
+use crossgemm::{ErrorKind, Gemm, Layout, MatMut, MatRef, Matrix, Product, Result, c128};
 use ndarray::{Array, Array1, Array2, Array3, ArrayView1, ArrayView2, ArrayView3, ArrayViewMut2};
 use ndarray::{ArrayRef2, Dimension, ShapeBuilder, arr1, arr2, s};
 
@@ -25,6 +25,15 @@ fn views_with_any_strides_agree_with_dot() -> Result<()> {
             assert_eq!(c, expected);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn complex_arrays_agree_with_dot() -> Result<()> {
+    let a = integers((5, 7)).mapv(|it| c128::new(it, it * it - 9.0));
+    let mut gram = Array2::<c128>::zeros((7, 7));
+    Gemm::auto().execute(Product::new(a.t(), &a, &mut gram).conj_a(true))?;
+    assert_eq!(gram, a.t().mapv(|it| it.conj()).dot(&a));
     Ok(())
 }
 

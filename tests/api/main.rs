@@ -2,6 +2,7 @@
 #![cfg(feature = "cpu")]
 
 mod busy_gpu;
+mod complex;
 mod compound;
 mod discovery;
 mod layers;

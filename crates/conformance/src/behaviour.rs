@@ -27,6 +27,8 @@ pub(crate) const ALL: &[Behaviour] = &[
     Behaviour { name: "behaviour/fresh-memory-is-zero", run: fresh_memory_is_zero },
     Behaviour { name: "behaviour/unknown-kernel", run: unknown_kernel },
     Behaviour { name: "behaviour/batch-invariance", run: crate::invariance::check },
+    Behaviour { name: "behaviour/complex-any-option", run: crate::complex::any_option },
+    Behaviour { name: "behaviour/complex-large", run: crate::complex::large },
 ];
 
 const INPUTS: [DType; 5] = [DType::F32, DType::F64, DType::F16, DType::BF16, DType::I8];

@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
-use crossgemm_api::{DType, Layout, MatMut, MatRef, Matrix, Result, bf16, f8e4m3, f8e5m2, f16};
+use crossgemm_api::{
+    DType, Layout, MatMut, MatRef, Matrix, Result, bf16, c128, f8e4m3, f8e5m2, f16,
+};
 
 use crate::placement::Spacing;
 
 /// Guards are whole multiples of this many bytes, so that they leave alignment as it is.
 const ALIGNMENT: usize = 256;
 
-const _: () = assert!(DType::ALL.len() == 8, "give the new type an arm in the matches below");
+const _: () = assert!(DType::ALL.len() == 10, "give the new type an arm in the matches below");
 
 /// The bits of `value`, rounded as an accumulator is rounded to `dtype`.
 pub(crate) fn encode(dtype: DType, value: f64) -> u64 {
@@ -87,7 +89,8 @@ impl Buffer {
         let (offset, len) = (before + span.start.unsigned_abs(), before + span.len() + margin);
         let mut buffer = Self::zeroed(dtype, layout, offset, len)?;
         let block = len.min(1024);
-        (0..block).for_each(|index| buffer.set(index, guard(dtype)));
+        let parts = block * dtype.size() / dtype.real().size();
+        (0..parts).for_each(|index| buffer.set(index, guard(dtype.real())));
         let (block, rest) = buffer.bytes_mut().split_at_mut(block * dtype.size());
         for chunk in rest.chunks_mut(block.len().max(1)) {
             chunk.copy_from_slice(&block[..chunk.len()]);
@@ -124,13 +127,15 @@ impl Buffer {
         bytemuck::cast_slice_mut(&mut self.storage[self.start..][..self.len * self.dtype.size()])
     }
 
+    /// The bits of a real number. A complex element counts as two of them.
     #[inline]
     pub fn get(&self, index: usize) -> u64 {
-        let bytes = &self.storage[self.start + index * self.dtype.size()..];
+        let size = self.dtype.real().size();
+        let bytes = &self.storage[self.start + index * size..];
         fn read<T: bytemuck::Pod + Into<u64>>(bytes: &[i8]) -> u64 {
             bytemuck::pod_read_unaligned::<T>(bytemuck::cast_slice(&bytes[..size_of::<T>()])).into()
         }
-        match self.dtype.size() {
+        match size {
             1 => read::<u8>(bytes),
             2 => read::<u16>(bytes),
             4 => read::<u32>(bytes),
@@ -138,9 +143,14 @@ impl Buffer {
         }
     }
 
+    pub fn set_complex(&mut self, index: usize, value: c128) {
+        self.set(2 * index, encode(self.dtype.real(), value.re));
+        self.set(2 * index + 1, encode(self.dtype.real(), value.im));
+    }
+
     #[inline]
     fn set(&mut self, index: usize, bits: u64) {
-        let size = self.dtype.size();
+        let size = self.dtype.real().size();
         let bytes: &mut [u8] =
             bytemuck::cast_slice_mut(&mut self.storage[self.start + index * size..][..size]);
         match size {

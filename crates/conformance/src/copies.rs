@@ -1,7 +1,7 @@
 //! Copies into, out of and between resident matrices.
 
 use crossgemm_api::strided::Strides;
-use crossgemm_api::{Device, Element, Layout, MatMut, MatRef, Matrix, Product, f16};
+use crossgemm_api::{Device, Element, Layout, MatMut, MatRef, Matrix, Product, c64, c128, f16};
 
 use crate::behaviour::{Checked, combine};
 
@@ -27,7 +27,9 @@ const LAYOUTS: [Layout; 7] = {
 
 /// Every bit arrives, between any strides and places, and nothing else changes.
 pub(crate) fn any_strides(device: Device, _quick: bool) -> Checked {
-    combine([of_type::<i8>, of_type::<f16>, of_type::<f32>, of_type::<f64>].map(|run| run(device)))
+    let real = [of_type::<i8>, of_type::<f16>, of_type::<f32>, of_type::<f64>];
+    let complex = [of_type::<c64>, of_type::<c128>];
+    combine(real.iter().chain(&complex).map(|run| run(device)))
 }
 
 fn of_type<T: Element>(device: Device) -> Checked {

@@ -15,6 +15,7 @@ mod buffer;
 mod case;
 mod cases;
 mod check;
+mod complex;
 mod compound;
 mod copies;
 mod invariance;

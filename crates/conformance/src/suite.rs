@@ -16,7 +16,7 @@ const SIMULATOR_WORK: usize = 1 << 23;
 /// The most multiply-adds of a case that every other device gets.
 const COMMON_WORK: usize = 1 << 26;
 /// A larger case runs where it is estimated to take no longer than this.
-const LARGE_SECONDS: f64 = 0.004;
+pub(crate) const LARGE_SECONDS: f64 = 0.004;
 
 /// Something that happened during a run. It comes from any of the suite's threads.
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,7 @@
 //! Element types, at run time and at compile time, and the products that they make.
 
 use half::{bf16, f16};
+use num_complex::Complex;
 
 use crate::backend::Features;
 use crate::{f8e4m3, f8e5m2};
@@ -24,8 +25,20 @@ crate::options::named_enum! {
         F8E4M3 = 7, "f8e4m3";
         /// FP8 with 5 exponent bits: the high byte of an f16. An input only.
         F8E5M2 = 8, "f8e5m2";
+        /// A real and an imaginary part of f32: NumPy's complex64. No back end is given it.
+        C64 = 9, "c64";
+        /// A real and an imaginary part of f64: NumPy's complex128. No back end is given it.
+        C128 = 10, "c128";
     }
 }
+
+/// A complex number of 64 bits, with parts of `f32`.
+#[allow(non_camel_case_types)]
+pub type c64 = Complex<f32>;
+
+/// A complex number of 128 bits, with parts of `f64`.
+#[allow(non_camel_case_types)]
+pub type c128 = Complex<f64>;
 
 /// What a type's numbers are.
 #[derive(Clone, Copy)]
@@ -34,6 +47,8 @@ enum Kind {
     Fp8,
     /// Floating point, of 16 bits or more.
     Float,
+    /// Two parts of this type.
+    Complex(DType),
 }
 
 impl DType {
@@ -48,7 +63,27 @@ impl DType {
             Self::I8 => (1, Self::I32, Self::I32, Kind::Integer),
             Self::I32 => (4, Self::I32, Self::I32, Kind::Integer),
             Self::F8E4M3 | Self::F8E5M2 => (1, Self::F32, Self::F32, Kind::Fp8),
+            Self::C64 => (8, Self::C64, Self::C64, Kind::Complex(Self::F32)),
+            Self::C128 => (16, Self::C128, Self::C128, Kind::Complex(Self::F64)),
         }
+    }
+
+    /// Whether it is c64 or c128.
+    #[inline]
+    pub const fn is_complex(self) -> bool {
+        matches!(self.traits().3, Kind::Complex(_))
+    }
+
+    /// The type of a complex number's parts; any other type itself. Elements are aligned to its size.
+    #[inline]
+    pub const fn real(self) -> Self {
+        if let Kind::Complex(part) = self.traits().3 { part } else { self }
+    }
+
+    /// Whether `code` is that of a type which a back end may be given.
+    #[inline]
+    pub(crate) fn is_in_abi(code: u32) -> bool {
+        Self::from_code(code).is_some_and(|dtype| !dtype.is_complex())
     }
 
     /// Whether it is E4M3 or E5M2.
@@ -102,7 +137,7 @@ pub(crate) struct Signature {
 const FLOATS: &[DType] = &[DType::F16, DType::BF16, DType::F32];
 
 /// Every product that there is.
-pub(crate) const SIGNATURES: [Signature; 10] = [
+pub(crate) const SIGNATURES: [Signature; 12] = [
     Signature { inputs: [DType::F32; 2], outputs: FLOATS, feature: Features::F32 },
     Signature { inputs: [DType::F64; 2], outputs: &[DType::F64], feature: Features::F64 },
     Signature { inputs: [DType::F16; 2], outputs: FLOATS, feature: Features::F16 },
@@ -113,6 +148,8 @@ pub(crate) const SIGNATURES: [Signature; 10] = [
     Signature::scaled(DType::F8E4M3, DType::F8E5M2),
     Signature::scaled(DType::F8E5M2, DType::F8E4M3),
     Signature::scaled(DType::F8E5M2, DType::F8E5M2),
+    Signature { inputs: [DType::C64; 2], outputs: &[DType::C64], feature: Features::F32 },
+    Signature { inputs: [DType::C128; 2], outputs: &[DType::C128], feature: Features::F64 },
 ];
 
 impl Signature {
@@ -148,7 +185,7 @@ macro_rules! elements {
     )+};
 }
 elements!(f16: F16 => f16, bf16: BF16 => bf16, f32: F32 => f32, f64: F64 => f64, i8: I8 => i32, i32: I32 => i32);
-elements!(f8e4m3: F8E4M3 => f32, f8e5m2: F8E5M2 => f32);
+elements!(f8e4m3: F8E4M3 => f32, f8e5m2: F8E5M2 => f32, c64: C64 => c64, c128: C128 => c128);
 
 /// Stands in for the element type of a view whose [`DType`] is known only at run time.
 #[derive(Clone, Copy, Debug)]

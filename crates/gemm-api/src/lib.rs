@@ -26,7 +26,7 @@ pub mod strided;
 mod validate;
 mod view;
 
-pub use dtype::{DType, Dynamic, Element};
+pub use dtype::{DType, Dynamic, Element, c64, c128};
 pub use error::{Error, ErrorKind, Result};
 pub use facts::{Facts, Value};
 pub use fp8::{f8e4m3, f8e5m2};
@@ -37,6 +37,7 @@ pub use half::{bf16, f16};
 pub use layout::Layout;
 pub use matrix::Matrix;
 pub use mixture::Mixture;
+pub use num_complex::Complex;
 pub use options::{Activation, Precision};
 pub use product::Product;
 pub use view::{MatMut, MatRef};

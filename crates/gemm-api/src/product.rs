@@ -2,7 +2,7 @@
 
 use crate::backend::{Features, Problem, Role, Spec};
 use crate::view::View;
-use crate::{Activation, Device, Error, MatMut, MatRef, Precision, Result, Stream, validate};
+use crate::{Activation, Device, Error, MatMut, MatRef, Precision, Result, Stream, c128, validate};
 
 /// C = activation(alpha·A·B + beta·C + bias) + residual, and how to compute it.
 ///
@@ -35,6 +35,10 @@ pub(crate) struct Extras<'a> {
     pub b_scale: Option<View<'a>>,
     pub group_ends: Option<View<'a>>,
     pub interleaved: bool,
+    /// Whether A and B are conjugated.
+    pub conj: [bool; 2],
+    /// The imaginary parts of alpha and beta.
+    pub imaginary: [f64; 2],
 }
 
 impl<'a> Product<'a> {
@@ -66,16 +70,59 @@ impl<'a> Product<'a> {
 
     /// Scales A·B; 1 by default. At 0, neither A nor B is read.
     #[inline]
-    pub fn alpha(mut self, alpha: f64) -> Self {
-        self.alpha = alpha;
-        self
+    pub fn alpha(self, alpha: f64) -> Self {
+        self.complex_alpha(alpha.into())
     }
 
     /// Scales the old C; 0 by default. At 0, C is not read.
     #[inline]
-    pub fn beta(mut self, beta: f64) -> Self {
-        self.beta = beta;
+    pub fn beta(self, beta: f64) -> Self {
+        self.complex_beta(beta.into())
+    }
+
+    /// [`Product::alpha`] with an imaginary part, which must be 0 unless the matrices are complex.
+    #[inline]
+    pub fn complex_alpha(mut self, alpha: c128) -> Self {
+        self.alpha = alpha.re;
+        self.with_extra(alpha.im, |extras| &mut extras.imaginary[0])
+    }
+
+    /// [`Product::beta`] with an imaginary part, which must be 0 unless the matrices are complex.
+    #[inline]
+    pub fn complex_beta(mut self, beta: c128) -> Self {
+        self.beta = beta.re;
+        self.with_extra(beta.im, |extras| &mut extras.imaginary[1])
+    }
+
+    /// Multiplies by the complex conjugate of A; for Aᴴ, pass `a.t()` too. A real A is its own.
+    #[inline]
+    pub fn conj_a(self, conj: bool) -> Self {
+        self.with_extra(conj, |extras| &mut extras.conj[0])
+    }
+
+    /// The same for B.
+    #[inline]
+    pub fn conj_b(self, conj: bool) -> Self {
+        self.with_extra(conj, |extras| &mut extras.conj[1])
+    }
+
+    /// Sets one of the extras, without allocating them for its default value.
+    #[inline]
+    fn with_extra<T: Default + PartialEq>(
+        mut self,
+        value: T,
+        field: impl for<'e> FnOnce(&'e mut Extras<'a>) -> &'e mut T,
+    ) -> Self {
+        if value != T::default() || self.extras.is_some() {
+            *field(self.extras.get_or_insert_default()) = value;
+        }
         self
+    }
+
+    /// Alpha and beta.
+    pub(crate) fn scalars(&self) -> [c128; 2] {
+        let [alpha, beta] = self.extras.as_ref().map_or([0.0; 2], |extras| extras.imaginary);
+        [c128::new(self.alpha, alpha), c128::new(self.beta, beta)]
     }
 
     /// Adds a vector of n elements, 1×n or n×1, to every row. With [groups](Self::groups) it may be a
@@ -211,6 +258,9 @@ impl<'a> Product<'a> {
             return Err(Error::invalid(format!("this product can run only through {device}")));
         }
         let spec = self.spec()?;
+        if self.c.dtype.is_complex() {
+            return Err(Error::invalid("a complex product can run only through a device"));
+        }
         if !Features::ALWAYS_OFFERED.contains(spec.features()) {
             let lacking = (spec.features() - Features::ALWAYS_OFFERED).names();
             return Err(Error::invalid(format!("{lacking} can be used only through a device")));

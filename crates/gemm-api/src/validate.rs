@@ -47,8 +47,11 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
         _ => b,
     };
     let no_extras = Extras::default();
-    let Extras { a_scale, b_scale, group_ends, interleaved } =
+    let Extras { a_scale, b_scale, group_ends, interleaved, conj: _, imaginary } =
         product.extras.as_deref().unwrap_or(&no_extras);
+    if a.dtype.is_complex() || *imaginary != [0.0; 2] {
+        complex(spec, product)?;
+    }
     // The items of a grouped call share one output.
     let mut output = c.layout;
     if let Some(ends) = group_ends {
@@ -106,6 +109,29 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
     if product.views().any(|(_, view)| view.raw) {
         apart(product, spec)?;
     }
+    Ok(())
+}
+
+/// Checks the options of a product with complex matrices or scalars. Its spec gets the magnitudes of
+/// the scalars, which tell what it reads.
+fn complex(spec: &mut Spec, product: &Product) -> Result<()> {
+    let ([alpha, beta], dtype) = (product.scalars(), product.a.dtype);
+    if !dtype.is_complex() {
+        let (name, value) = if alpha.im != 0.0 { ("alpha", alpha) } else { ("beta", beta) };
+        return Err(Error::invalid(format!("{name} is {value}, but the matrices hold {dtype}")));
+    }
+    let has = |role| product.views().any(|view| view.0 == role);
+    let refused = [
+        (product.gated, "gating"),
+        (product.activation != Activation::None, "activation"),
+        (has(Role::AScale) || has(Role::BScale), "scales"),
+        (has(Role::GroupEnds), "groups"),
+    ];
+    if let Some((_, option)) = refused.iter().find(|option| option.0) {
+        return Err(Error::invalid(format!("a complex product takes no {option}")));
+    }
+    spec.0.k = product.a.layout.cols() as u64;
+    *spec = spec.with_scalars(alpha.l1_norm(), beta.l1_norm());
     Ok(())
 }
 

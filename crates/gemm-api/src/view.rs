@@ -69,7 +69,8 @@ impl<'a> View<'a> {
     /// A view whose bounds the caller vouches for.
     #[inline(always)]
     fn at(first: *mut u8, place: Place<'a>, dtype: DType, layout: Layout) -> Result<Self> {
-        if !layout.is_empty() && (first.is_null() || first.addr() & (dtype.size() - 1) != 0) {
+        if !layout.is_empty() && (first.is_null() || first.addr() & (dtype.real().size() - 1) != 0)
+        {
             return Err(Error::invalid(format!("{first:p} is not an aligned {dtype} address")));
         }
         Self::at_any_address(first, place, dtype, layout)

@@ -38,7 +38,10 @@ fn each_structure_and_code_matches_its_twin_in_the_kernels() {
         writeln!(bindings, "void all({name} twin) {{ auto [{}] = twin; }}", names.join(","))
             .unwrap();
     }
-    let types = DType::ALL.iter().map(|&dtype| (dtype.name(), dtype as usize));
+    let types = DType::ALL
+        .iter()
+        .filter(|it| !it.is_complex())
+        .map(|&dtype| (dtype.name(), dtype as usize));
     let activations = Activation::ALL.iter().map(|&own| (own.name(), own as usize));
     for (name, code) in types.chain(activations) {
         assert_equal(name.to_uppercase().replace('-', "_"), code);

@@ -46,7 +46,7 @@ impl Copying {
     /// `raw` is as the header describes it.
     pub(super) unsafe fn from_abi(raw: &abi::Copying) -> Result<Self> {
         let operands = [raw.source, raw.target];
-        if operands.iter().any(|it| !DType::has_code(it.dtype) || it.memory != Memory::Device as _)
+        if operands.iter().any(|it| !DType::is_in_abi(it.dtype) || it.memory != Memory::Device as _)
         {
             return Err(Error::unsupported("the copy is newer than this back end"));
         }

@@ -113,7 +113,8 @@ impl<'a> Spec<'a> {
         for &role in Role::ALL {
             let operand = fields!(role, &raw).0;
             let absent = operand.dtype == 0 && !matches!(role, Role::A | Role::B | Role::C);
-            known &= absent || (DType::has_code(operand.dtype) && Memory::has_code(operand.memory));
+            known &=
+                absent || (DType::is_in_abi(operand.dtype) && Memory::has_code(operand.memory));
         }
         // SAFETY: the caller's promise.
         known &= unsafe { raw.b_scheme.as_ref() }.is_none_or(|scheme| scheme.known().is_some());
@@ -287,10 +288,14 @@ impl<'a> Spec<'a> {
         self.0.batch == 0 || self.0.m == 0 || self.0.n == 0
     }
 
-    /// Floating-point operations: 2·k for each element of C, and twice that if it is gated.
+    /// Floating-point operations: 2·k for each element of C; 4·k if it is gated, and 8·k if complex.
     #[inline]
     pub fn flops(&self) -> f64 {
-        let each = if self.up().is_some() { 4.0 } else { 2.0 };
+        let each = match self.up() {
+            Some(_) => 4.0,
+            None if self.c().dtype.is_complex() => 8.0,
+            None => 2.0,
+        };
         let lengths = &self.extent()[if self.has(Role::GroupEnds) { 2 } else { 0 }..];
         lengths.iter().fold(each, |flops, &len| flops * len as f64) * self.k() as f64
     }

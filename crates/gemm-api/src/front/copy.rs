@@ -89,11 +89,25 @@ impl Device {
     /// But for its batch axes, all that a [`Copying`] proves holds for the copy.
     unsafe fn queue_copy(self, source: Operand, target: Operand, stream: usize) -> Result<bool> {
         let Some(copy) = self.table().copy else { return Ok(false) };
-        let walk = Strides::between(target.layout, source.layout).in_source_order().merged();
-        let operands = [(source, walk.to), (target, walk.from)]
-            .map(|(it, strides)| Operand { layout: Layout { shape: walk.shape, strides }, ..it });
-        for outer in 0..walk.shape[0] {
-            let raw = Copying::to_abi(operands.map(|it| it.slice(0, outer..outer + 1)), stream);
+        // The parts of a complex element are a fifth axis, of real elements.
+        let dtype = source.dtype.real();
+        let parts = source.dtype.size() / dtype.size();
+        let [from, to] = [target, source].map(|it| {
+            let [outer, batch, row, col] = it.layout.strides.map(|it| it.wrapping_mul(parts as _));
+            [outer, batch, row, col, 1]
+        });
+        let [outer, batch, rows, cols] = source.layout.shape;
+        let walk = Strides { shape: [outer, batch, rows, cols, parts], from, to };
+        let walk = walk.in_source_order().merged();
+        for piece in 0..walk.shape[0] * walk.shape[1] {
+            let at = [piece / walk.shape[1], piece % walk.shape[1]].map(|index| index as isize);
+            let operands = [(source, walk.to), (target, walk.from)].map(|(it, strides)| {
+                let ([.., batch, rows, cols], [.., next, down, along]) = (walk.shape, strides);
+                let layout = Layout::strided(rows, cols, down, along).batched(batch, next);
+                let offset = (at[0] * strides[0] + at[1] * strides[1]) * dtype.size() as isize;
+                Operand::new(dtype, layout).at(it.first.wrapping_offset(offset), it.memory)
+            });
+            let raw = Copying::to_abi(operands, stream);
             // SAFETY: the caller's promise, and the engine is this table's.
             let queued = call(self.name(), |text| unsafe { copy(self.engine(), &raw, text) });
             if if_supported(queued)?.is_none() {

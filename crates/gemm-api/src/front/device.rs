@@ -6,7 +6,7 @@ use once_cell::race::OnceBool;
 
 use super::call::{SendHandle, call, call_for_facts, call_with_sink};
 use super::storage::Storage;
-use super::{Library, Quantised, Stream, decode, gate, groups, stream};
+use super::{Library, Quantised, Stream, complex, decode, gate, groups, stream};
 use crate::abi::{self, Handle, Str, Table};
 use crate::backend::{Engine, Estimate, Features, Memory, Problem, Spec};
 use crate::view::View;
@@ -167,6 +167,7 @@ impl Device {
                 {
                     groups::multiply(self, spec, ends, weights)
                 }
+                _ if product.c.dtype.is_complex() => complex::multiply(self, product, spec),
                 _ => self.compute(spec, weights),
             }
         }

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use super::{Device, Library, Report, aligned, compose, decode};
+use super::{Device, Library, Report, aligned, complex, compose, decode};
 use crate::abi;
 use crate::backend::{Features, Memory, Spec};
 use crate::{Activation, Error, ErrorKind, Result};
@@ -90,6 +90,9 @@ impl Library {
 
     /// What plans and estimates are asked about.
     pub(super) fn stand_in<'a>(self, spec: &Spec<'a>) -> Result<StandIn<'a>> {
+        if spec.c().dtype.is_complex() {
+            return self.stand_in(&complex::stand_in(spec));
+        }
         let (lacking, mut spec, mut calls) = (self.gate(spec)?, *spec, 1);
         if spec.group_ends().is_some() && !self.takes_groups(&spec)? {
             let groups = spec.batch().min(spec.m()).max(1);

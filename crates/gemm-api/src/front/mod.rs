@@ -2,6 +2,7 @@
 
 mod aligned;
 mod call;
+mod complex;
 mod compose;
 mod copy;
 mod decode;

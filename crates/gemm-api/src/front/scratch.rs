@@ -110,6 +110,7 @@ impl Dense {
             DType::I32 => bytemuck::cast_slice::<_, i32>(&self.words)[index].into(),
             DType::F8E4M3 => bytemuck::cast_slice::<_, f8e4m3>(&self.words)[index].to_f32().into(),
             DType::F8E5M2 => bytemuck::cast_slice::<_, f8e5m2>(&self.words)[index].to_f32().into(),
+            DType::C64 | DType::C128 => unreachable!("complex calls are real ones by now"),
         }
     }
 
@@ -128,6 +129,7 @@ impl Dense {
             DType::I8 => put(&mut self.words, index, value as i8),
             DType::I32 => put(&mut self.words, index, value as i32),
             DType::F8E4M3 | DType::F8E5M2 => unreachable!("FP8 is no output"),
+            DType::C64 | DType::C128 => unreachable!("complex calls are real ones by now"),
         }
     }
 }

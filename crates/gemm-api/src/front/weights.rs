@@ -57,7 +57,8 @@ impl Device {
         let (dtype, layout) = (b.dtype(), b.layout());
         b.0.require_host()?;
         let is_known = !dtype.is_fp8() || self.library().features().contains(Features::SCALED);
-        let packable = !layout.is_empty() && layout.outer_batch() == 1 && is_known;
+        let packable =
+            !layout.is_empty() && layout.outer_batch() == 1 && is_known && !dtype.is_complex();
         if let (Some(create), true) = (self.table().packed_create, packable) {
             let host = |dtype, layout, first| Operand::new(dtype, layout).at(first, Memory::Host);
             let no_rows = |dtype, cols| {
@@ -160,6 +161,9 @@ impl<T> Weights<T> {
         };
         if layout.outer_batch() != 1 || (batch != 1 && !is_readable) {
             return Err(Error::invalid(format!("only one matrix can be decoded, not {layout}")));
+        }
+        if MatRef::from(self).dtype().is_complex() {
+            return Err(Error::invalid("complex weights cannot be decoded to f32"));
         }
         let (count, left) = (values.len(), (batch * n).checked_sub(row));
         if left.is_none_or(|rows| count > rows * k) || !count.is_multiple_of(k) {
