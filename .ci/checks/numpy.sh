@@ -7,6 +7,7 @@ pip_install numpy ml_dtypes safetensors huggingface_hub
 cargo build --locked --bins --examples
 
 python3 tests/numpy/matmul.py "$crossgemm"
+python3 tests/numpy/files.py "$crossgemm"
 python3 tests/numpy/reproducible.py "$crossgemm" --backend cpu --backend ascend-sim
 python3 tests/numpy/smollm.py "$crossgemm" --backend cpu --backend ascend-sim
 python3 tests/numpy/mlp.py "$(dirname "$crossgemm")/examples/mlp" --backend cpu --backend ascend-sim

@@ -54,13 +54,12 @@ fn files_that_are_missing_or_foreign() {
     let folder = Folder::with_operands();
     folder.refuses("absent.npy b.npy", &["absent.npy", "No such file"]);
     folder.refuses(". b.npy", &["is a folder"]);
-    assert!(std::process::Command::new("mkfifo").arg(folder.path("p")).status().unwrap().success());
-    folder.refuses("p b.npy", &["not a regular file"]);
+    folder.refuses("/dev/null b.npy", &["not a regular file"]);
     for (content, cause) in [
         (&b""[..], "is empty"),
-        (b"1,2,3\n4,5,6\n", "neither a .npy nor a safetensors"),
-        (b"{\"data\":{\"a\": 1}}", "neither a .npy nor a safetensors"),
-        (b"PK\x03\x04 and so on", ".npz"),
+        (b"1,2,3\n4,5,6\n", "is not a .npy, .npz, safetensors or GGUF"),
+        (b"{\"data\":{\"a\": 1}}", "is not a .npy, .npz, safetensors or GGUF"),
+        (b"PK\x03\x04 and so on", "damaged or truncated zip archive"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\x93NUMPY\x04\0\0\0\0\0", "version 4.0"),
         (b"\x02\0\0\0\0\0\0\0{]", "damaged safetensors header"),

@@ -6,10 +6,12 @@
 mod bad_input;
 mod conform;
 mod files;
+mod integers;
 mod layers;
 mod limits;
 mod memory;
 mod outputs;
+mod pipes;
 mod plugins;
 mod products;
 mod quantised;

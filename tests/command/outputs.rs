@@ -161,7 +161,7 @@ fn places_that_cannot_be_written() {
     let folder = Folder::with_operands();
     std::fs::create_dir(folder.path("folder.npy")).unwrap();
     for (output, cause) in [
-        ("c.txt", "must end in .npy or .safetensors"),
+        ("c.txt", "must end in .npy, .npz or .safetensors"),
         ("c.npy:name", "has no name"),
         ("absent/c.npy", "absent/c.npy cannot be written: there is no folder absent"),
         ("folder.npy", "not a regular file"),

@@ -102,7 +102,6 @@ fn types_are_promoted_as_in_numpy() {
 fn the_flag_that_a_refusal_names_settles_it() {
     let folder = Folder::with_operands();
     folder.save("whole.npy", "<i8", &[1], &[-128.]);
-    folder.refuses("whole.npy whole.npy", &["holds i64", "--dtype f64", "--dtype i8"]);
     assert_eq!(folder.product("whole.npy whole.npy --dtype float64"), array("<f8", &[], &[16384.]));
     assert_eq!(folder.product("whole.npy whole.npy --dtype i8"), array("<i4", &[], &[16384.]));
 

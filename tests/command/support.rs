@@ -196,6 +196,7 @@ pub fn decode(descr: &str, bytes: &[u8]) -> Vec<f64> {
         "<f4" => f32::from_le_bytes(bytes.try_into().unwrap()).into(),
         "<f8" => f64::from_le_bytes(bytes.try_into().unwrap()),
         "<i4" => i32::from_le_bytes(bytes.try_into().unwrap()).into(),
+        "<i8" => i64::from_le_bytes(bytes.try_into().unwrap()) as f64,
         other => panic!("the output holds {other}"),
     };
     bytes.chunks(descr[2..].parse().unwrap()).map(one).collect()

@@ -34,8 +34,12 @@ def save(stem, array):
         save_file({"x": array.copy(order="C"), "other": np.ones(3, "u1")}, path)
         return f"{path}:x"
     array = array.astype(array.dtype.newbyteorder(random.choice(["<", ">"])))
+    array = array.copy(order=random.choice(["C", "F"]))
+    if chance(0.3):
+        write = np.savez if chance(0.5) else np.savez_compressed
+        write(stem, other=np.ones(3, "u1"), x=array)
+        return f"{stem}.npz:x"
     with open(stem.with_suffix(".npy"), "wb") as file:
-        array = array.copy(order=random.choice(["C", "F"]))
         np.lib.format.write_array(file, array, version=(random.integers(1, 4), 0))
     return stem.with_suffix(".npy")
 
@@ -74,9 +78,10 @@ def check(command, folder):
         wanted = np.maximum(wanted + bias.astype("f8"), 0)
         words += ["--bias", save(folder / "bias", bias), "--activation", "relu"]
 
-    output = folder / random.choice(["out.npy", "out.safetensors"])
+    output = folder / random.choice(["out.npy", "out.npz", "out.safetensors"])
     subprocess.run([*command, *words, "-o", output], check=True, stdout=subprocess.DEVNULL)
-    result = np.load(output) if output.suffix == ".npy" else load_file(output)["c"]
+    result = load_file(output) if output.suffix == ".safetensors" else np.load(output)
+    result = result if output.suffix == ".npy" else result["c"]
     result = result.view(BF16) if result.dtype == "V2" else result
     assert (result.dtype, result.shape) == (dtype, wanted.shape), (words, types, shapes, result)
     assert np.array_equal(result.astype("f8"), wanted), (words, types, shapes)

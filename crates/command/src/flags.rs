@@ -5,6 +5,7 @@ use std::str::FromStr;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crossgemm_api::{Activation, DType, Library, Precision};
+use crossgemm_tensor_files::Stored;
 
 /// How a product is computed.
 #[derive(Clone, clap::Args)]
@@ -26,7 +27,17 @@ pub struct Method {
 
 /// Reads a type by crossgemm's name or NumPy's.
 pub fn dtype(text: &str) -> crossgemm_api::Result<DType> {
-    text.to_ascii_lowercase().replace("float", "f").replace("int", "i").parse().or(text.parse())
+    short_name(text).parse().or(text.parse())
+}
+
+/// The same for the type of a result, which may also be any of NumPy's integers.
+pub fn stored(text: &str) -> crossgemm_api::Result<Stored> {
+    let integer = Stored::INTEGERS.into_iter().find(|it| it.to_string() == short_name(text));
+    integer.map_or_else(|| dtype(text).map(Stored::Native), Ok)
+}
+
+fn short_name(text: &str) -> String {
+    text.to_ascii_lowercase().replace("float", "f").replace("uint", "u").replace("int", "i")
 }
 
 /// The type that a back end is usually measured in.

@@ -1,5 +1,7 @@
 //! Changing the type of a run of elements.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use crossgemm_api::{DType, Error, Result, f8e4m3, f8e5m2};
 use half::{bf16, f16};
@@ -48,6 +50,15 @@ pub(crate) fn holds(dtype: DType, values: &[f64]) -> Result<bool> {
     round_into(values, &mut narrow, dtype)?;
     decode(&narrow, Stored::Native(dtype), &mut back);
     Ok(values.iter().zip(back).all(|(&value, back)| value == back || value.is_nan()))
+}
+
+/// Replaces each integer by these `bits` of its magnitude, shifted down and with its sign.
+pub(crate) fn keep_bits(elements: &mut [u8], stored: Stored, bits: &Range<u32>) {
+    for element in elements.chunks_exact_mut(stored.size()) {
+        let value = stored.integer(element);
+        let digit = value.signum() * ((value.abs() & ((1 << bits.end) - 1)) >> bits.start);
+        element.copy_from_slice(&digit.to_le_bytes()[..stored.size()]);
+    }
 }
 
 fn elements<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {

@@ -11,10 +11,11 @@ use crossgemm_api::{Error, Result};
 use rustix::fs::Access;
 
 use crate::header::{Format, unreadable};
+use crate::npz::Archive;
 use crate::unfinished::Unfinished;
 use crate::{Tensor, safetensors, tensor};
 
-/// The name of the tensor in a safetensors output, unless the operand gives one.
+/// The name of the tensor in a safetensors or `.npz` output, unless the operand gives one.
 pub(crate) const DEFAULT_NAME: &str = "c";
 
 pub(crate) fn unwritable(error: io::Error) -> Error {
@@ -25,6 +26,11 @@ pub(crate) fn has_extension(path: &Path, wanted: &str) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
 
+/// Whether its extension is that of a format whose tensors have names.
+fn has_names(path: &Path) -> bool {
+    has_extension(path, "safetensors") || has_extension(path, "npz")
+}
+
 /// Splits an output's `FILE:NAME`. The name may look like a file's, and a folder may hold colons.
 pub(crate) fn split(operand: &Path) -> (&Path, Option<&str>) {
     let folder = operand.ancestors().skip(1).find(|folder| folder.is_dir());
@@ -33,9 +39,9 @@ pub(crate) fn split(operand: &Path) -> (&Path, Option<&str>) {
     let named = (skip..bytes.len()).filter(|&at| bytes[at] == b':').find_map(|at| {
         let (path, name) = (Path::new(OsStr::from_bytes(&bytes[..at])), &bytes[at + 1..]);
         let name = Some(str::from_utf8(name).ok()?).filter(|name| !name.is_empty());
-        has_extension(path, "safetensors").then_some((path, name))
+        has_names(path).then_some((path, name))
     });
-    let is_file = |path: &Path| has_extension(path, "npy") || has_extension(path, "safetensors");
+    let is_file = |path: &Path| has_extension(path, "npy") || has_names(path);
     named.unwrap_or_else(|| tensor::split(operand, is_file))
 }
 
@@ -81,23 +87,29 @@ impl Destination {
     fn check_nothing_lost(&self, name: Option<&str>, inputs: &[&Tensor]) -> Result<()> {
         let lost = |what| Error::invalid(format!("{what} would be lost; write to a new file"));
         let file = match File::open(&self.0) {
-            Err(_) if !has_extension(&self.0, "safetensors") => return Ok(()),
+            Err(_) if !has_names(&self.0) => return Ok(()),
             file => file.map_err(|error| lost(format!("{}, so any tensors", unreadable(error))))?,
         };
-        let len = match Format::of(&file) {
-            Ok((Format::Safetensors, len)) => len,
+        let unread = |error| lost(format!("{error}, so any tensors"));
+        let own = name.unwrap_or(DEFAULT_NAME);
+        let (count, other) = match Format::of(&file) {
+            Ok((Format::Safetensors, len)) => {
+                let names = safetensors::read(&file, len).map_err(unread)?.0.offset_keys();
+                (names.len(), names.into_iter().find(|other| other != own))
+            }
+            Ok((Format::Npz, _)) => {
+                let archive = Archive::open(&file).map_err(unread)?;
+                (archive.members(), archive.other_than(own))
+            }
             Ok((Format::Gguf, _)) => return Err(lost("is a GGUF file, whose tensors".into())),
             _ => return Ok(()),
         };
-        let table = safetensors::read(&file, len);
-        let names =
-            table.map_err(|error| lost(format!("{error}, so any tensors")))?.0.offset_keys();
         // An input that is alone in its file can be replaced by the result, as a `.npy` can.
         let is_input = inputs.iter().any(|input| input.is_in(&self.0));
-        if is_input && name.is_none() && names.len() == 1 {
+        if is_input && name.is_none() && count == 1 {
             return Ok(());
         }
-        match names.iter().find(|other| *other != name.unwrap_or(DEFAULT_NAME)) {
+        match other {
             Some(other) => Err(lost(format!("holds other tensors, such as `{other}`, which"))),
             None => Ok(()),
         }

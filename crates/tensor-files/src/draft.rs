@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use crossgemm_api::strided::{self, Strides};
-use crossgemm_api::{DType, Error, Layout, Result};
+use crossgemm_api::{Error, Layout, Result};
 use crossgemm_broadcast::Strided;
 use rustix::fs::FlockOperation;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::destination::{DEFAULT_NAME, Destination, allocate, has_extension, split, unwritable};
 use crate::tensor::about;
 use crate::unfinished::{Unfinished, identity, remove_if_stopped};
-use crate::{Bytes, Tensor, npy, safetensors};
+use crate::{Bytes, Stored, Tensor, npy, npz, safetensors};
 
 /// An output file in the making, dense and in C order, beside the place where it belongs.
 ///
@@ -26,6 +26,8 @@ pub struct Draft {
     unfinished: Unfinished,
     destination: Destination,
     writer: Writer,
+    /// The array's name in a `.npz`. It is drafted as a `.npy`, since zip needs its checksum.
+    member: Option<String>,
 }
 
 /// What another process needs to join a [`Draft`].
@@ -56,31 +58,34 @@ pub struct Writer {
 }
 
 impl Draft {
-    /// Starts `x.npy`, `x.safetensors` or `x.safetensors:name`, and reserves its disk space. It may
+    /// Starts `x.npy`, `x.npz[:name]` or `x.safetensors[:name]`, and reserves its disk space. It may
     /// replace one of the `inputs`, but no other tensor.
     pub fn create(
         operand: impl AsRef<Path>,
-        dtype: DType,
+        dtype: impl Into<Stored>,
         shape: &[usize],
         inputs: &[&Tensor],
     ) -> Result<Self> {
         let (path, name) = split(operand.as_ref());
-        Self::start(path, name, dtype, shape, inputs).map_err(about(path))
+        Self::start(path, name, dtype.into(), shape, inputs).map_err(about(path))
     }
 
     fn start(
         path: &Path,
         name: Option<&str>,
-        dtype: DType,
+        dtype: Stored,
         shape: &[usize],
         inputs: &[&Tensor],
     ) -> Result<Self> {
         let bytes = Strided::row_major(shape).count().and_then(|n| n.checked_mul(dtype.size()));
         let bytes = bytes.ok_or_else(|| Error::invalid("would be too large for any disk"))?;
+        let member = has_extension(path, "npz").then(|| name.unwrap_or(DEFAULT_NAME).to_owned());
         let header = if has_extension(path, "safetensors") {
             safetensors::header(name.unwrap_or(DEFAULT_NAME), dtype, shape, bytes)?
+        } else if member.is_some() {
+            npy::header(dtype, shape)?
         } else if !has_extension(path, "npy") {
-            return Err(Error::invalid("must end in .npy or .safetensors"));
+            return Err(Error::invalid("must end in .npy, .npz or .safetensors"));
         } else if name.is_some() {
             return Err(Error::invalid("is a .npy file, whose one array has no name"));
         } else {
@@ -93,7 +98,8 @@ impl Draft {
         let extent = Extent { start: header.len() as u64, element: dtype.size(), bytes };
         reserve(&file, extent.start.saturating_add(bytes as u64))?;
         file.write_all_at(&header, 0).map_err(unwritable)?;
-        Ok(Self { unfinished, destination, writer: Writer { name: path.to_owned(), file, extent } })
+        let writer = Writer { name: path.to_owned(), file, extent };
+        Ok(Self { unfinished, destination, writer, member })
     }
 
     /// For [`Writer::join`] in other processes. It may hold only on this machine, until
@@ -117,14 +123,26 @@ impl Draft {
     /// Gives the file its name. Every other writer must have called [`Writer::sync`].
     pub fn commit(self) -> Result<()> {
         self.writer.sync()?;
-        self.destination.fill(self.unfinished).map_err(about(&self.writer.name))
+        let finish = || {
+            let Some(name) = &self.member else { return self.destination.fill(self.unfinished) };
+            let archive = self.destination.start()?;
+            npz::write(&archive.file, name, &self.unfinished.file).map_err(unwritable)?;
+            drop(self.unfinished);
+            self.destination.fill(archive)
+        };
+        finish().map_err(about(&self.writer.name))
     }
+}
+
+/// The bytes that are free on the disk of `file`, or any number if it does not tell.
+pub(crate) fn free_space(file: &File) -> u64 {
+    let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0);
+    disk.map_or(u64::MAX, |disk| disk.f_bfree.saturating_mul(disk.f_frsize))
 }
 
 fn reserve(file: &File, len: u64) -> Result<()> {
     // Asking for more than there is would fill the disk for everyone before it failed.
-    let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0);
-    let free = disk.map_or(u64::MAX, |disk| disk.f_bfree.saturating_mul(disk.f_frsize));
+    let free = free_space(file);
     if len > free {
         let (len, free) = (Bytes(len), Bytes(free));
         return Err(Error::invalid(format!("needs {len}, but its disk has {free} of free space")));

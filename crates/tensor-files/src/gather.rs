@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use crossgemm_api::strided::Strides;
 use crossgemm_api::{DType, Result};
 
-use crate::convert::convert;
+use crate::convert::{convert, keep_bits};
 use crate::header::{Header, unreadable};
 
 /// Elements in one read: few enough to stay in the cache until they are converted.
@@ -73,6 +73,9 @@ impl Window<'_> {
                 2 => self.bytes.as_chunks_mut::<2>().0.iter_mut().for_each(|x| x.reverse()),
                 4 => self.bytes.as_chunks_mut::<4>().0.iter_mut().for_each(|x| x.reverse()),
                 _ => self.bytes.as_chunks_mut::<8>().0.iter_mut().for_each(|x| x.reverse()),
+            }
+            if let Some(bits) = &self.header.bits {
+                keep_bits(&mut self.bytes, self.header.stored, bits);
             }
         }
         Ok(&self.bytes[(wanted.start - self.held.start) * size..][..wanted.len() * size])

@@ -1,4 +1,4 @@
-//! Reading and writing `.npy` and safetensors files, whole or in parts, and reading GGUF.
+//! Reading and writing `.npy`, `.npz` and safetensors files, whole or in parts, and reading GGUF.
 //!
 //! A [`Model`] lists named tensors. A [`Tensor`] is an array in a file, which can be mapped, or read in blocks with a change of
 //! type. A [`Draft`] is an output that gets its name only when it is complete; other processes add
@@ -29,8 +29,11 @@ mod gguf;
 mod header;
 mod model;
 mod npy;
+mod npz;
+mod pipe;
 mod quantised;
 mod safetensors;
+mod spool;
 mod stored;
 mod table;
 mod tensor;
@@ -40,10 +43,11 @@ pub use buffer::{Buffer, Bytes, available_memory};
 pub use convert::round_into;
 pub use draft::{Address, Draft, Writer};
 pub use model::{Model, read_json};
+pub use npz::Array;
 pub use quantised::refuse as refuse_codes;
-pub use stored::{Stored, input_type};
+pub use stored::Stored;
 pub use table::{Entry, listing, stored_bytes};
-pub use tensor::Tensor;
+pub use tensor::{Tensor, arrays};
 pub use unfinished::remove_partial;
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are mapped as little-endian");

@@ -13,10 +13,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::gguf;
 use crate::header::{Format, open_file, unreadable};
 use crate::table::{self, Entry, Table, listing};
 use crate::tensor::about;
+use crate::{gguf, pipe};
 
 /// Far more than the index or the configuration of any model.
 const MAX_JSON: u64 = 64 << 20;
@@ -187,9 +187,10 @@ impl Model {
         &self.path
     }
 
-    /// The file of this name in its folder.
+    /// The file of this name in its folder. A pipe has no folder, so no such file exists.
     pub fn beside(&self, name: &str) -> PathBuf {
-        if self.path.is_dir() { self.path.join(name) } else { self.path.with_file_name(name) }
+        let is_file = !self.path.is_dir() && !pipe::is_pipe(&self.path);
+        if is_file { self.path.with_file_name(name) } else { self.path.join(name) }
     }
 
     /// The settings and the vocabulary of a GGUF model, which are in its first shard.

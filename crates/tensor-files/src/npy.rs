@@ -1,13 +1,13 @@
 //! The header of a `.npy` file, versions 1 to 3.
 
-use std::fs::File;
+use std::io::Read;
 
 use crossgemm_api::{DType, Error, Result};
 use crossgemm_broadcast::{Strided, Tuple};
 use py_literal::Value;
 
 use crate::Stored;
-use crate::header::{Header, absurd, check_axes, check_limit, read_bytes};
+use crate::header::{Header, absurd, check_axes, check_length, check_limit, unreadable};
 
 pub(crate) const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -52,8 +52,20 @@ fn damaged(why: impl std::fmt::Display) -> Error {
     Error::invalid(format!("has a damaged .npy header: {why}"))
 }
 
-pub(crate) fn read(file: &File, len: u64) -> Result<Header> {
-    let field = match read_bytes(file, 6, 2, len)?[..] {
+/// Reads up to the elements of a file that has at most `len` bytes.
+pub(crate) fn read(input: &mut impl Read, len: u64) -> Result<Header> {
+    let mut start = 0;
+    let mut next = |count: u64| {
+        let mut bytes = Vec::new();
+        input.by_ref().take(count).read_to_end(&mut bytes).map_err(unreadable)?;
+        check_length(start + count, start + bytes.len() as u64)?;
+        start += count;
+        Ok::<_, Error>(bytes)
+    };
+    if next(MAGIC.len() as u64)? != MAGIC {
+        return Err(Error::invalid("is not a .npy file"));
+    }
+    let field = match next(2)?[..] {
         [1, 0] => 2,
         [2 | 3, 0] => 4,
         ref version => {
@@ -63,10 +75,10 @@ pub(crate) fn read(file: &File, len: u64) -> Result<Header> {
             )));
         }
     };
-    let size = read_bytes(file, 8, field, len)?;
+    let size = next(field)?;
     let size = size.iter().rev().fold(0, |size, &byte| size << 8 | u64::from(byte));
     check_limit(size as usize, MAX_HEADER, "bytes")?;
-    let entries = parse(&read_bytes(file, 8 + field, size, len)?)?;
+    let entries = parse(&next(size)?)?;
     let entry = |key: &str| {
         let found = entries.iter().rfind(|(own, _)| own.as_string().is_some_and(|own| own == key));
         found.map(|(_, value)| value).ok_or_else(|| damaged(format_args!("missing key '{key}'")))
@@ -90,7 +102,8 @@ pub(crate) fn read(file: &File, len: u64) -> Result<Header> {
         Some(true) => Strided::col_major(&shape),
         None => return Err(damaged("its fortran_order is neither True nor False")),
     };
-    Ok(Header { stored, big_endian, axes, start: 8 + field + size })
+    let header = Header { stored, big_endian, axes, start, bits: None };
+    check_length(header.end(), len).map(|()| header)
 }
 
 /// The type that `descr` names, and whether it is big-endian.
@@ -137,16 +150,11 @@ fn parse(bytes: &[u8]) -> Result<Vec<(Value, Value)>> {
 }
 
 /// The bytes before the elements of an array in C order.
-pub(crate) fn header(dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
-    let descr = match dtype {
-        DType::F16 => "<f2",
-        DType::BF16 => "<V2",
-        DType::F32 => "<f4",
-        DType::F64 => "<f8",
-        DType::I8 => "|i1",
-        DType::I32 => "<i4",
-        _ => return Err(Error::unsupported(format!("cannot hold {dtype}"))),
-    };
+pub(crate) fn header(stored: Stored, shape: &[usize]) -> Result<Vec<u8>> {
+    let saved = if stored == Stored::Native(DType::BF16) { Stored::Untyped } else { stored };
+    let code = TYPES.iter().find(|row| row.0 == saved).and_then(|row| row.1.first());
+    let code = code.ok_or_else(|| Error::unsupported(format!("cannot hold {stored}")))?;
+    let descr = format!("{}{code}", if stored.size() == 1 { '|' } else { '<' });
     let shape = Tuple(shape);
     let text = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': {shape}, }}");
     let size = (10 + text.len() + 1).next_multiple_of(ALIGNMENT) - 10;

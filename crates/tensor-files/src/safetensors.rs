@@ -133,9 +133,9 @@ pub(crate) fn stored(dtype: &str) -> Option<Stored> {
 }
 
 /// The bytes before the elements of a file that holds one tensor of `bytes` bytes.
-pub(crate) fn header(name: &str, dtype: DType, shape: &[usize], bytes: usize) -> Result<Vec<u8>> {
-    let found = TYPES.iter().find(|(_, stored)| *stored == Stored::Native(dtype));
-    let (dtype, _) = *found.ok_or_else(|| Error::unsupported(format!("cannot hold {dtype}")))?;
+pub(crate) fn header(name: &str, stored: Stored, shape: &[usize], bytes: usize) -> Result<Vec<u8>> {
+    let found = TYPES.iter().find(|row| row.1 == stored);
+    let (dtype, _) = *found.ok_or_else(|| Error::unsupported(format!("cannot hold {stored}")))?;
     if name == METADATA {
         return Err(Error::invalid("cannot hold a tensor of that name, which the format reserves"));
     }

@@ -1,10 +1,9 @@
 //! The element types that files hold, and NumPy's promotion among them.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
-use crossgemm_api::{DType, Error, Result};
-
-use crate::Tensor;
+use crossgemm_api::DType;
 
 /// The type of the elements in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +22,19 @@ pub enum Stored {
 }
 
 impl Stored {
+    /// NumPy's integer types, in the order in which it promotes them.
+    pub const INTEGERS: [Self; 9] = [
+        Self::Bool,
+        Self::Native(DType::I8),
+        Self::Unsigned(1),
+        Self::Signed(2),
+        Self::Unsigned(2),
+        Self::Native(DType::I32),
+        Self::Unsigned(4),
+        Self::Signed(8),
+        Self::Unsigned(8),
+    ];
+
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {
@@ -40,6 +52,36 @@ impl Stored {
             Self::Untyped => Some(DType::BF16),
             _ => None,
         }
+    }
+
+    /// Its values, if it is an integer type or bool.
+    pub fn range(self) -> Option<RangeInclusive<i128>> {
+        let half = || 1i128 << (8 * self.size() - 1);
+        match self {
+            Self::Bool => Some(0..=1),
+            Self::Unsigned(_) => Some(0..=2 * half() - 1),
+            Self::Signed(_) | Self::Native(DType::I8 | DType::I32) => Some(-half()..=half() - 1),
+            Self::Native(_) | Self::Untyped => None,
+        }
+    }
+
+    /// The value of a little-endian `element` of an integer type or bool.
+    pub fn integer(self, element: &[u8]) -> i128 {
+        let value = element.iter().rev().fold(0, |value, &byte| value << 8 | i128::from(byte));
+        let unused = 128 - 8 * element.len();
+        match self {
+            Self::Bool => (value != 0).into(),
+            Self::Unsigned(_) => value,
+            _ => value << unused >> unused,
+        }
+    }
+
+    /// The type that NumPy promotes two integer types to: the narrowest that holds both, or f64.
+    pub fn promote_integers(self, other: Self) -> Option<Self> {
+        let (x, y) = (self.range()?, other.range()?);
+        let ends = [x.start(), x.end(), y.start(), y.end()];
+        let holds = |it: &Self| it.range().is_some_and(|it| ends.iter().all(|&x| it.contains(x)));
+        Some(Self::INTEGERS.into_iter().find(holds).unwrap_or(Self::Native(DType::F64)))
     }
 
     /// Its type, if others may be promoted to that. FP8 is promoted as an 8-bit integer is.
@@ -84,21 +126,10 @@ impl fmt::Display for Stored {
     }
 }
 
-/// The type in which to multiply `a` by `b`: the one that `--dtype` asks for, or else NumPy's.
-pub fn input_type(a: &Tensor, b: &Tensor, asked: Option<DType>) -> Result<DType> {
-    if asked == Some(DType::I32) {
-        return Err(Error::invalid("i32 is an output type; use --dtype i8 or --dtype f64"));
+impl From<DType> for Stored {
+    fn from(dtype: DType) -> Self {
+        Self::Native(dtype)
     }
-    a.check_typed(asked)?;
-    b.check_typed(asked)?;
-    asked.or(a.stored().promote(b.stored())).ok_or_else(|| {
-        Error::invalid(format!(
-            "{a} holds {} and {b} holds {}, but i8 is the only integer type that multiplies, and \
-             only by i8; pass --dtype f64 to compute in floating point, or --dtype i8 if the values fit",
-            a.stored(),
-            b.stored()
-        ))
-    })
 }
 
 #[cfg(test)]

@@ -38,6 +38,9 @@ pub(crate) fn read(file: &File) -> Result<Table> {
         (Format::Safetensors, len) => safetensors::table(file, len),
         (Format::Gguf, len) => gguf::table(BufReader::with_capacity(1 << 16, file), len),
         (Format::Npy, _) => Err(Error::invalid("is a .npy file, whose one array has no name")),
+        (Format::Npz, _) => Err(Error::invalid(
+            "is a zip archive, as .npz and PyTorch files are; a model is in safetensors or GGUF",
+        )),
     }
 }
 
@@ -63,7 +66,7 @@ pub fn stored_bytes(dtype: &str, shape: &[usize]) -> Result<usize> {
 pub fn listing<'a>(
     names: impl Iterator<Item = &'a str>,
     wanted: &str,
-    describe: impl Fn(&str) -> String,
+    mut describe: impl FnMut(&str) -> String,
 ) -> String {
     let unlike = |name: &str| {
         let missing = wanted.split('.').filter(|part| !name.split('.').any(|own| own == *part));

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use crossgemm_api::strided::{self, Strides};
 use crossgemm_api::{DType, Error, Layout, Result};
@@ -14,16 +15,61 @@ use crossgemm_broadcast::Strided;
 use memmap2::{Mmap, MmapOptions};
 
 use crate::convert::holds;
-use crate::header::{Format, Header, absurd, check_length, open_file, unreadable};
+use crate::header::{Format, Header, open_file, unreadable};
+use crate::npz::{Archive, Member};
 use crate::unfinished::identity;
-use crate::{Buffer, Entry, Model, Stored, gather, npy, quantised, safetensors};
+use crate::{Array, Buffer, Entry, Model, Stored, gather, npy, pipe, quantised, safetensors};
 
-/// An array in an open `.npy`, safetensors or GGUF file. It prints as the operand that named it.
-#[derive(Debug)]
+/// An array in an open `.npy`, `.npz`, safetensors or GGUF file. It prints as the operand that
+/// named it.
+#[derive(Clone, Debug)]
 pub struct Tensor {
     operand: PathBuf,
-    file: File,
+    contents: Arc<Contents>,
     header: Header,
+}
+
+#[derive(Debug)]
+struct Contents {
+    file: File,
+    /// A member of an archive is unpacked when its elements are first wanted.
+    member: Option<(Member, OnceLock<Result<File>>)>,
+}
+
+/// What a path leads to.
+enum Opened {
+    Array(File, Header),
+    Archive(File),
+    /// Anything else, which is for [`Model::open`] to read or to refuse.
+    Model,
+}
+
+fn open_path(path: &Path) -> Result<Opened> {
+    if pipe::is_pipe(path)
+        && let Some((file, header)) = pipe::next_array(path)?
+    {
+        return Ok(Opened::Array(file, header));
+    }
+    match open_file(path).and_then(|file| Format::of(&file).map(|format| (file, format))) {
+        Ok((mut file, (Format::Npy, len))) => {
+            npy::read(&mut file, len).map(|header| Opened::Array(file, header))
+        }
+        Ok((file, (Format::Npz, _))) => Ok(Opened::Archive(file)),
+        _ => Ok(Opened::Model),
+    }
+}
+
+/// The arrays of a `.npy` or `.npz` file, or `None` for any other path.
+pub fn arrays(path: &Path) -> Result<Option<Vec<Array>>> {
+    let list = |opened| match opened {
+        Opened::Array(_, header) => {
+            let form = Ok((header.stored, header.axes.shape().into()));
+            Ok(Some(vec![Array { name: String::new(), bytes: header.end() - header.start, form }]))
+        }
+        Opened::Archive(file) => Archive::open(&file)?.list().map(Some),
+        Opened::Model => Ok(None),
+    };
+    open_path(path).and_then(list).map_err(about(path))
 }
 
 /// Splits `FILE:NAME` at the last colon that has a file before it. Both parts may hold colons.
@@ -44,8 +90,9 @@ pub(crate) fn about(path: &Path) -> impl Fn(Error) -> Error {
 }
 
 impl Tensor {
-    /// Opens `x.npy`, or `MODEL:name` for anything that [`Model::open`] takes. The name may be left
-    /// out if there is one tensor. Only headers are read.
+    /// Opens `x.npy`, `x.npz:name`, or `MODEL:name` for anything that [`Model::open`] takes. The
+    /// name may be left out if there is one tensor. Only headers are read, unless the file is a
+    /// pipe, or `-` for standard input.
     pub fn open(operand: impl AsRef<Path>) -> Result<Self> {
         Self::open_as(operand.as_ref(), false)
     }
@@ -63,23 +110,30 @@ impl Tensor {
 
     fn open_as(operand: &Path, has_scales: bool) -> Result<Self> {
         let (path, name) = Self::split(operand);
-        let array = open_file(path).and_then(|file| Format::of(&file).map(|format| (file, format)));
-        let Ok((file, (Format::Npy, len))) = array else {
-            return Self::in_model(operand, &Model::open(path)?, name, has_scales);
-        };
-        let read = || {
-            if let Some(name) = name {
-                let message =
-                    format!("is a .npy file, whose one array has no name; leave out `:{name}`");
-                return Err(Error::invalid(message));
+        match (open_path(path).map_err(about(path))?, name) {
+            (Opened::Array(file, header), None) => Ok(Self::new(operand, file, None, header)),
+            (Opened::Array(..), Some(name)) => Err(about(path)(Error::invalid(format!(
+                "is a .npy file, whose one array has no name; leave out `:{name}`"
+            )))),
+            (Opened::Archive(file), _) => {
+                let found = Archive::open(&file).and_then(|mut archive| archive.find(name));
+                let (member, header) = found.map_err(about(path))?;
+                Ok(Self::new(operand, file, Some(member), header))
             }
-            let header = npy::read(&file, len)?;
-            let bytes =
-                header.axes.count().and_then(|count| count.checked_mul(header.stored.size()));
-            check_length(header.start.saturating_add(bytes.ok_or_else(absurd)? as u64), len)?;
-            Ok(header)
-        };
-        Ok(Self { operand: operand.to_owned(), header: read().map_err(about(path))?, file })
+            (Opened::Model, _) => Self::in_model(operand, &Model::open(path)?, name, has_scales),
+        }
+    }
+
+    fn new(operand: &Path, file: File, member: Option<Member>, header: Header) -> Self {
+        let contents = Contents { file, member: member.map(|it| (it, OnceLock::new())) };
+        Self { operand: operand.to_owned(), contents: Arc::new(contents), header }
+    }
+
+    /// The file that has the elements.
+    fn file(&self) -> Result<&File> {
+        let Contents { file, member } = &*self.contents;
+        let Some((member, unpacked)) = member else { return Ok(file) };
+        unpacked.get_or_init(|| member.unpack(file)).as_ref().map_err(Error::clone)
     }
 
     fn in_model(
@@ -109,13 +163,23 @@ impl Tensor {
         })?;
         let file = shard.open()?.0.try_clone().map_err(unreadable).map_err(about(&shard.path))?;
         let (axes, start) = (Strided::row_major(shape), bytes.start);
-        let header = Header { stored, big_endian: false, axes, start };
-        Ok(Self { operand: operand.to_owned(), file, header })
+        let header = Header { stored, big_endian: false, axes, start, bits: None };
+        Ok(Self::new(operand, file, None, header))
     }
 
     /// The path and the name in an operand `PATH:name`.
     pub fn split(operand: &Path) -> (&Path, Option<&str>) {
-        split(operand, Path::exists)
+        split(operand, |path| path.exists() || pipe::is_pipe(path))
+    }
+
+    /// Whether an operand is in a pipe or standard input, which only one process can read.
+    pub fn is_piped(operand: &Path) -> bool {
+        pipe::is_pipe(Self::split(operand).0)
+    }
+
+    /// These `bits` of the magnitude of each of its integers, shifted down and with their signs.
+    pub fn bits(&self, bits: Range<u32>) -> Self {
+        Self { header: Header { bits: Some(bits), ..self.header.clone() }, ..self.clone() }
     }
 
     /// The type of its elements.
@@ -134,7 +198,8 @@ impl Tensor {
     }
 
     pub(crate) fn is_in(&self, path: &Path) -> bool {
-        self.file.metadata().is_ok_and(|own| identity(path).ok() == Some((own.dev(), own.ino())))
+        let own = self.contents.file.metadata();
+        own.is_ok_and(|own| identity(path).ok() == Some((own.dev(), own.ino())))
     }
 
     /// Whether converting it to the float type `dtype` would keep every value. Unless the types
@@ -175,13 +240,17 @@ impl Tensor {
         let Header { stored, big_endian, start, .. } = self.header;
         let size = stored.size();
         let usable = stored.dtype() == Some(dtype) && !big_endian && start % size as u64 == 0;
-        if !usable || elements.is_empty() || elements.end > self.count() {
+        if !usable
+            || self.header.bits.is_some()
+            || elements.is_empty()
+            || elements.end > self.count()
+        {
             return None;
         }
         let mut options = MmapOptions::new();
         options.offset(start + (elements.start * size) as u64).len(elements.len() * size);
         // SAFETY: the caller's promise.
-        unsafe { options.map(&self.file) }.ok()
+        unsafe { options.map(self.file().ok()?) }.ok()
     }
 
     /// Reads the matrices of `layout` whose first element is at `offset`, converted to `dtype`.
@@ -219,7 +288,9 @@ impl Tensor {
         if strided::axes(from).0 != strided::axes(to).0 || !fits {
             return Err(Error::invalid(format!("{self} has no block {from:?} at {offset}")));
         }
-        gather::copy(&self.file, &self.header, offset, Strides::between(from, to), dtype, target)
+        let strides = Strides::between(from, to);
+        self.file()
+            .and_then(|file| gather::copy(file, &self.header, offset, strides, dtype, target))
             .map_err(about(&self.operand))
     }
 }

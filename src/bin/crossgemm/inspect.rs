@@ -1,17 +1,18 @@
 //! `crossgemm inspect`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use crossgemm::Error;
 use crossgemm::formats::{Checkpoint, Listing};
 use crossgemm_broadcast::Tuple;
 use crossgemm_command::{output, signals};
-use crossgemm_tensor_files::Bytes;
+use crossgemm_tensor_files::{Array, Bytes, arrays};
 use serde_json::json;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .gguf or .safetensors file, an index of shards, or a model's folder
+    /// A .gguf, .safetensors, .npz or .npy file, an index of shards, or a model's folder
     path: PathBuf,
 
     /// Print the list as JSON
@@ -19,13 +20,40 @@ pub struct Args {
     json: bool,
 }
 
+struct Line {
+    name: String,
+    shape: Vec<usize>,
+    format: String,
+    bytes: usize,
+    problem: Option<Error>,
+}
+
+fn list(path: &Path) -> Result<Vec<Line>> {
+    if let Some(arrays) = arrays(path)? {
+        let line = |Array { name, bytes, form }| {
+            let problem = form.as_ref().err().cloned();
+            let (format, shape) = form.map(|it| (it.0.to_string(), it.1)).unwrap_or_default();
+            Line { name, shape, format, bytes: bytes as usize, problem }
+        };
+        return Ok(arrays.into_iter().map(line).collect());
+    }
+    let line = |Listing { name, shape, format, bytes, problem, .. }| Line {
+        name,
+        shape,
+        format,
+        bytes,
+        problem,
+    };
+    // SAFETY: nobody may write an input while the command runs, as the manual says.
+    Ok(unsafe { Checkpoint::open(path) }?.list()?.into_iter().map(line).collect())
+}
+
 pub fn run(args: &Args) -> Result<()> {
     signals::report_file_faults();
-    // SAFETY: nobody may write an input while the command runs, as the manual says.
-    let all = unsafe { Checkpoint::open(&args.path) }?.list()?;
+    let all = list(&args.path)?;
     let bytes: usize = all.iter().map(|it| it.bytes).sum();
     if args.json {
-        let tensor = |Listing { name, shape, format, bytes, problem, .. }: &Listing| {
+        let tensor = |Line { name, shape, format, bytes, problem }: &Line| {
             let problem = problem.as_ref().map(ToString::to_string);
             json!({"name": name, "shape": shape, "format": format, "bytes": bytes, "problem": problem})
         };
@@ -34,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
             &json!({"format": output::JSON_FORMAT, "bytes": bytes, "tensors": tensors}),
         );
     }
-    let cells = |it: &Listing| {
+    let cells = |it: &Line| {
         [
             it.name.escape_debug().to_string(),
             Tuple(&it.shape).to_string(),

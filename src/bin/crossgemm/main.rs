@@ -9,6 +9,7 @@ mod run;
 mod target;
 mod warm;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -35,9 +36,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Multiply two arrays from .npy, safetensors or GGUF files
+    /// Multiply two arrays from .npy, .npz, safetensors or GGUF files
     Run(Box<run::Args>),
-    /// List a model's tensors, with their shapes, formats and sizes
+    /// List the tensors of a model or a .npz file, with their shapes, formats and sizes
     Inspect(inspect::Args),
     /// List what was found, where it came from, and why anything was rejected
     Devices(devices::Args),
@@ -52,8 +53,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli =
-        Cli::try_parse().inspect_err(JunitFile::fail_usage).unwrap_or_else(|error| error.exit());
+    let cli = Cli::try_parse_from(std::env::args_os().map(without_leading_hyphen));
+    let cli = cli.inspect_err(JunitFile::fail_usage).unwrap_or_else(|error| error.exit());
     if matches!(cli.command, Command::Run(_)) && std::env::var_os(CUDA_QUEUES).is_none() {
         // SAFETY: no other thread has started, and no plugin is loaded.
         unsafe { std::env::set_var(CUDA_QUEUES, "2") };
@@ -70,6 +71,12 @@ fn main() -> ExitCode {
         output::note(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })
+}
+
+/// `-:NAME` is a tensor in standard input, but would be parsed as flags.
+fn without_leading_hyphen(word: OsString) -> OsString {
+    let name = word.to_str().and_then(|word| word.strip_prefix("-:"));
+    name.map(|name| format!("/dev/stdin:{name}").into()).unwrap_or(word)
 }
 
 fn dispatch(cli: Cli, junit: Option<&JunitFile>) -> Result<ExitCode> {

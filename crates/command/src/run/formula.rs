@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 
 use crossgemm_api::{Activation, DType};
+use crossgemm_tensor_files::{Stored, Tensor};
 
 use crate::flags;
 
 pub const HELP: &str = "\
-An operand is x.npy or MODEL:NAME, where MODEL is a .safetensors or .gguf file, an index or a folder;
-the name may be left out if there is one tensor. With --transpose-b, B may be a quantised weight.
-Shapes follow numpy.matmul. The result is activation(alpha·A·B + beta·C + bias) + residual.";
+An operand is x.npy, x.npz:NAME or MODEL:NAME, where MODEL is a .safetensors or .gguf file, an index
+or a folder; the name may be left out if there is one tensor. With --transpose-b, B may be a quantised
+weight. Shapes and types follow numpy.matmul, and integers are multiplied exactly.
+The result is activation(alpha·A·B + beta·C + bias) + residual.";
 
 // What is computed, from which files.
 #[derive(clap::Args)]
@@ -19,10 +21,6 @@ pub struct Formula {
 
     /// The right operand
     pub b: PathBuf,
-
-    /// Where the result goes: x.npy, x.safetensors or x.safetensors:NAME
-    #[arg(short, long, value_name = "FILE")]
-    pub output: PathBuf,
 
     /// Swap the last two axes of A
     #[arg(long)]
@@ -76,8 +74,17 @@ pub struct Formula {
     #[arg(long, value_name = "T", value_parser = flags::dtype)]
     pub dtype: Option<DType>,
 
-    /// The result's type, such as f32 from 16-bit inputs [default: the inputs' type; i32 for i8;
-    /// f32 for FP8 or with scales]
-    #[arg(long, value_name = "T", value_parser = flags::dtype)]
-    pub out_dtype: Option<DType>,
+    /// The result's type, such as f32 from 16-bit inputs or i64 from narrower integers [default:
+    /// the inputs' type; i32 for i8; f32 for FP8 or with scales]
+    #[arg(long, value_name = "T", value_parser = flags::stored)]
+    pub out_dtype: Option<Stored>,
+}
+
+impl Formula {
+    /// An operand that comes through a pipe, if there is one.
+    pub fn piped(&self) -> Option<&PathBuf> {
+        let others = [&self.a_scale, &self.b_scale, &self.c, &self.bias, &self.residual];
+        let mut all = [&self.a, &self.b].into_iter().chain(others.into_iter().flatten());
+        all.find(|operand| Tensor::is_piped(operand))
+    }
 }

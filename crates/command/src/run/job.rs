@@ -1,17 +1,19 @@
-//! From the arguments to checked shapes and types. Only headers are read here.
+//! From the arguments to checked shapes and types. Elements are read only where the types depend on
+//! their values.
+
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use crossgemm_api::{Activation, DType, Precision};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
-use crossgemm_tensor_files::{Draft, Stored, Tensor, input_type};
+use crossgemm_tensor_files::{Draft, Stored, Tensor};
 
 use super::blocks::Addend;
+use super::integers::Integers;
 use super::scales::Scales;
+use super::types::{self, Types, USE_FLOATS};
 use super::{Formula, Panels, Right};
 use crate::flags::Method;
-
-/// How to get what an integer product cannot do.
-pub(super) const USE_FLOATS: &str = "--dtype f32 or --dtype f64 computes in floating point instead";
 
 pub struct Job<'a> {
     pub formula: &'a Formula,
@@ -30,12 +32,17 @@ pub struct Job<'a> {
     /// The type of A, and of B unless they are the two kinds of FP8.
     pub dtype: DType,
     pub b_dtype: DType,
-    pub out_dtype: DType,
+    /// The type that the device sums into, if the product is of [`Integers`]; else the output's.
+    pub(super) out_dtype: DType,
+    /// The output's type.
+    pub result: Stored,
+    pub(super) integers: Option<Integers>,
     pub output: Strided,
     /// If the product is gated, B stands for its first half here.
     pub matmul: Matmul,
     /// Whether C, the bias or the residual has values that the device's epilogue would have to
-    /// round first. The device then gives only alpha·A·B, and the host does the rest.
+    /// round first. The device then gives only alpha·A·B, and the host does the rest. Of integers
+    /// it gives only A·B.
     pub has_host_epilogue: bool,
 }
 
@@ -57,19 +64,35 @@ impl<'a> Job<'a> {
         ensure!(c.is_some() || beta == 0.0, "--beta needs --c, the operand that it scales");
 
         let (output, matmul) = shapes(&a, &b, args)?;
-        let (dtype, b_dtype, out_dtype) = match scaled_types(&a, &b, args)? {
-            Some(types) => types,
-            None => types(&a, &b, c.as_ref(), args).map(|(dtype, out)| (dtype, dtype, out))?,
-        };
+        let addends = Vec::from_iter(c.iter().chain(&bias).chain(&residual));
+        let k = matmul.layouts()[0].cols();
+        let ([dtype, b_dtype, out_dtype], result, integers) =
+            match types::choose(&a, &b, c.as_ref(), &addends, k, args)? {
+                Types::Native(types) => (types, types[2].into(), None),
+                Types::Integers(result) => {
+                    let b = b.array().expect("integers are in an array");
+                    let integers = Integers::new([&a, b], k)?;
+                    (
+                        [integers.dtype, integers.dtype, integers.dtype.output()],
+                        result,
+                        Some(integers),
+                    )
+                }
+            };
         let scales = scales(&a, &b, args)?;
         let factors = scales.iter().flatten().map(|it| &it.tensor);
-        for tensor in c.iter().chain(&bias).chain(&residual).chain(factors) {
+        for tensor in addends.into_iter().chain(factors) {
             let beside_bf16 = [dtype, out_dtype].into_iter().find(|&dtype| dtype == DType::BF16);
             tensor.check_typed(beside_bf16.or(args.dtype))?;
         }
         let has_epilogue = bias.is_some() || residual.is_some() || args.gated;
-        if out_dtype == DType::I32 && (has_epilogue || args.activation != Activation::None) {
-            bail!("an i8 product takes no bias, activation, gating or residual; {USE_FLOATS}");
+        if integers.is_none()
+            && out_dtype == DType::I32
+            && (has_epilogue || args.activation != Activation::None)
+        {
+            bail!(
+                "a product with --dtype i8 takes no bias, activation, gating or residual; {USE_FLOATS}"
+            );
         }
         ensure!(
             precision != Precision::Reproducible
@@ -103,6 +126,8 @@ impl<'a> Job<'a> {
             dtype,
             b_dtype,
             out_dtype,
+            result,
+            integers,
             output,
             matmul,
             has_host_epilogue,
@@ -112,7 +137,7 @@ impl<'a> Job<'a> {
 
     fn needs_host_epilogue(&self) -> Result<bool> {
         if self.out_dtype.accumulator() != DType::F32 || self.output.count() == Some(0) {
-            return Ok(false);
+            return Ok(self.integers.is_some());
         }
         let may_round = |it: &Addend, dtype| !it.tensor.stored().fits(dtype);
         // Going by C's values would let one row decide how the others are rounded.
@@ -146,6 +171,18 @@ impl<'a> Job<'a> {
         self.dtype.size() == 1 && self.out_dtype != DType::I32
     }
 
+    /// Whether the output can hold the sums so far without loss, so that a panel may cut k.
+    pub fn may_split_k(&self) -> bool {
+        self.out_dtype == self.dtype.accumulator()
+            && self.method.precision != Precision::Reproducible
+            && !(self.has_host_epilogue || self.formula.gated || self.is_scaled())
+    }
+
+    /// Whether [`Job::multiply`] makes a copy of each panel of A and B, as large as the panel.
+    pub fn copies_inputs(&self) -> bool {
+        self.integers.as_ref().is_some_and(Integers::is_split)
+    }
+
     /// The columns of B for each of the output.
     pub fn widening(&self) -> usize {
         1 + usize::from(self.formula.gated)
@@ -157,15 +194,16 @@ impl<'a> Job<'a> {
     }
 
     /// Starts the output file.
-    pub fn draft(&self) -> Result<Draft> {
+    pub fn draft(&self, path: &Path) -> Result<Draft> {
         let inputs = Vec::from_iter(self.operands().into_iter().filter_map(|(_, it)| it));
-        Ok(Draft::create(&self.formula.output, self.out_dtype, self.output.shape(), &inputs)?)
+        Ok(Draft::create(path, self.result, self.output.shape(), &inputs)?)
     }
 
     /// The memory that [`Job::multiply`] takes for each element of a panel of the output.
     pub fn scratch_bytes(&self) -> usize {
         let residual = self.residual_dtype();
         match self.has_host_epilogue {
+            true if self.integers.is_some() => Integers::scratch_bytes(self.widening()),
             true => {
                 self.widening() * size_of::<f32>() + (1 + residual.iter().len()) * size_of::<f64>()
             }
@@ -181,11 +219,11 @@ impl<'a> Job<'a> {
     }
 
     pub fn output_bytes(&self) -> usize {
-        self.output.count().unwrap_or(usize::MAX).saturating_mul(self.out_dtype.size())
+        self.output.count().unwrap_or(usize::MAX).saturating_mul(self.result.size())
     }
 
     pub fn describe_output(&self) -> String {
-        format!("the {} {} output", Tuple(self.output.shape()), self.out_dtype)
+        format!("the {} {} output", Tuple(self.output.shape()), self.result)
     }
 }
 
@@ -228,32 +266,6 @@ fn shapes(a: &Tensor, b: &Right, args: &Formula) -> Result<(Strided, Matmul)> {
     Ok((output, matmul))
 }
 
-/// The types of A, B and the output, if the inputs stay FP8, or are i8 with scales.
-fn scaled_types(a: &Tensor, b: &Right, args: &Formula) -> Result<Option<(DType, DType, DType)>> {
-    let has_scales = args.a_scale.is_some() || args.b_scale.is_some();
-    let own = [Some(a), b.array()].map(|it| it?.stored().dtype());
-    let is_converted = args.dtype.is_some_and(|asked| own != [Some(asked); 2]);
-    let (left, right) = match own {
-        [Some(left), Some(right)] if left.is_fp8() && right.is_fp8() && !is_converted => {
-            (left, right)
-        }
-        _ if args.dtype.is_some_and(DType::is_fp8) => {
-            bail!("--dtype cannot convert {a} and {b} to FP8")
-        }
-        _ if !has_scales => return Ok(None),
-        _ if args.dtype == Some(DType::I8) && b.array().is_some() => (DType::I8, DType::I8),
-        [Some(DType::I8), Some(DType::I8)] if !is_converted => (DType::I8, DType::I8),
-        _ if b.array().is_none() => bail!("--a-scale needs --b-scale for the quantised {b}"),
-        _ => {
-            bail!("scales need {a} and {b} to be both i8 or both FP8, and not converted by --dtype")
-        }
-    };
-    match args.out_dtype.unwrap_or(DType::F32) {
-        out if out.is_half_or_single() => Ok(Some((left, right, out))),
-        out => bail!("FP8 or scaled inputs give f16, bf16 or f32 output, not {out}"),
-    }
-}
-
 fn scales(a: &Tensor, b: &Right, args: &Formula) -> Result<[Option<Scales>; 2]> {
     let shapes = [a.axes().shape(), b.axes().shape()];
     let k_axes = [usize::from(!args.transpose_a), usize::from(args.transpose_b)];
@@ -267,45 +279,6 @@ fn scales(a: &Tensor, b: &Right, args: &Formula) -> Result<[Option<Scales>; 2]> 
         args.a_scale.as_ref().map(|path| open(0, path)).transpose()?,
         args.b_scale.as_ref().map(|path| open(1, path)).transpose()?,
     ])
-}
-
-/// The types of the inputs and of the output.
-fn types(a: &Tensor, b: &Right, c: Option<&Tensor>, args: &Formula) -> Result<(DType, DType)> {
-    let dtype = match b {
-        Right::Array(b) => input_type(a, b, args.dtype)?,
-        Right::Quantised(_) => {
-            a.check_typed(args.dtype)?;
-            let multiplies = |it: &DType| it.is_half_or_single();
-            let own = a.stored().dtype().filter(multiplies);
-            let dtype = args.dtype.or(own).or(a.stored().promote(Stored::Native(DType::F32)));
-            dtype.filter(multiplies).with_context(|| {
-                format!(
-                    "the quantised {b} multiplies f16, bf16 or f32; pass --dtype f32 to convert {a}"
-                )
-            })?
-        }
-    };
-    let gives = |out: DType| out.accumulator() == dtype.accumulator() && out.size() > 1;
-    match (args.out_dtype, c) {
-        (Some(out), _) if gives(out) => Ok((dtype, out)),
-        (Some(out @ (DType::I8 | DType::I32)), _) => {
-            bail!("{dtype} inputs cannot give {out} output; the integer product is i8 by i8 to i32")
-        }
-        (Some(out), _) if out.is_fp8() => bail!("{out} is an input type only"),
-        (Some(out), _) => {
-            bail!("{dtype} inputs cannot give {out} output; pass --dtype {out} to convert them")
-        }
-        // As in NumPy's `a @ b + c`, a wider C widens the result.
-        (None, Some(c)) if args.dtype.is_none() => {
-            let out = Stored::Native(dtype.output()).promote(c.stored()).unwrap_or(dtype.output());
-            ensure!(
-                gives(out) || b.array().is_some(),
-                "the quantised {b} cannot give {out}, as {c} asks; pass --out-dtype f32"
-            );
-            Ok((if gives(out) { dtype } else { out }, out))
-        }
-        (None, _) => Ok((dtype, dtype.output())),
-    }
 }
 
 fn check_bias(bias: &Tensor, cols: usize) -> Result<()> {

@@ -2,11 +2,13 @@
 
 mod blocks;
 mod formula;
+mod integers;
 mod job;
 mod multiply;
 mod panels;
 mod right;
 mod scales;
+mod types;
 
 pub use blocks::{Block, Elements};
 pub use formula::{Formula, HELP};

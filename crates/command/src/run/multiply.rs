@@ -10,8 +10,8 @@ use crossgemm_api::{
 use crossgemm_tensor_files::{Buffer, round_into};
 
 use super::blocks::Addend;
-use super::job::USE_FLOATS;
 use super::scales::Part;
+use super::types::USE_FLOATS;
 use super::{Block, Elements, Job, Panel};
 
 impl Job<'_> {
@@ -24,6 +24,9 @@ impl Job<'_> {
         (target, to): (&mut [u8], Layout),
         execute: &mut dyn FnMut(Product) -> Result<Report>,
     ) -> Result<Report> {
+        if let Some(integers) = &self.integers {
+            return self.multiply_integers(integers, panel, [a, b], (target, to), execute);
+        }
         let [a_scale, b_scale] = self.read_scales(panel)?;
         let mut execute = |product: Product| {
             // Rebinding shortens the product's lifetime to that of the scales.
@@ -87,12 +90,16 @@ impl Job<'_> {
             false => (self.out_dtype, c.cols(), self.beta),
         };
         let b = host(self.b_dtype, b, n);
-        let mut spec = Spec::from_operands(a, b, host(out, c, n))?
-            .with_scalars(self.formula.alpha, beta)
-            .with_precision(self.method.precision)
-            .with_batch_invariant(self.method.batch_invariant)
+        let spec = Spec::from_operands(a, b, host(out, c, n))?
             .with_threads(self.method.threads)
             .with_kernel(self.kernel);
+        if self.integers.is_some() {
+            return Ok(spec);
+        }
+        let mut spec = spec
+            .with_scalars(self.formula.alpha, beta)
+            .with_precision(self.method.precision)
+            .with_batch_invariant(self.method.batch_invariant);
         let quantised = |spec: Spec<'a>| match self.b.quantised() {
             Some(weight) => spec.with_b_scheme(&weight.scheme),
             None => Ok(spec),
@@ -120,7 +127,11 @@ impl Job<'_> {
         ])
     }
 
-    fn read_bias(&self, panel: &Panel, dtype: DType) -> Result<Option<(Elements, Layout)>> {
+    pub(super) fn read_bias(
+        &self,
+        panel: &Panel,
+        dtype: DType,
+    ) -> Result<Option<(Elements, Layout)>> {
         let layout = Layout::row_major(1, panel.b.layout.cols());
         let row = Block { offset: panel.first_col, layout, gap: panel.b.gap };
         self.bias.as_ref().map(|bias| row.read(bias, dtype)).transpose()

@@ -37,7 +37,7 @@ pub fn multiply(job: &Job, gemm: &Gemm, verbose: bool, result: &mut [u8]) -> Res
         let right =
             b.as_mut().map(|b| b.view(panel.b)).transpose()?.or(packed.as_ref().map(Into::into));
         let inputs = [a.view(panel.a)?, right.expect("B is an array or is packed")];
-        let target = &mut result[panel.c.offset * job.out_dtype.size()..];
+        let target = &mut result[panel.c.offset * job.result.size()..];
         let mut multiply = |gemm: &Gemm| {
             job.multiply(&panel, inputs, (target, panel.c.layout), &mut |it| gemm.execute(it))
         };

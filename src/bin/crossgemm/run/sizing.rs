@@ -1,6 +1,6 @@
 //! The size of the panels: small enough for the memory bound, and for progress to move.
 
-use crossgemm::{Layout, Precision};
+use crossgemm::Layout;
 use crossgemm_command::run::{Job, Panels, Sides};
 
 /// A panel that is expected to take longer is cut.
@@ -16,15 +16,13 @@ const SCRATCH_BYTES: usize = 32 << 20;
 /// column is beyond its limit.
 pub fn fit_memory<'a>(job: &'a Job, [a, b]: [usize; 2]) -> Panels<'a> {
     let mut panels = job.panels();
+    let most = if job.copies_inputs() { SCRATCH_BYTES / 2 / job.dtype.size() } else { usize::MAX };
+    let [a, b] = [a.min(most), b.min(most)];
     let most_of_c = SCRATCH_BYTES.checked_div(job.scratch_bytes()).unwrap_or(usize::MAX);
     // A batch-invariant product is cut along n and k in the same way for any m.
     let is_free = !job.method.batch_invariant && job.b.array().is_some();
-    // Partial sums wait in the output, which must lose nothing of them.
-    let may_split_k = job.out_dtype == job.dtype.accumulator()
-        && job.method.precision != Precision::Reproducible
-        && !(job.has_host_epilogue || job.formula.gated || job.is_scaled());
     let [.., m, n, k] = &mut panels.size;
-    if is_free && may_split_k && *k > a.min(b) {
+    if is_free && job.may_split_k() && *k > a.min(b) {
         *k = (a.min(b) / 16).max(1);
     }
     if job.bias.is_some() {

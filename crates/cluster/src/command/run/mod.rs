@@ -5,6 +5,7 @@ mod schedule;
 mod summary;
 mod worker;
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
@@ -29,6 +30,10 @@ use worker::Worker;
 pub struct Args {
     #[command(flatten)]
     formula: Formula,
+
+    /// Where the result goes: x.npy, x.npz[:NAME] or x.safetensors[:NAME]
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
 
     #[command(flatten)]
     method: Method,
@@ -58,8 +63,12 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     }
     let share = || Some(available_memory()? / 2 / session.group.neighbours().count() as u64);
     let budget = args.memory.map(|size| size.0).or_else(share).unwrap_or(1 << 30) as usize;
-    let job = session.step(|| Job::new(&args.formula, &args.method, args.kernel.as_deref()))?;
-    let sizes = [job.dtype.size(), job.out_dtype.size() + job.scratch_bytes()];
+    let job = session.step(|| match args.formula.piped() {
+        Some(pipe) => bail!("{} is a pipe, which ranks cannot share; save it", pipe.display()),
+        None => Job::new(&args.formula, &args.method, args.kernel.as_deref()),
+    })?;
+    let input = job.dtype.size() * (1 + usize::from(job.copies_inputs()));
+    let sizes = [input, job.result.size() + job.scratch_bytes()];
     let (panels, terms) = session.step(|| {
         let packed = job.b.quantised().map(|b| b.weight().map(|it| it.bytes())).transpose()?;
         Ok((
@@ -132,14 +141,14 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(String, String)>> {
         terms.extend([name.into(), format!("the contents of {name}")].into_iter().zip(values));
     }
     let options = [
-        ("the output", formula.output.display().to_string()),
+        ("the output", args.output.display().to_string()),
         ("--transpose-a", formula.transpose_a.to_string()),
         ("--transpose-b", formula.transpose_b.to_string()),
         ("--alpha", formula.alpha.to_string()),
         ("--beta", job.beta.to_string()),
         ("--activation", formula.activation.to_string()),
         ("--dtype", job.dtype.to_string()),
-        ("--out-dtype", job.out_dtype.to_string()),
+        ("--out-dtype", job.result.to_string()),
         ("--precision", args.method.precision.to_string()),
         ("--gated", formula.gated.to_string()),
         ("--batch-invariant", args.method.batch_invariant.to_string()),
@@ -170,14 +179,13 @@ fn describe_quantised(weight: &Quantised) -> Result<[String; 2]> {
 /// leave it behind, if all of them reach it that way.
 fn open_output(args: &Args, job: &Job, session: &Session) -> Result<(Option<Draft>, Writer)> {
     let leads = session.leads();
-    let mut draft = session.step(|| leads.then(|| job.draft()).transpose())?;
+    let mut draft = session.step(|| leads.then(|| job.draft(&args.output)).transpose())?;
     let join = |draft: &Option<Draft>| {
         let address = session.group.exchange(&draft.as_ref().map(Draft::address)).swap_remove(0);
         let address = address.expect("rank 0 has the draft");
         let remedy = "the output's folder must be on storage that all ranks share, under one path";
         session.step(|| {
-            Writer::join(&address, &args.formula.output)
-                .map_err(|error| anyhow!("{error}; {remedy}"))
+            Writer::join(&address, &args.output).map_err(|error| anyhow!("{error}; {remedy}"))
         })
     };
     let is_one_node = session.group.neighbours().count() == session.group.size();

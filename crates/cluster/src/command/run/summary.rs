@@ -19,7 +19,7 @@ pub fn print(
     works: &[Work],
     seconds: f64,
 ) -> Result<()> {
-    let (group, shape, path) = (&session.group, job.output.shape(), &args.formula.output);
+    let (group, shape, path) = (&session.group, job.output.shape(), &args.output);
     let failures: Vec<_> = works.iter().map(|work| work.failure.clone()).collect();
     if failures.iter().any(Option::is_some) {
         let failure = group.blame(&failures);
@@ -46,7 +46,7 @@ pub fn print(
             "output": path.to_string_lossy(),
             "shape": shape,
             "dtype": job.dtype.name(),
-            "out_dtype": job.out_dtype.name(),
+            "out_dtype": job.result.to_string(),
             "precision": args.method.precision.name(),
             "seconds": seconds,
             "ranks": works.iter().enumerate().map(rank).collect::<Vec<_>>(),
@@ -54,8 +54,7 @@ pub fn print(
     }
 
     let ranks = if works.len() == 1 { "1 rank".into() } else { format!("{} ranks", works.len()) };
-    let (path, shape, dtype, time) =
-        (path.display(), Tuple(shape), job.out_dtype, Seconds(seconds));
+    let (path, shape, dtype, time) = (path.display(), Tuple(shape), job.result, Seconds(seconds));
     output::print(format_args!("{path}: {shape} {dtype} from {ranks} in {time}"))?;
     let [a, _, c] = job.matmul.layouts();
     let row = |(rank, work): (usize, &Work)| {

@@ -192,7 +192,7 @@ impl<'a> Worker<'a> {
     /// The elements of the panel of the output, dense.
     fn multiply(&mut self, a: MatRef, panel: &Panel) -> Result<Buffer, Fault> {
         let (job, count) = (self.job, panel.c.count());
-        let mut result = Buffer::zeroed(count * job.out_dtype.size())?;
+        let mut result = Buffer::zeroed(count * job.result.size())?;
         let addends = job.c.iter().chain(&job.residual).map(|c| (&c.tensor, count));
         for (tensor, count) in addends.chain(job.bias.iter().map(|it| (it, panel.b.layout.cols())))
         {
