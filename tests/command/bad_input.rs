@@ -90,7 +90,7 @@ fn headers_that_claim_too_much_or_make_no_sense() {
         (dict("<f4", &[2, 3]).replace('2', "-2"), "damaged"),
         (dict("<f4", &[2, 3]).replace("shape", "size"), "missing key 'shape'"),
         ("(".repeat(3), "damaged"),
-        (dict("<c8", &[1]), "complex numbers"),
+        (dict("<c32", &[1]), "`<c32`"),
         (dict("|O", &[1]), "pickled objects"),
         (dict("<U3", &[1]), "`<U3`"),
         (dict("<f4", &[1]).replace("'<f4'", "[('x', '<f4')]"), "structured"),

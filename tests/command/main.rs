@@ -4,6 +4,7 @@
 //! repeats the main cases with NumPy on both ends.
 
 mod bad_input;
+mod complex;
 mod conform;
 mod files;
 mod integers;

@@ -93,7 +93,8 @@ fn inspect_lists_weights_and_other_tensors() {
     ]);
     assert_eq!(folder.json("inspect model")["tensors"], listed);
     assert!(folder.ok("inspect model").contains("int8"));
-    folder.refuses_command(&mut folder.command("inspect x.npy"), &["x.npy"]);
+    assert_eq!(folder.json("inspect x.npy")["tensors"][0]["shape"], json!([1, 3]));
+    folder.refuses_command(&mut folder.command("inspect out.npy"), &["out.npy"]);
 }
 
 #[test]

@@ -71,13 +71,17 @@ def check_integers():
         for name, shape in [("a", (m, k)), ("b", (k, n))]:
             limits = np.iinfo(random.choice(INTEGERS))
             most = min(limits.max, 2 ** int(random.integers(1, 65)))
-            operands.append(random.integers(max(limits.min, -most), most, shape, limits.dtype, True))
+            operands.append(
+                random.integers(max(limits.min, -most), most, shape, limits.dtype, True)
+            )
             np.save(name, operands[-1])
         a, b = operands
         wanted, dtype = a.astype(object) @ b.astype(object), (a @ b).dtype
         # i8 gives i32. NumPy gives f64 for u64 with a signed type.
         dtype = np.dtype("i4") if dtype == "i1" else dtype
-        low, high = (-(2**53), 2**53) if dtype == "f8" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = (
+            (-(2**53), 2**53) if dtype == "f8" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
         if low <= wanted.min() and wanted.max() <= high:
             printed("run a.npy b.npy -o c.npy")
             result, exact = np.load("c.npy"), exact + 1

@@ -13,7 +13,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 CASES = 300
-TYPES = ["f2", "f2", "f4", "f4", "f8", "bfloat16", "i1", "u1", "i2", "i4", "i8", "u8", "bool"]
+FLOATS = ["f2", "f2", "f4", "f4", "f8", "bfloat16", "c8", "c16"]
+TYPES = [*FLOATS, "i1", "u1", "i2", "i4", "i8", "u8", "bool"]
 BF16 = np.dtype(ml_dtypes.bfloat16)
 random = np.random.default_rng(2)
 
@@ -24,12 +25,13 @@ def chance(share):
 
 def values(shape, dtype):
     low = 0 if dtype.kind in "ub" else -3
-    return np.asarray(random.integers(low, 4, shape)).astype(dtype)
+    real, imaginary = random.integers(low, 4, [2, *shape])
+    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real).astype(dtype)
 
 
 def save(stem, array):
     """Stores `array` in one of the ways that users do, and returns the operand."""
-    if array.dtype == BF16 or chance(0.25):
+    if array.dtype == BF16 or (array.dtype != "c16" and chance(0.25)):
         path = stem.with_suffix(".safetensors")
         save_file({"x": array.copy(order="C"), "other": np.ones(3, "u1")}, path)
         return f"{path}:x"
@@ -56,35 +58,44 @@ def promoted(x, y):
 def check(command, folder):
     m, n, k, *batch = (0 if chance(0.02) else int(side) for side in random.integers(1, 7, 6))
     shapes = [[k] if chance(0.15) else broadcastable(batch) + own for own in ([m, k], [k, n])]
-    types = [np.dtype(random.choice(TYPES[:6])), np.dtype(random.choice(TYPES))]
+    types = [np.dtype(random.choice(FLOATS)), np.dtype(random.choice(TYPES))]
     if BF16 in types and types[1].kind in "iu" and types[1].itemsize > 1:
         types[1] = np.dtype("i1")  # ml_dtypes promotes with no wider integer.
     random.shuffle(types)
     a, b = map(values, shapes, types)
-    wanted, dtype = np.matmul(a.astype("f8"), b.astype("f8")), promoted(*types)
+    wanted, dtype = np.matmul(a.astype("c16"), b.astype("c16")), promoted(*types)
 
     words = []
     for name, array in [("a", a), ("b", b)]:
+        if chance(0.3):
+            array = array.conj() if array.dtype.kind == "c" else array
+            words.append(f"--conj-{name}")
         if array.ndim > 1 and chance(0.3):
             array = array.swapaxes(-1, -2)
             words.append(f"--transpose-{name}")
         words.append(save(folder / name, array))
     if chance(0.3):
         c = values(broadcastable(wanted.shape), dtype)
-        wanted = 2 * wanted - 3 * c.astype("f8")
-        words += ["--alpha", "2", "--beta", "-3", "--c", save(folder / "c", c)]
+        alpha, beta = (2 - 1j, -3j) if dtype.kind == "c" else (2, -3)
+        wanted = alpha * wanted + beta * c.astype("c16")
+        words += ["--alpha", str(alpha), "--beta", str(beta), "--c", save(folder / "c", c)]
     if b.ndim > 1 and chance(0.3):
         bias = values([n], dtype)
-        wanted = np.maximum(wanted + bias.astype("f8"), 0)
-        words += ["--bias", save(folder / "bias", bias), "--activation", "relu"]
+        wanted = wanted + bias.astype("c16")
+        words += ["--bias", save(folder / "bias", bias)]
+        if dtype.kind != "c":
+            wanted = np.maximum(wanted.real, 0)
+            words += ["--activation", "relu"]
 
-    output = folder / random.choice(["out.npy", "out.npz", "out.safetensors"])
+    output = folder / random.choice(
+        ["out.npy", "out.npz", "out.safetensors"][: 3 - (dtype == "c16")]
+    )
     subprocess.run([*command, *words, "-o", output], check=True, stdout=subprocess.DEVNULL)
     result = load_file(output) if output.suffix == ".safetensors" else np.load(output)
     result = result if output.suffix == ".npy" else result["c"]
     result = result.view(BF16) if result.dtype == "V2" else result
     assert (result.dtype, result.shape) == (dtype, wanted.shape), (words, types, shapes, result)
-    assert np.array_equal(result.astype("f8"), wanted), (words, types, shapes)
+    assert np.array_equal(result.astype("c16"), wanted), (words, types, shapes)
 
 
 def main():

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crossgemm_api::{Activation, DType, Library, Precision};
+use crossgemm_api::{Activation, DType, Library, Precision, c128};
 use crossgemm_tensor_files::Stored;
 
 /// How a product is computed.
@@ -37,7 +37,15 @@ pub fn stored(text: &str) -> crossgemm_api::Result<Stored> {
 }
 
 fn short_name(text: &str) -> String {
-    text.to_ascii_lowercase().replace("float", "f").replace("uint", "u").replace("int", "i")
+    let short = [("complex", "c"), ("float", "f"), ("uint", "u"), ("int", "i")];
+    short.iter().fold(text.to_ascii_lowercase(), |text, (long, short)| text.replace(long, short))
+}
+
+/// Reads a real number, or a complex one as Python or mathematics writes it.
+pub fn scalar(text: &str) -> Result<c128, &'static str> {
+    let bare = text.strip_prefix('(').and_then(|text| text.strip_suffix(')')).unwrap_or(text);
+    let real = bare.parse::<f64>().map(c128::from);
+    real.or_else(|_| bare.parse()).or(Err("it is not a number such as 2, -1e-3 or 0.5+2j"))
 }
 
 /// The type that a back end is usually measured in.

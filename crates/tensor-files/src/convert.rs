@@ -26,15 +26,45 @@ pub(crate) fn convert(
             1 => scatter(elements::<u8>(source), target, step),
             2 => scatter(elements::<u16>(source), target, step),
             4 => scatter(elements::<u32>(source), target, step),
-            _ => scatter(elements::<u64>(source), target, step),
+            8 => scatter(elements::<u64>(source), target, step),
+            _ => scatter(elements::<u128>(source), target, step),
         }
         return Ok(());
+    }
+    if from.is_complex() || to.is_complex() {
+        return convert_complex(source, from, target, to, step);
     }
     let mut values = [0f64; CHUNK];
     for (index, source) in source.chunks(CHUNK * from.size()).enumerate() {
         let values = &mut values[..source.len() / from.size()];
         decode(source, from, values);
         encode(values, &mut target[index * CHUNK * step * to.size()..], to, step)?;
+    }
+    Ok(())
+}
+
+/// [`convert`], where either type is complex. No imaginary part is dropped.
+fn convert_complex(
+    source: &[u8],
+    from: Stored,
+    target: &mut [u8],
+    to: DType,
+    step: usize,
+) -> Result<()> {
+    if !to.is_complex() {
+        return Err(Error::invalid(format!("holds complex numbers, which {to} cannot")));
+    }
+    let parts = from.size() / from.real().size();
+    let (mut both, mut one) = ([0f64; 2 * CHUNK], [0f64; CHUNK]);
+    for (index, source) in source.chunks(CHUNK * from.size()).enumerate() {
+        let count = source.len() / from.size();
+        decode(source, from.real(), &mut both[..parts * count]);
+        for part in 0..2 {
+            let given = both.chunks(parts).map(|number| number.get(part).map_or(0.0, |&it| it));
+            one.iter_mut().zip(given).for_each(|(value, given)| *value = given);
+            let first = index * CHUNK * step * to.size() + part * to.real().size();
+            encode(&one[..count], &mut target[first..], to.real(), 2 * step)?;
+        }
     }
     Ok(())
 }

@@ -68,7 +68,7 @@ impl Window<'_> {
             self.bytes.resize(self.held.len() * size, 0);
             let position = self.header.start + (wanted.start * size) as u64;
             self.file.read_exact_at(&mut self.bytes, position).map_err(unreadable)?;
-            match size {
+            match self.header.stored.real().size() {
                 _ if !self.header.big_endian => {}
                 2 => self.bytes.as_chunks_mut::<2>().0.iter_mut().for_each(|x| x.reverse()),
                 4 => self.bytes.as_chunks_mut::<4>().0.iter_mut().for_each(|x| x.reverse()),

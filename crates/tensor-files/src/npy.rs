@@ -20,10 +20,12 @@ const MAX_TEXT: usize = 1024;
 const MAX_BRACKETS: usize = 4;
 
 /// How `numpy.dtype` spells each type: the codes that may follow a byte order, and the names.
-const TYPES: [(Stored, &[&str], &[&str]); 14] = [
+const TYPES: [(Stored, &[&str], &[&str]); 16] = [
     (Stored::Native(DType::F16), &["f2", "e"], &["float16", "half"]),
     (Stored::Native(DType::F32), &["f4", "f"], &["float32", "single"]),
     (Stored::Native(DType::F64), &["f8", "d"], &["float64", "double", "float", "float_"]),
+    (Stored::Native(DType::C64), &["c8", "F"], &["complex64", "csingle"]),
+    (Stored::Native(DType::C128), &["c16", "D"], &["complex128", "cdouble", "complex"]),
     (Stored::Native(DType::BF16), &[], &["bfloat16"]),
     (Stored::Native(DType::I8), &["i1", "b"], &["int8", "byte"]),
     (Stored::Signed(2), &["i2", "h"], &["int16", "short"]),
@@ -113,13 +115,12 @@ fn element(descr: &str) -> Result<(Stored, bool)> {
         Some(&(stored, ..)) => Ok((stored, descr.starts_with('>') && stored.size() > 1)),
         None => {
             let kind = match code.chars().next() {
-                Some('c' | 'F' | 'D' | 'G') => "complex numbers",
                 Some('O' | 'o') => "pickled objects",
                 _ => "elements",
             };
             let descr = descr.escape_debug();
             Err(Error::invalid(format!(
-                "holds {kind} of type `{descr}`; save it as f16, bf16, f32, f64 or integers"
+                "holds {kind} of type `{descr}`; save it as f16, bf16, f32, f64, c64, c128 or integers"
             )))
         }
     }

@@ -20,11 +20,12 @@ const MAX_NESTING: usize = 8;
 /// The entry that is no tensor.
 const METADATA: &str = "__metadata__";
 
-const TYPES: [(Dtype, Stored); 15] = [
+const TYPES: [(Dtype, Stored); 16] = [
     (Dtype::F16, Stored::Native(DType::F16)),
     (Dtype::BF16, Stored::Native(DType::BF16)),
     (Dtype::F32, Stored::Native(DType::F32)),
     (Dtype::F64, Stored::Native(DType::F64)),
+    (Dtype::C64, Stored::Native(DType::C64)),
     (Dtype::F8_E4M3, Stored::Native(DType::F8E4M3)),
     (Dtype::F8_E5M2, Stored::Native(DType::F8E5M2)),
     (Dtype::I8, Stored::Native(DType::I8)),

@@ -54,6 +54,16 @@ impl Stored {
         }
     }
 
+    /// Whether it is c64 or c128.
+    pub fn is_complex(self) -> bool {
+        self != self.real()
+    }
+
+    /// The type of a complex number's parts; any other type itself.
+    pub fn real(self) -> Self {
+        if let Self::Native(dtype) = self { dtype.real().into() } else { self }
+    }
+
     /// Its values, if it is an integer type or bool.
     pub fn range(self) -> Option<RangeInclusive<i128>> {
         let half = || 1i128 << (8 * self.size() - 1);
@@ -97,6 +107,10 @@ impl Stored {
     /// The type that NumPy promotes the two to, if crossgemm multiplies in it. As in `ml_dtypes`,
     /// f16 and bf16 meet in f32.
     pub fn promote(self, other: Self) -> Option<DType> {
+        if self.is_complex() || other.is_complex() {
+            let parts = self.real().promote(other.real())?;
+            return Some(if parts == DType::F64 { DType::C128 } else { DType::C64 });
+        }
         // A float holds an integer's values if it has twice the bytes.
         let needs =
             |stored: Self| stored.float().map_or(2 * stored.size(), |dtype| dtype.size()).min(8);
@@ -156,6 +170,10 @@ mod tests {
             (Native(F8E4M3), Native(BF16), Some(BF16)),
             (Native(F8E5M2), Native(I8), None),
             (Signed(8), Signed(8), None),
+            (Native(C64), Native(F16), Some(C64)),
+            (Native(C64), Signed(2), Some(C64)),
+            (Native(C64), Native(I32), Some(C128)),
+            (Native(C64), Native(F64), Some(C128)),
         ] {
             assert_eq!((x.promote(y), y.promote(x)), (promoted, promoted), "{x} and {y}");
         }

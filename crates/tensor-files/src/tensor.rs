@@ -238,8 +238,8 @@ impl Tensor {
     /// Nothing may change or shorten the file while the mapping lasts.
     pub unsafe fn map(&self, elements: Range<usize>, dtype: DType) -> Option<Mmap> {
         let Header { stored, big_endian, start, .. } = self.header;
-        let size = stored.size();
-        let usable = stored.dtype() == Some(dtype) && !big_endian && start % size as u64 == 0;
+        let (size, alignment) = (stored.size(), stored.real().size());
+        let usable = stored.dtype() == Some(dtype) && !big_endian && start % alignment as u64 == 0;
         if !usable
             || self.header.bits.is_some()
             || elements.is_empty()

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crossgemm_api::{Activation, DType};
+use crossgemm_api::{Activation, DType, c128};
 use crossgemm_tensor_files::{Stored, Tensor};
 
 use crate::flags;
@@ -30,6 +30,14 @@ pub struct Formula {
     #[arg(long)]
     pub transpose_b: bool,
 
+    /// Multiply by the complex conjugate of A
+    #[arg(long)]
+    pub conj_a: bool,
+
+    /// Multiply by the complex conjugate of B
+    #[arg(long)]
+    pub conj_b: bool,
+
     /// Multiply an i8 or FP8 A by these scales: one, one for each row, or one for each 128 along k
     /// in each row. A matrix has its axes in the order of A's file
     #[arg(long, value_name = "FILE")]
@@ -40,13 +48,14 @@ pub struct Formula {
     #[arg(long, value_name = "FILE")]
     pub b_scale: Option<PathBuf>,
 
-    /// Scale the product
+    /// Scale the product, by a number such as -2 or 0.5+2j
     #[arg(long, value_name = "X", default_value = "1", allow_hyphen_values = true)]
-    pub alpha: f64,
+    #[arg(value_parser = flags::scalar)]
+    pub alpha: c128,
 
     /// Scale the operand of --c
-    #[arg(long, value_name = "X", allow_hyphen_values = true)]
-    pub beta: Option<f64>,
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = flags::scalar)]
+    pub beta: Option<c128>,
 
     /// Add this operand, which is broadcast to the result's shape; needs --beta
     #[arg(long, value_name = "FILE", requires = "beta")]
@@ -69,8 +78,8 @@ pub struct Formula {
     #[arg(long, value_name = "FILE")]
     pub residual: Option<PathBuf>,
 
-    /// Convert A and B to f16, bf16, f32, f64 or i8; also confirms that a V2 .npy holds bf16
-    /// [default: the type that NumPy promotes them to]
+    /// Convert A and B to f16, bf16, f32, f64, c64, c128 or i8; also confirms that a V2 .npy holds
+    /// bf16 [default: the type that NumPy promotes them to]
     #[arg(long, value_name = "T", value_parser = flags::dtype)]
     pub dtype: Option<DType>,
 
@@ -81,6 +90,11 @@ pub struct Formula {
 }
 
 impl Formula {
+    /// Alpha and beta.
+    pub fn scalars(&self) -> [c128; 2] {
+        [self.alpha, self.beta.unwrap_or_default()]
+    }
+
     /// An operand that comes through a pipe, if there is one.
     pub fn piped(&self) -> Option<&PathBuf> {
         let others = [&self.a_scale, &self.b_scale, &self.c, &self.bias, &self.residual];

@@ -149,7 +149,8 @@ impl Job<'_> {
         let at = |values: Option<&[u8]>, at: usize, name| {
             values.map_or(Ok(0), |it| whole(cast_slice::<_, f64>(it)[at], name))
         };
-        let (alpha, beta) = (whole(self.formula.alpha, "--alpha")?, whole(self.beta, "--beta")?);
+        let (alpha, beta) =
+            (whole(self.formula.alpha.re, "--alpha")?, whole(self.beta.re, "--beta")?);
         let n = panel.c.layout.cols();
         let element = |index: usize| {
             let (row, col) = (index / n, index % n);

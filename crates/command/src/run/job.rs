@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use crossgemm_api::{Activation, DType, Precision};
+use crossgemm_api::{Activation, DType, Precision, c128};
 use crossgemm_broadcast::{Matmul, Strided, Tuple, output_shape};
 use crossgemm_tensor_files::{Draft, Stored, Tensor};
 
@@ -26,7 +26,7 @@ pub struct Job<'a> {
     pub c: Option<Addend>,
     pub bias: Option<Tensor>,
     pub residual: Option<Addend>,
-    pub beta: f64,
+    pub beta: c128,
     /// Those of A and of B.
     pub(super) scales: [Option<Scales>; 2],
     /// The type of A, and of B unless they are the two kinds of FP8.
@@ -60,8 +60,8 @@ impl<'a> Job<'a> {
         let c = args.c.as_ref().map(Tensor::open).transpose()?;
         let bias = args.bias.as_ref().map(Tensor::open).transpose()?;
         let residual = args.residual.as_ref().map(Tensor::open).transpose()?;
-        let beta = args.beta.unwrap_or(0.0);
-        ensure!(c.is_some() || beta == 0.0, "--beta needs --c, the operand that it scales");
+        let beta = args.beta.unwrap_or_default();
+        ensure!(c.is_some() || beta == c128::ZERO, "--beta needs --c, the operand that it scales");
 
         let (output, matmul) = shapes(&a, &b, args)?;
         let addends = Vec::from_iter(c.iter().chain(&bias).chain(&residual));
@@ -95,6 +95,10 @@ impl<'a> Job<'a> {
             );
         }
         ensure!(
+            !dtype.is_complex() || (args.activation == Activation::None && !args.gated),
+            "a complex product takes neither --activation nor --gated"
+        );
+        ensure!(
             precision != Precision::Reproducible
                 || matches!(args.activation, Activation::None | Activation::Relu),
             "--precision reproducible takes no {}, whose bits differ between devices",
@@ -108,7 +112,7 @@ impl<'a> Job<'a> {
             let axes = axes.with_context(|| format!("{flag} {tensor} does not fit the result"))?;
             anyhow::Ok(Addend { tensor, axes })
         };
-        let c = c.map(|c| addend("--c", c)).transpose()?.filter(|_| beta != 0.0);
+        let c = c.map(|c| addend("--c", c)).transpose()?.filter(|_| beta != c128::ZERO);
         let residual = residual.map(|it| addend("--residual", it)).transpose()?;
 
         let (formula, has_host_epilogue) = (args, false);

@@ -5,7 +5,7 @@ use crossgemm_api::activate;
 use crossgemm_api::backend::{Memory, Operand, Spec};
 use crossgemm_api::strided::{self, Strides};
 use crossgemm_api::{
-    Activation, DType, Error, ErrorKind, Layout, MatMut, MatRef, Product, Report, Result,
+    Activation, DType, Error, ErrorKind, Layout, MatMut, MatRef, Product, Report, Result, c128,
 };
 use crossgemm_tensor_files::{Buffer, round_into};
 
@@ -37,7 +37,9 @@ impl Job<'_> {
             if let Some(part) = &b_scale {
                 product = product.b_scale(part.view()?.t());
             }
-            let product = product.alpha(self.formula.alpha).precision(self.method.precision);
+            let product =
+                product.complex_alpha(self.formula.alpha).precision(self.method.precision);
+            let product = product.conj_a(self.formula.conj_a).conj_b(self.formula.conj_b);
             let product = product.batch_invariant(self.method.batch_invariant);
             let outcome = execute(product.threads(self.method.threads).kernel(self.kernel));
             outcome.map_err(|error| match (error.kind(), self.out_dtype) {
@@ -65,7 +67,7 @@ impl Job<'_> {
             .map(|(it, dtype)| it.dense(panel.c, dtype).map(|it| (it, dtype)))
             .transpose()?;
         let mut product = Product::new(a, b, MatMut::from_bytes(target, self.out_dtype, 0, to)?)
-            .beta(if panel.starts_sum { self.beta } else { 1.0 })
+            .complex_beta(if panel.starts_sum { self.beta } else { c128::ONE })
             .activation(if panel.ends_sum { self.formula.activation } else { Activation::None });
         if let Some((bias, row)) = &bias {
             product = product.bias(MatRef::from_bytes(bias, wide, 0, *row)?);
@@ -86,7 +88,7 @@ impl Job<'_> {
         };
         let (wide, a) = (self.out_dtype.accumulator(), host(self.dtype, a, a.cols()));
         let (out, n, beta) = match self.has_host_epilogue {
-            true => (wide, c.cols() * self.widening(), 0.0),
+            true => (wide, c.cols() * self.widening(), c128::ZERO),
             false => (self.out_dtype, c.cols(), self.beta),
         };
         let b = host(self.b_dtype, b, n);
@@ -96,8 +98,10 @@ impl Job<'_> {
         if self.integers.is_some() {
             return Ok(spec);
         }
+        // Of a complex scalar, an estimate needs only to know that it is not 0.
+        let real = |it: c128| if it.im == 0.0 { it.re } else { it.l1_norm() };
         let mut spec = spec
-            .with_scalars(self.formula.alpha, beta)
+            .with_scalars(real(self.formula.alpha), real(beta))
             .with_precision(self.method.precision)
             .with_batch_invariant(self.method.batch_invariant);
         let quantised = |spec: Spec<'a>| match self.b.quantised() {
@@ -163,7 +167,7 @@ impl Job<'_> {
             let row = &products[index / n * n * self.widening()..];
             let biased = |col: usize| f64::from(row[col]) + at(bias, col);
             let (gate, up) = (biased(index % n), self.formula.gated.then(|| biased(index % n + n)));
-            *sum = activate(self.formula.activation, gate + self.beta * *sum, up)
+            *sum = activate(self.formula.activation, gate + self.beta.re * *sum, up)
                 + at(residual, index);
         }
         let strides = Strides::between(dense, to);

@@ -26,6 +26,9 @@ pub(super) fn choose(
     k: usize,
     args: &Formula,
 ) -> Result<Types> {
+    if let Some(dtype) = complex_type(a, b, c, addends, args)? {
+        return Ok(Types::Native([dtype; 3]));
+    }
     if let Some(types) = scaled_types(a, b, args)? {
         return Ok(Types::Native(types));
     }
@@ -40,9 +43,47 @@ pub(super) fn choose(
     Ok(Types::Native([dtype, dtype, out]))
 }
 
+/// The type of every operand, if one of them, a scalar or a flag is complex.
+fn complex_type(
+    a: &Tensor,
+    b: &Right,
+    c: Option<&Tensor>,
+    addends: &[&Tensor],
+    args: &Formula,
+) -> Result<Option<DType>> {
+    let tensors = || [a].into_iter().chain(b.array()).chain(addends.iter().copied());
+    let asked = [args.dtype.map(Stored::Native), args.out_dtype];
+    let tensor = tensors().find(|it| it.stored().is_complex());
+    let scalar = args.scalars().into_iter().find(|it| it.im != 0.0);
+    let cause = match (tensor, scalar, asked.into_iter().flatten().find(|it| it.is_complex())) {
+        (Some(tensor), ..) => format!("{tensor} is complex"),
+        (_, Some(scalar), _) => format!("{scalar} is complex"),
+        (.., Some(asked)) => format!("{asked} is complex"),
+        _ => return Ok(None),
+    };
+    if let Some(real) = asked.into_iter().flatten().find(|it| !it.is_complex()) {
+        bail!("{cause}, so the product is c64 or c128, not {real}");
+    }
+    let Some(b) = b.array().filter(|_| args.a_scale.is_none() && args.b_scale.is_none()) else {
+        bail!("{cause}, but a product of scaled or quantised operands is real");
+    };
+    [a, b].iter().try_for_each(|it| it.check_typed(args.dtype))?;
+    let widen = |dtype: DType, it: &Tensor| it.stored().promote(dtype.into()).unwrap_or(dtype);
+    let own = [a, b].into_iter().chain(c).fold(DType::C64, widen);
+    // As in NumPy, integers turn into the wider type unless they meet a complex array.
+    let are_integers = a.stored().promote_integers(b.stored()).is_some() && tensor.is_none();
+    let own = if are_integers { DType::C128 } else { own };
+    let dtype = args.dtype.or(args.out_dtype.and_then(Stored::dtype)).unwrap_or(own);
+    ensure!(
+        args.out_dtype.is_none_or(|out| out == dtype.into()),
+        "a complex product has one type, but --dtype and --out-dtype differ"
+    );
+    Ok(Some(dtype))
+}
+
 /// Whether the epilogue makes integers of integers.
 fn stays_whole(addends: &[&Tensor], args: &Formula) -> bool {
-    [args.alpha, args.beta.unwrap_or(0.0)].iter().all(|it| it.fract() == 0.0)
+    args.scalars().iter().all(|it| it.re.fract() == 0.0)
         && matches!(args.activation, Activation::None | Activation::Relu)
         && addends.iter().all(|it| it.stored().range().is_some())
 }
@@ -55,7 +96,7 @@ fn integer_types(
     k: usize,
     args: &Formula,
 ) -> Result<Types> {
-    let is_plain = args.alpha == 1.0
+    let is_plain = args.alpha.re == 1.0
         && addends.is_empty()
         && !args.gated
         && args.activation == Activation::None;

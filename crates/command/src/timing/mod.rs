@@ -52,6 +52,7 @@ impl Workload {
             "--seconds must be a finite duration"
         );
         ensure!(self.dtype != Some(DType::I32), "i32 is an output type; use --dtype i8");
+        ensure!(!self.dtype.is_some_and(DType::is_complex), "bench times real types only");
         if let (Some(_), Some(dtype)) = (self.layer.scheme()?, self.dtype) {
             let suits = dtype.is_half_or_single();
             ensure!(suits, "--format needs f16, bf16 or f32, not {dtype}");

@@ -30,7 +30,8 @@ pub fn json(elements: &[u8], stored: Stored, shape: &[usize]) -> Value {
     }
 }
 
-/// One element as text and as JSON, where a number that is not finite can only be text.
+/// One element as text and as JSON, where a number that is not finite can only be text, and a
+/// complex one is a pair.
 fn element(bytes: &[u8], stored: Stored) -> (String, Value) {
     fn float(value: impl std::fmt::Debug + Into<f64>) -> (String, Value) {
         let text = format!("{value:?}");
@@ -42,6 +43,12 @@ fn element(bytes: &[u8], stored: Stored) -> (String, Value) {
         Stored::Native(DType::BF16) => float(read::<bf16>(bytes)),
         Stored::Native(DType::F32) => float(read::<f32>(bytes)),
         Stored::Native(DType::F64) => float(read::<f64>(bytes)),
+        _ if stored.is_complex() => {
+            let (re, im) = bytes.split_at(bytes.len() / 2);
+            let [re, im] = [re, im].map(|part| element(part, stored.real()));
+            let sign = if im.0.starts_with('-') { "" } else { "+" };
+            (format!("{}{sign}{}j", re.0, im.0), Value::Array(vec![re.1, im.1]))
+        }
         Stored::Bool => ((bytes[0] != 0).to_string(), (bytes[0] != 0).into()),
         _ => {
             let value = stored.integer(bytes);

@@ -144,6 +144,8 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(String, String)>> {
         ("the output", args.output.display().to_string()),
         ("--transpose-a", formula.transpose_a.to_string()),
         ("--transpose-b", formula.transpose_b.to_string()),
+        ("--conj-a", formula.conj_a.to_string()),
+        ("--conj-b", formula.conj_b.to_string()),
         ("--alpha", formula.alpha.to_string()),
         ("--beta", job.beta.to_string()),
         ("--activation", formula.activation.to_string()),
@@ -164,7 +166,7 @@ fn describe(tensor: &Tensor) -> Result<[String; 2]> {
     let form = format!("{} {} in {order} order", Tuple(axes.shape()), tensor.stored());
     let samples = count.min(16);
     let step = count.saturating_sub(1) / samples.saturating_sub(1).max(1);
-    let (values, _) = tensor.read(0, Layout::strided(1, samples, 0, step as isize), DType::F64)?;
+    let (values, _) = tensor.read(0, Layout::strided(1, samples, 0, step as isize), DType::C128)?;
     Ok([form, sample::hash(&values)])
 }
 
