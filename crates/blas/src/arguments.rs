@@ -1,8 +1,78 @@
-//! Checking a call's integers and turning them into layouts.
+//! The meaning of arguments, whichever way a language passes them.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 
-use crossgemm::Layout;
+use crossgemm::{Layout, c64, c128};
+
+/// An argument that stands for a `V`. C passes most by value, and Fortran all by address.
+pub(crate) trait Argument<V>: Copy {
+    /// # Safety
+    ///
+    /// An address can be read, but need not be aligned.
+    unsafe fn value(self) -> V;
+}
+
+impl<V, A: Argument<V>> Argument<V> for *const A {
+    unsafe fn value(self) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { self.read_unaligned().value() }
+    }
+}
+
+macro_rules! by_value {
+    ($($meaning:ty = |$it:ident: $passed:ty| $value:expr;)+) => {$(
+        impl Argument<$meaning> for $passed {
+            unsafe fn value(self) -> $meaning {
+                let $it = self;
+                $value
+            }
+        }
+    )+};
+}
+
+// An option is a letter in Fortran, and in C the number that `cblas.h` gives it. `None` stands for
+// one without a meaning.
+by_value! {
+    isize = |it: i32| it as isize;
+    isize = |it: i64| it as isize;
+    c128 = |it: f32| f64::from(it).into();
+    c128 = |it: f64| it.into();
+    c128 = |it: c64| c128::new(it.re.into(), it.im.into());
+    c128 = |it: c128| it;
+    Option<Order> = |code: c_int| match code {
+        101 => Some(Order::Rows),
+        COLUMN_MAJOR => Some(Order::Columns),
+        _ => None,
+    };
+    // The last is OpenBLAS's "conjugate only". Its callers must go on working.
+    Option<Op> = |code: c_int| match code {
+        111 => Some(Op { transposes: false, conjugates: false }),
+        112 => Some(Op { transposes: true, conjugates: false }),
+        113 => Some(Op { transposes: true, conjugates: true }),
+        114 => Some(Op { transposes: false, conjugates: true }),
+        _ => None,
+    };
+    Option<Op> = |letter: u8| match letter.to_ascii_uppercase() {
+        b'N' => Some(Op { transposes: false, conjugates: false }),
+        b'T' => Some(Op { transposes: true, conjugates: false }),
+        b'C' => Some(Op { transposes: true, conjugates: true }),
+        b'R' => Some(Op { transposes: false, conjugates: true }),
+        _ => None,
+    };
+    Option<Triangle> = |code: c_int| match code {
+        121 => Some(Triangle::Upper),
+        122 => Some(Triangle::Lower),
+        _ => None,
+    };
+    Option<Triangle> = |letter: u8| match letter.to_ascii_uppercase() {
+        b'U' => Some(Triangle::Upper),
+        b'L' => Some(Triangle::Lower),
+        _ => None,
+    };
+}
+
+/// `CblasColMajor`, which is Fortran's only order.
+pub(crate) const COLUMN_MAJOR: c_int = 102;
 
 /// Whether rows or columns are contiguous.
 #[derive(Clone, Copy, PartialEq)]
@@ -11,84 +81,48 @@ pub(crate) enum Order {
     Columns,
 }
 
-impl Order {
-    pub fn from_code(code: c_int) -> Option<Self> {
-        match code {
-            101 => Some(Self::Rows),
-            102 => Some(Self::Columns),
-            _ => None,
-        }
-    }
+/// What op(X) does.
+#[derive(Clone, Copy)]
+pub(crate) struct Op {
+    pub transposes: bool,
+    pub conjugates: bool,
 }
 
-/// What op(X) does. Conjugation changes no real matrix.
+/// A half of a square matrix, with the diagonal.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Transpose {
-    No,
-    Yes,
-}
-
-impl Transpose {
-    /// `R`, like the code 114, is OpenBLAS's "conjugate only". Its callers must go on working.
-    pub fn from_letter(letter: c_char) -> Option<Self> {
-        match letter.to_ne_bytes()[0].to_ascii_uppercase() {
-            b'N' | b'R' => Some(Self::No),
-            b'T' | b'C' => Some(Self::Yes),
-            _ => None,
-        }
-    }
-
-    pub fn from_code(code: c_int) -> Option<Self> {
-        match code {
-            111 | 114 => Some(Self::No),
-            112 | 113 => Some(Self::Yes),
-            _ => None,
-        }
-    }
-}
-
-/// The arguments that describe shapes. `None` stands for a value without a meaning.
-pub(crate) struct Arguments {
-    pub order: Option<Order>,
-    pub transposes: [Option<Transpose>; 2],
-    /// m, n and k.
-    pub sizes: [c_int; 3],
-    /// The leading dimensions of A, B and C.
-    pub pitches: [c_int; 3],
+pub(crate) enum Triangle {
+    Upper,
+    Lower,
 }
 
 /// The position of an argument in the CBLAS call, from 1. Fortran's is one less.
 pub(crate) type Position = c_int;
 
-pub(crate) const M: Position = 4;
-pub(crate) const N: Position = 5;
-pub(crate) const LDA: Position = 9;
-pub(crate) const LDB: Position = 11;
+pub(crate) fn size(size: isize, position: Position) -> Result<usize, Position> {
+    usize::try_from(size).or(Err(position))
+}
 
-impl Arguments {
-    /// The layouts of op(A), op(B) and C, or the first argument that is wrong.
+/// How a call's matrices lie in memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Storage {
+    pub order: Option<Order>,
+    /// The least leading dimension of an empty matrix: 1 in netlib, 0 in OpenBLAS.
+    pub least_pitch: usize,
+}
+
+impl Storage {
+    /// The layout of op(X), which has these sides, if X may have the leading dimension `pitch`.
     #[inline]
-    pub fn layouts(&self) -> Result<[Layout; 3], Position> {
-        let order = self.order.ok_or(1)?;
-        let (trans_a, trans_b) = (self.transposes[0].ok_or(2)?, self.transposes[1].ok_or(3)?);
-        let size = |size: c_int, position| usize::try_from(size).or(Err(position));
-        let [m, n, k] = self.sizes;
-        let (m, n, k) = (size(m, M)?, size(n, N)?, size(k, 6)?);
-
-        let layout = |rows: usize, cols: usize, transpose, pitch: c_int, position| {
-            let by_row = (order == Order::Rows) == (transpose == Transpose::No);
-            let (pitch, run) = (pitch as isize, if by_row { cols } else { rows });
-            match (pitch >= (run as isize).max(1), by_row) {
-                (true, true) => Ok(Layout::strided(rows, cols, pitch, 1)),
-                (true, false) => Ok(Layout::strided(rows, cols, 1, pitch)),
-                (false, _) => Err(position),
-            }
+    pub fn layout(
+        self,
+        [rows, cols]: [usize; 2],
+        transposed: bool,
+        pitch: isize,
+    ) -> Option<Layout> {
+        let (layout, run) = match (self.order? == Order::Rows) != transposed {
+            true => (Layout::strided(rows, cols, pitch, 1), cols),
+            false => (Layout::strided(rows, cols, 1, pitch), rows),
         };
-        let [lda, ldb, ldc] = self.pitches;
-        Ok([
-            layout(m, k, trans_a, lda, LDA)?,
-            layout(k, n, trans_b, ldb, LDB)?,
-            layout(m, n, Transpose::No, ldc, 14)?,
-        ])
+        (pitch >= run.max(self.least_pitch) as isize).then_some(layout)
     }
 }
