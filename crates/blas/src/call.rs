@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use crossgemm::{
-    Element, Error, ErrorKind, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product, Result,
-    c128,
+    Error, ErrorKind, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product, Result, c128,
 };
 use once_cell::race::OnceBox;
+
+use crate::number::Number;
 
 /// A matrix, or a batch of them, in the caller's memory.
 #[derive(Clone, Copy)]
@@ -15,7 +16,7 @@ pub(crate) struct Raw<T> {
     pub layout: Layout,
 }
 
-impl<T: Element> Raw<T> {
+impl<T: Copy> Raw<T> {
     pub fn t(self) -> Self {
         Self { layout: self.layout.t(), ..self }
     }
@@ -60,12 +61,21 @@ pub(crate) struct Call<T> {
     pub beta: c128,
 }
 
-impl<T: Element> Call<T> {
+impl<T: Number> Call<T> {
     /// Whether A and B are not read, so that they may be null.
-    pub fn only_scales(&self) -> bool {
+    #[inline(always)]
+    fn only_scales(&self) -> bool {
         self.alpha == c128::ZERO || self.a.layout.cols() == 0
     }
 
+    /// The same call as Cᵀ = Bᵀ·Aᵀ.
+    #[inline(always)]
+    pub fn transposed(self) -> Self {
+        let conjugated = [self.conjugated[1], self.conjugated[0]];
+        Self { a: self.b.t(), b: self.a.t(), c: self.c.t(), conjugated, ..self }
+    }
+
+    #[inline(always)]
     pub fn changes_nothing(&self) -> bool {
         self.c.layout.is_empty() || (self.only_scales() && self.beta == c128::ONE)
     }
@@ -82,10 +92,13 @@ impl<T: Element> Call<T> {
             self.a.layout = Layout::row_major(self.c.layout.rows(), 0);
             self.b.layout = Layout::row_major(0, self.c.layout.cols());
         }
-        // Row-major matrices have the shortest path to the kernels, and Cᵀ = Bᵀ·Aᵀ.
+        // Row-major matrices have the shortest path to the kernels.
         if self.c.layout.col_stride() != 1 {
-            (self.a, self.b, self.c) = (self.b.t(), self.a.t(), self.c.t());
-            self.conjugated.reverse();
+            self = self.transposed();
+        }
+        // SAFETY: the caller's promise.
+        if let Some(outcome) = unsafe { T::run_small(&self) } {
+            return outcome;
         }
         // SAFETY: the caller's promise.
         unsafe { self.in_place().unwrap_or_else(|| self.in_order()) }
@@ -132,39 +145,65 @@ impl<T: Element> Call<T> {
     /// The inputs are readable, and C is writable and aligned.
     #[inline(always)]
     unsafe fn execute(&self) -> Result<()> {
-        let Self { a, b, c, conjugated: [conj_a, conj_b], alpha, beta } = *self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.c.layout.batch() == 1 {
+                self.execute_as::<false>()
+            } else {
+                self.execute_as::<true>()
+            }
+        }
+    }
+
+    /// Most of the views' checks compile away for a single matrix.
+    #[inline(never)]
+    unsafe fn execute_as<const IS_BATCH: bool>(&self) -> Result<()> {
+        let Self { ref a, ref b, ref c, conjugated: [conj_a, conj_b], alpha, beta } = *self;
+        let layout = |Raw { layout: it, .. }: &Raw<T>| {
+            let one = Layout::strided(it.rows(), it.cols(), it.row_stride(), it.col_stride());
+            if IS_BATCH { one.batched(it.batch(), it.batch_stride()) } else { one }
+        };
+        let precision = precision()?;
         // SAFETY: the caller's promise, and an overlap is refused before anything is written.
         let product = unsafe {
             Product::new(
-                MatRef::from_raw_unaligned(a.first.cast(), T::DTYPE, a.layout)?,
-                MatRef::from_raw_unaligned(b.first.cast(), T::DTYPE, b.layout)?,
-                MatMut::from_raw(c.first.cast_mut().cast(), T::DTYPE, c.layout, None)?,
+                MatRef::from_raw_unaligned(a.first.cast(), T::DTYPE, layout(a))?,
+                MatRef::from_raw_unaligned(b.first.cast(), T::DTYPE, layout(b))?,
+                MatMut::from_raw(c.first.cast_mut().cast(), T::DTYPE, layout(c), None)?,
             )
         };
         let product = match T::DTYPE.is_complex() {
             true => product.complex_alpha(alpha).complex_beta(beta).conj_a(conj_a).conj_b(conj_b),
             false => product.alpha(alpha.re).beta(beta.re),
         };
-        configured()?.execute(product).map(drop)
+        Gemm::auto().precision(precision).execute(product).map(drop)
     }
 }
 
-/// The automatic choice of device, with the precision that the environment has at the first call.
+/// The precision that the environment asks for at the first call.
 #[inline]
-fn configured() -> Result<&'static Gemm> {
+pub(crate) fn precision() -> Result<Precision> {
     const SETTING: &str = "CROSSGEMM_BLAS_PRECISION";
-    static GEMM: OnceBox<Gemm> = OnceBox::new();
-    GEMM.get_or_try_init(|| {
+    static PRECISION: OnceBox<Precision> = OnceBox::new();
+    let read = || {
         let text = std::env::var_os(SETTING).unwrap_or_default();
         let text = text.to_string_lossy();
-        let precision = match text.trim().parse() {
-            _ if text.trim().is_empty() => Precision::Native,
-            Ok(it @ (Precision::Native | Precision::Tf32 | Precision::Reproducible)) => it,
+        match text.parse() {
+            _ if text.trim().is_empty() => Ok(Precision::Native),
+            Ok(it @ (Precision::Native | Precision::Tf32 | Precision::Reproducible)) => Ok(it),
             _ => {
-                let message = format!("{SETTING}={text} is not native, tf32 or reproducible");
-                return Err(Error::invalid(message));
+                Err(Error::invalid(format!("{SETTING}={text} is not native, tf32 or reproducible")))
             }
-        };
-        Ok(Box::new(Gemm::auto().precision(precision)))
-    })
+        }
+    };
+    PRECISION.get_or_try_init(|| read().map(Box::new)).copied()
+}
+
+/// An empty vector with room for `len` elements.
+pub(crate) fn scratch<T>(len: usize) -> Result<Vec<T>> {
+    let mut scratch = Vec::new();
+    match scratch.try_reserve_exact(len) {
+        Ok(()) => Ok(scratch),
+        Err(_) => Err(Error::new(ErrorKind::OutOfMemory, "no host memory for scratch")),
+    }
 }

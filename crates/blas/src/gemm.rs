@@ -1,10 +1,11 @@
 //! GEMM: C = alpha·op(A)·op(B) + beta·C, alone and in batches.
 
-use crossgemm::{Element, Layout, c128};
+use crossgemm::{Layout, c128};
 
 use crate::arguments::{Argument, Op, Position, Storage, size};
 use crate::call::{Call, Raw};
 use crate::failure::Fault;
+use crate::number::Number;
 
 /// The arguments besides the matrices, unchecked.
 pub(crate) struct Gemm {
@@ -70,7 +71,7 @@ impl Gemm {
     ///
     /// A, B and C are valid as BLAS requires.
     #[inline(never)]
-    pub unsafe fn run<T: Element>(&self, firsts: [*const T; 3]) -> Result<(), Fault> {
+    pub unsafe fn run<T: Number>(&self, firsts: [*const T; 3]) -> Result<(), Fault> {
         // SAFETY: the caller's promise.
         Ok(unsafe { self.call(firsts, PITCHES)?.run() }?)
     }
@@ -79,7 +80,7 @@ impl Gemm {
     ///
     /// So are `count` of each, `strides` elements apart.
     #[inline(never)]
-    pub unsafe fn run_strided<T: Element>(
+    pub unsafe fn run_strided<T: Number>(
         &self,
         firsts: [*const T; 3],
         [a, b, c]: [isize; 3],
@@ -94,7 +95,7 @@ impl Gemm {
 
 /// Runs `count` of `call`, whose matrices are valid at each multiple of `strides`.
 #[inline(never)]
-unsafe fn run_batch<T: Element>(
+unsafe fn run_batch<T: Number>(
     mut call: Call<T>,
     count: usize,
     strides: [isize; 3],
@@ -116,7 +117,7 @@ const LEAST_BATCH: usize = 3;
 ///
 /// The arrays are that long, and the matrices are valid as BLAS requires.
 #[inline(never)]
-pub(crate) unsafe fn run_groups<T: Element>(
+pub(crate) unsafe fn run_groups<T: Number>(
     groups: isize,
     group: &dyn Fn(usize) -> (Gemm, isize),
     arrays: [*const *const T; 3],

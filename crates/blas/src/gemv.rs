@@ -1,10 +1,11 @@
 //! GEMV: y = alpha·op(A)·x + beta·y.
 
-use crossgemm::{Element, Layout, c128};
+use crossgemm::{Layout, c128};
 
 use crate::arguments::{Op, Position, Storage, size};
 use crate::call::{Call, Raw};
 use crate::failure::Fault;
+use crate::number::Number;
 
 /// The arguments besides the arrays, unchecked.
 pub(crate) struct Gemv {
@@ -25,7 +26,7 @@ impl Gemv {
     ///
     /// A, x and y are valid as BLAS requires.
     #[inline(never)]
-    pub unsafe fn run<T: Element>(&self, [a, x, y]: [*const T; 3]) -> Result<(), Fault> {
+    pub unsafe fn run<T: Number>(&self, [a, x, y]: [*const T; 3]) -> Result<(), Fault> {
         self.storage.order.ok_or(1)?;
         let (op, [alpha, beta]) = (self.op.ok_or(2)?, self.scalars);
         let sides = [size(self.sizes[0], 3)?, size(self.sizes[1], 4)?];

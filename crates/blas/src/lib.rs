@@ -10,4 +10,6 @@ mod exports;
 mod failure;
 mod gemm;
 mod gemv;
+mod number;
+mod small_complex;
 mod syrk;

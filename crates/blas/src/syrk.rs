@@ -3,13 +3,14 @@
 //! The triangle is halved into a rectangle, which is a plain product, and two triangles. A small one
 //! is computed as a square in scratch memory.
 
-use std::ops::{Add, Mul, Range};
+use std::ops::Range;
 
-use crossgemm::{Element, Error, ErrorKind, Layout, Result, c64, c128};
+use crossgemm::{Layout, Result, c128};
 
 use crate::arguments::{Op, Order, Storage, Triangle, size};
-use crate::call::{Call, Raw};
+use crate::call::{Call, Raw, scratch};
 use crate::failure::Fault;
+use crate::number::Number;
 
 /// The arguments besides the matrices, unchecked.
 pub(crate) struct Syrk {
@@ -22,28 +23,6 @@ pub(crate) struct Syrk {
     pub pitches: [isize; 2],
     /// Alpha and beta.
     pub scalars: [c128; 2],
-}
-
-/// An element that the host computes with.
-pub(crate) trait Number: Element + Add<Output = Self> + Mul<Output = Self> {
-    /// A scalar as it was passed.
-    fn narrow(scalar: c128) -> Self;
-}
-
-macro_rules! numbers {
-    ($($type:ty = |$it:ident| $narrow:expr;)+) => {$(
-        impl Number for $type {
-            fn narrow($it: c128) -> Self {
-                $narrow
-            }
-        }
-    )+};
-}
-numbers! {
-    f32 = |it| it.re as f32;
-    f64 = |it| it.re;
-    c64 = |it| c64::new(it.re as f32, it.im as f32);
-    c128 = |it| it;
 }
 
 impl Syrk {
@@ -68,10 +47,8 @@ impl Syrk {
         if whole.changes_nothing() {
             return Ok(());
         }
-        let (side, mut scratch) = (n.min(largest_square::<T>(k)), Vec::<T>::new());
-        scratch.try_reserve_exact(side * side).map_err(|_| {
-            Error::new(ErrorKind::OutOfMemory, "no host memory for a block of the diagonal")
-        })?;
+        let side = n.min(largest_square::<T>(k));
+        let mut scratch = scratch::<T>(side * side)?;
         let update = Update { whole, is_upper, side, scratch: scratch.as_mut_ptr() };
         // SAFETY: the caller's promise.
         Ok(unsafe { update.triangle(0..n) }?)
@@ -81,8 +58,8 @@ impl Syrk {
 /// The side of the squares on the diagonal. Larger ones make fewer and faster products, but more of C
 /// passes through scratch memory, which only a long k hides. The CPU computes half of a real square
 /// and mirrors it; of a complex one, half is wasted.
-fn largest_square<T: Element>(k: usize) -> usize {
-    if T::DTYPE.is_complex() { 128 } else { k.saturating_mul(4).clamp(128, 512) }
+fn largest_square<T: Number>(k: usize) -> usize {
+    if T::DTYPE.is_complex() { 32 } else { k.saturating_mul(4).clamp(128, 512) }
 }
 
 struct Update<T> {

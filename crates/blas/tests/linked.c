@@ -7,13 +7,16 @@
 #include <xmmintrin.h>
 #endif
 
-enum { ROWS = 101, COLUMNS = 102, PLAIN = 111 };
+enum { ROWS = 101, COLUMNS = 102, PLAIN = 111, CONJUGATED = 114 };
 
 void cblas_sgemm(int, int, int, int, int, int, float, const float *, int, const float *, int, float,
                  float *, int);
 void dgemm_(const char *, const char *, const int *, const int *, const int *, const double *,
             const double *, const int *, const double *, const int *, const double *, double *,
             const int *);
+
+void cblas_cgemm(int, int, int, int, int, int, const void *, const void *, int, const void *, int,
+                 const void *, void *, int);
 
 static int holds(const float *c, float c0, float c1, float c2, float c3) {
     return c[0] == c0 && c[1] == c1 && c[2] == c2 && c[3] == c3;
@@ -63,6 +66,21 @@ int main(void) {
         void *a = bytes + place, *out = bytes + place + 32, *zero = bytes + place + 64;
         dgemm_("N", "T", &two, &two, &two, a, a, &two, a, &two, zero, out, &two);
         assert(!memcmp(out, (double[]){10, 14, 14, 20}, 32));
+    }
+
+    /* A complex row, conjugated, times a matrix, and the matrix times itself: at every byte address,
+       and on top of the inputs. */
+    for (int place = 0; place < 8; place++) {
+        _Alignas(8) char bytes[40];
+        const float z[] = {1, 1, 0, 2, 3, 0, 1, -1}, one[] = {1, 0}, zero[] = {0, 0};
+        void *a = memcpy(bytes + place, z, sizeof z);
+        cblas_cgemm(ROWS, CONJUGATED, PLAIN, 1, 2, 2, one, a, 2, a, 2, zero, a, 2);
+        memcpy(c, a, sizeof c);
+        assert(holds(c, 2, -6, 0, 0));
+        memcpy(a, z, sizeof z);
+        cblas_cgemm(ROWS, PLAIN, PLAIN, 2, 2, 2, one, a, 2, a, 2, zero, a, 2);
+        memcpy(c, bytes + place + sizeof c, sizeof c);
+        assert(holds(c, 6, 0, 0, 4));
     }
 
 #ifdef __x86_64__
