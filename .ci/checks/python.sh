@@ -22,12 +22,13 @@ test -f "$work/site/crossgemm/py.typed"
 python3 -m mypy.stubtest --mypy-config-file pyproject.toml crossgemm._native
 python3 -m pytest --quiet
 python3 benches/python_overhead.py --rounds 3 --calls 10 >/dev/null
+python3 benches/python_complex.py --rounds 1 --shape 40x40x40 >/dev/null
 
 # The same wheel under a later Python, with PyTorch.
 if command -v micromamba >/dev/null; then
     torch_install
     "$tools/torch/bin/python" -m pytest --quiet crates/python/tests/test_torch*.py \
-        crates/python/tests/test_{experts,linear,quantised,scaled}.py -k torch
+        crates/python/tests/test_{complex,experts,linear,quantised,scaled}.py -k torch
     "$tools/torch/bin/python" benches/python_models.py --device cpu --tiny --compiler eager \
         --layers 1 --rounds 1 --only int4-decode-2 experts-prefill-8 >/dev/null
 else

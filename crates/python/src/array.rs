@@ -104,10 +104,11 @@ impl Array {
         }
     }
 
-    /// Whether the addresses are multiples of the elements' size. A host input need not be so.
+    /// Whether the addresses are multiples of the size of the elements, or of a complex one's parts. A
+    /// host input need not be so.
     #[inline]
     pub fn is_aligned(&self) -> bool {
-        self.first & (self.dtype.size() - 1) == 0
+        self.first & (self.dtype.real().size() - 1) == 0
     }
 
     /// Whether the address ranges of the two intersect, as they must if they share an element.

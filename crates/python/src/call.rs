@@ -3,15 +3,15 @@
 use std::borrow::Cow;
 
 use crossgemm::{Activation, Device, Error, ErrorKind, Gemm, MatMut, MatRef};
-use crossgemm::{Precision, Product, Result, Stream, Weights};
+use crossgemm::{Precision, Product, Result, Stream, Weights, c128};
 use crossgemm_broadcast::{Matmul, Strided};
 
 use crate::array::Array;
 
 /// The arguments that are not arrays.
 pub(crate) struct Options<'a> {
-    pub alpha: f64,
-    pub beta: f64,
+    pub alpha: c128,
+    pub beta: c128,
     pub activation: Activation,
     pub gated: bool,
     pub interleaved: bool,
@@ -29,6 +29,8 @@ pub(crate) struct Call<'a> {
     /// no elements.
     pub b: &'a Array,
     pub packed: Option<&'a Weights>,
+    /// Whether a and b stand for the conjugates of their elements.
+    pub conj: [bool; 2],
     /// A vector, or one for each group.
     pub bias: Option<&'a Array>,
     pub residual: Option<&'a Array>,
@@ -125,8 +127,10 @@ impl Call<'_> {
             // SAFETY: as for the inputs, and an overlap with them is refused.
             let c = unsafe { MatMut::from_raw(c.at(offsets[2]), c.dtype, layouts[2], device)? };
             let mut product = Product::new(a, b, c)
-                .alpha(options.alpha)
-                .beta(options.beta)
+                .complex_alpha(options.alpha)
+                .complex_beta(options.beta)
+                .conj_a(self.conj[0])
+                .conj_b(self.conj[1])
                 .activation(options.activation)
                 .batch_invariant(options.batch_invariant)
                 .kernel(options.kernel);

@@ -77,7 +77,7 @@ fn view(tensor: &TensorRef, takes_npu: bool, array: &mut Array) -> PyResult<Resu
     };
     let Some(dtype) = element_type(tensor.dtype()) else { return Ok(Err(Unfit::Type)) };
     let first = tensor.data_ptr().expose_provenance().wrapping_add(tensor.byte_offset() as usize);
-    if place != Place::Host && first & (dtype.size() - 1) != 0 {
+    if place != Place::Host && first & (dtype.real().size() - 1) != 0 {
         return Ok(Err(Unfit::Storage));
     }
     // CuPy divides a negative stride in bytes by the element's size as if it were unsigned. Going
@@ -99,6 +99,8 @@ fn element_type(DLDataType { code, bits, lanes }: DLDataType) -> Option<DType> {
         (DLDataTypeCode::BFLOAT, 16, 1) => Some(DType::BF16),
         (DLDataTypeCode::FLOAT, 32, 1) => Some(DType::F32),
         (DLDataTypeCode::FLOAT, 64, 1) => Some(DType::F64),
+        (DLDataTypeCode::COMPLEX, 64, 1) => Some(DType::C64),
+        (DLDataTypeCode::COMPLEX, 128, 1) => Some(DType::C128),
         (DLDataTypeCode::INT, 8, 1) => Some(DType::I8),
         (DLDataTypeCode::INT, 32, 1) => Some(DType::I32),
         (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => Some(DType::F8E4M3),

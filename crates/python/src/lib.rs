@@ -18,6 +18,7 @@ mod operands;
 mod operator;
 mod pack;
 mod product;
+mod scalar;
 mod torch;
 mod weights;
 

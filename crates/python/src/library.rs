@@ -113,7 +113,8 @@ impl<'py> Library<'py> {
             ShortCuts::Torch(torch) => torch.is_plain(object).unwrap_or(false),
             ShortCuts::Type(kind) => object.get_type().is(kind),
         };
-        let Some(Ok(Ok(array))) = is_plain.then(|| self.view(slot, object.clone())) else {
+        let Some(Ok(Ok(array))) = is_plain.then(|| self.view(slot, object.clone(), "an array"))
+        else {
             return false;
         };
         (!is_output || array.is_aligned())
@@ -121,6 +122,7 @@ impl<'py> Library<'py> {
                 ShortCuts::NumPy => !is_output || object.cast().is_ok_and(ndarray::is_writable),
                 ShortCuts::Torch(torch) => {
                     torch.is_stored(object, array).unwrap_or(false)
+                        && !(array.dtype.is_complex() && torch.is_conj(object).unwrap_or(true))
                         && (!is_output || torch.touch(object).is_ok())
                 }
                 ShortCuts::Type(_) => true,
@@ -133,6 +135,7 @@ impl<'py> Library<'py> {
         &self,
         slot: &'s mut Slot<'py>,
         object: Object<'py>,
+        role: &str,
     ) -> PyResult<Result<&'s Array, Unfit>> {
         let blank =
             Array { first: 0, dtype: DType::F32, axes: Default::default(), place: Place::Host };
@@ -148,7 +151,7 @@ impl<'py> Library<'py> {
             Some(outcome) => outcome,
             None => {
                 // PyTorch's adapter exports no extension device but an NPU.
-                let capsule = self.ask(intern!(object.py(), "export"), (&*object,))?;
+                let capsule = self.ask(intern!(object.py(), "export"), (&*object, role))?;
                 dlpack::unpack(&capsule, matches!(self.short_cuts, ShortCuts::Torch(_)), array)?
             }
         };
@@ -158,7 +161,7 @@ impl<'py> Library<'py> {
     /// Holds an array, or a copy of it if its elements cannot be used where they are.
     #[inline]
     pub fn hold(&self, slot: &mut Slot<'py>, object: &Object<'py>, role: &str) -> PyResult<()> {
-        match self.view(slot, object.clone())? {
+        match self.view(slot, object.clone(), role)? {
             Ok(array) if role != "out" || array.is_aligned() => Ok(()),
             Ok(_) | Err(Unfit::Storage) => self.hold_copy(slot, object, role),
             Err(Unfit::Type) => Err(unknown_type(object, role)),
@@ -212,7 +215,7 @@ impl<'py> Library<'py> {
         role: &str,
     ) -> PyResult<()> {
         let copy = self.ask(intern!(object.py(), "copy"), (object,))?;
-        self.view(slot, copy)?.map(drop).map_err(|_| unknown_type(object, role))
+        self.view(slot, copy, role)?.map(drop).map_err(|_| unknown_type(object, role))
     }
 
     #[cold]

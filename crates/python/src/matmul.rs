@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use crossgemm::Error;
+use crossgemm::{Error, c128};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -12,6 +12,7 @@ use crate::library::{Object, output_type};
 use crate::operands::{Given, Right};
 use crate::operator::or_operator;
 use crate::product::multiply;
+use crate::scalar::Scalar;
 use crate::weights::Weights;
 
 /// activation(alpha * (a @ b) + beta * out + bias) + residual, with the shape rules of `numpy.matmul`.
@@ -19,7 +20,8 @@ use crate::weights::Weights;
 /// The arrays are all NumPy's, all PyTorch's or all CuPy's, with any strides, and the result is of
 /// the same kind. On a GPU, the work is queued on that library's current stream.
 ///
-/// a, b: float16, bfloat16, float32, float64, int8 or FP8. Different types are promoted to one.
+/// a, b: float16, bfloat16, float32, float64, complex64, complex128, int8 or FP8. Different types are
+///     promoted to one.
 /// a_scale, b_scale: float32 factors of int8 or FP8 inputs. Their shapes tell what shares one: all, a
 ///     row of a, a column of b, or blocks of 128 along k and for b along n too.
 /// out: the array to write and return. It may overlap the inputs.
@@ -29,7 +31,7 @@ use crate::weights::Weights;
 ///     round x to 8 bits if w is quantised.
 /// out_dtype: the result's type, such as float32 from 16-bit inputs. int8 inputs give int32, and
 ///     scaled ones float32.
-/// alpha, beta: scale the product and the old `out`.
+/// alpha, beta: scale the product and the old `out`. They may be complex if the arrays are.
 /// bias: a vector that is added to each row.
 /// activation: "relu", "gelu", "gelu_tanh", "silu" or gpt-oss's "swiglu_oai".
 /// residual: is added after the activation. It is broadcast to the result's shape, and may be `out`.
@@ -39,9 +41,13 @@ use crate::weights::Weights;
 #[pyfunction]
 #[pyo3(signature = (
     a, b, out=None, backend=None, precision=None,
-    *, out_dtype=None, alpha=1.0, beta=0.0, bias=None, activation=None, residual=None,
+    *, out_dtype=None, alpha=Scalar(c128::ONE), beta=Scalar(c128::ZERO),
+    bias=None, activation=None, residual=None,
     batch_invariant=false, threads=None, kernel=None, a_scale=None, b_scale=None,
 ))]
+#[pyo3(text_signature = "(a, b, out=None, backend=None, precision=None, *, out_dtype=None, \
+    alpha=1.0, beta=0.0, bias=None, activation=None, residual=None, batch_invariant=False, \
+    threads=None, kernel=None, a_scale=None, b_scale=None)")]
 #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
 pub(crate) fn matmul<'py>(
     a: &Object<'py>,
@@ -50,8 +56,8 @@ pub(crate) fn matmul<'py>(
     backend: Option<&str>,
     precision: Option<&str>,
     out_dtype: Option<&Object<'py>>,
-    alpha: f64,
-    beta: f64,
+    alpha: Scalar,
+    beta: Scalar,
     bias: Option<&Object<'py>>,
     activation: Option<&str>,
     residual: Option<&Object<'py>>,
@@ -62,8 +68,8 @@ pub(crate) fn matmul<'py>(
     b_scale: Option<&Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let options = Options {
-        alpha,
-        beta,
+        alpha: alpha.0,
+        beta: beta.0,
         precision: named(precision)?,
         activation: named(activation)?,
         gated: false,
@@ -73,7 +79,7 @@ pub(crate) fn matmul<'py>(
         backend,
         kernel: kernel.unwrap_or(""),
     };
-    if out.is_none() && beta != 0.0 {
+    if out.is_none() && beta.0 != c128::ZERO {
         return Err(PyValueError::new_err("beta scales the old output, so it needs out"));
     }
     let given = Given {
@@ -123,8 +129,8 @@ macro_rules! layer {
             b_scale: Option<&Object<'py>>,
         ) -> PyResult<Object<'py>> {
             let options = Options {
-                alpha: 1.0,
-                beta: 0.0,
+                alpha: c128::ONE,
+                beta: c128::ZERO,
                 precision: named(precision)?,
                 activation: named(activation)?,
                 gated: gated || interleaved,

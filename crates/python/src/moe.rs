@@ -1,6 +1,6 @@
 //! `crossgemm.moe`.
 
-use crossgemm::{DType, MatMut, MatRef, Mixture, Stream};
+use crossgemm::{DType, MatMut, MatRef, Mixture, Stream, c128};
 use crossgemm_broadcast::Tuple;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -55,8 +55,8 @@ pub(crate) fn moe<'py>(
     threads: Option<isize>,
 ) -> PyResult<Object<'py>> {
     let options = Options {
-        alpha: 1.0,
-        beta: 0.0,
+        alpha: c128::ONE,
+        beta: c128::ZERO,
         activation: named(activation)?,
         gated: true,
         interleaved,

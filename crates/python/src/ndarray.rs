@@ -46,6 +46,8 @@ fn element_type(descr: &Bound<'_, PyArrayDescr>) -> Option<DType> {
         (true, b'f', 2) => Some(DType::F16),
         (true, b'f', 4) => Some(DType::F32),
         (true, b'f', 8) => Some(DType::F64),
+        (true, b'c', 8) => Some(DType::C64),
+        (true, b'c', 16) => Some(DType::C128),
         (true, b'i', 1) => Some(DType::I8),
         (true, b'i', 4) => Some(DType::I32),
         (false, _, 2) if is_named("bfloat16") => Some(DType::BF16),

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use crate::error::exception;
-use crate::library::{Held, Library, Object, Slot};
+use crate::library::{Library, Object, Slot};
 use crate::weights::Weights;
 
 /// The right operand as the caller gave it.
@@ -55,6 +55,8 @@ pub(crate) struct Operands<'py> {
     pub dtype: Option<DType>,
     /// The type that it is then rounded to, if that is another.
     pub rounded: Option<DType>,
+    /// Whether a and b stand for the conjugates of their elements.
+    pub conj: [bool; 2],
 }
 
 impl<'py> Operands<'py> {
@@ -78,8 +80,8 @@ impl<'py> Operands<'py> {
     #[inline]
     pub fn need_promotion(&self) -> bool {
         let [Some(a), Some(b), ..] = &self.slots else { return false };
-        let is_fp8 = |it: &Held| matches!(it.array.dtype, DType::F8E4M3 | DType::F8E5M2);
-        (a.array.dtype != b.array.dtype && !(is_fp8(a) && is_fp8(b))) || a.array.dtype == DType::I32
+        let (a, b) = (a.array.dtype, b.array.dtype);
+        (a != b && !(a.is_fp8() && b.is_fp8())) || a == DType::I32
     }
 
     /// Holds what the adapter makes of the arrays. Those that `are_plain` it only promotes.
@@ -96,10 +98,11 @@ impl<'py> Operands<'py> {
             roles.iter().filter_map(|&(role, array)| Some((role, array?))).into_py_dict(py)?;
         let arguments = (arrays, given.out_dtype.map(DType::name), reproducible);
         let method = if are_plain { intern!(py, "promote") } else { intern!(py, "prepare") };
-        let (arrays, dtype, rounded): (Object, Option<String>, Option<String>) =
+        let (arrays, dtype, rounded, conjugated): (Object, _, _, Vec<String>) =
             library.ask(method, arguments)?.extract()?;
         let parse = |name: Option<String>| name.map(|it| it.parse()).transpose().map_err(exception);
         (self.dtype, self.rounded) = (parse(dtype)?, parse(rounded)?);
+        self.conj = [0, 1].map(|index| conjugated.iter().any(|role| role == roles[index].0));
         let mut present =
             self.slots.iter_mut().zip(roles).filter(|(_, (_, array))| array.is_some());
         present.try_for_each(|(slot, (role, _))| library.hold(slot, &arrays.get_item(role)?, role))

@@ -24,13 +24,16 @@ fn device_of(name: Option<&Object<'_>>, home: Option<Device>) -> PyResult<Device
     // `str` also names a `torch.device`.
     match name.map(|name| name.str()).transpose()? {
         Some(name) => {
-            let name = match name.to_str()? {
-                npu if npu == "npu" || npu.starts_with("npu:") => {
-                    name.py().import("crossgemm._libraries.npu")?.call_method0("start")?;
-                    npu.replacen("npu", npu_backend(), 1)
+            let (py, name) = (name.py(), name.to_str()?);
+            let name = match name.strip_prefix("npu") {
+                Some(rest) if rest.is_empty() || rest.starts_with(':') => {
+                    format!("{}{rest}", npu_backend())
                 }
-                other => other.to_owned(),
+                _ => name.to_owned(),
             };
+            if name.trim().to_ascii_lowercase().starts_with("ascend") {
+                py.import("crossgemm._libraries.npu")?.call_method0("start")?;
+            }
             target(Some(&name), home).and_then(|it| it.device())
         }
         None => home.map_or_else(|| Registry::global().device("cpu"), Ok),
@@ -162,6 +165,11 @@ pub(crate) fn pack(
     }
     if dtype == DType::I32 {
         return Err(PyTypeError::new_err("weight holds int32, which crossgemm cannot multiply"));
+    }
+    if dtype.is_complex() {
+        return Err(PyTypeError::new_err(
+            "a complex64 or complex128 weight has no packed form; pass it to linear as it is",
+        ));
     }
     let device = device_of(device, home)?;
     if home.is_some() {

@@ -35,8 +35,8 @@ pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResu
     let extras = Extras::hold(&library, given, a)?;
     let [a_scale, b_scale, offsets] =
         [0, 1, 2].map(|index| Some(&extras.as_ref()?.0[index].as_ref()?.array));
-    let scales = [a_scale, b_scale];
-    let call = Call { a: &a.array, b, packed, bias, residual, scales, offsets, options };
+    let (scales, conj) = ([a_scale, b_scale], operands.conj);
+    let call = Call { a: &a.array, b, packed, conj, bias, residual, scales, offsets, options };
 
     match c {
         Some(out) if out.array.is_unique() => {}
@@ -83,8 +83,7 @@ pub(crate) fn multiply<'py>(given: &Given<'_, 'py>, options: &Options) -> PyResu
 }
 
 fn is_scaled(call: &Call) -> bool {
-    matches!(call.a.dtype, DType::F8E4M3 | DType::F8E5M2)
-        || (call.a.dtype == DType::I8 && call.scales.iter().any(Option::is_some))
+    call.a.dtype.is_fp8() || (call.a.dtype == DType::I8 && call.scales.iter().any(Option::is_some))
 }
 
 /// The scales of a and b, and the groups' ends, with the axes that a product takes.

@@ -142,6 +142,11 @@ impl Torch {
         Ok(end.is_some_and(|end| end <= bytes / size) && array.first > offset * size)
     }
 
+    /// Whether `tensor` stands for the conjugates of its elements, which DLPack does not tell.
+    pub fn is_conj(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        tensor.call_method0(intern!(tensor.py(), "is_conj"))?.extract()
+    }
+
     /// Tells autograd that `tensor` changes.
     #[inline]
     pub fn touch(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -109,8 +109,10 @@ class Arrays:
 
     def back(self, array):
         if self.library == "torch":
-            return array.cpu().double().numpy()
-        return (array.get() if self.library == "cupy" else array).astype("f8")
+            wide = array.cdouble() if array.is_complex() else array.double()
+            return wide.cpu().numpy()
+        array = array.get() if self.library == "cupy" else array
+        return array.astype("c16" if array.dtype.kind == "c" else "f8")
 
 
 def layer(x, w, bias, residual, gated):

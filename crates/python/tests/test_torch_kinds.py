@@ -129,15 +129,13 @@ def test_attributes_that_change_no_product_are_no_obstacle(call):
     call.assert_right(call(scaled(call.tensor, 1)))
 
 
-def test_lazy_negation_and_conjugation_are_not_lost(call):
+def test_lazy_negation_is_not_lost(call):
     negated = (-call.tensor)._neg_view()
     if call.role == "out":
         with pytest.raises(ValueError, match="resolve_neg"):
             call(negated)
     else:
         call.assert_right(call(negated))
-    with pytest.raises((TypeError, BufferError, RuntimeError), match="complex64|conjugate"):
-        call(torch.complex(call.tensor, call.tensor).conj())
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])

@@ -15,6 +15,8 @@ DTYPES = {
     "bf16": "bfloat16",
     "f32": "float32",
     "f64": "float64",
+    "c64": "complex64",
+    "c128": "complex128",
     "i8": "int8",
     "i32": "int32",
     "f8e4m3": "float8_e4m3fn",
@@ -35,6 +37,8 @@ class Prepared(NamedTuple):
     dtype: str | None
     # The type that the result is then rounded to, if that is another.
     rounded: str | None = None
+    # The inputs that stand for the conjugates of their elements.
+    conjugated: tuple[str, ...] = ()
 
 
 class Library(ABC):
@@ -75,24 +79,25 @@ class Library(ABC):
         own = library_of(kind)
         array = own.adopt(given, role)
         name = str(array.dtype).removeprefix("torch.")
-        if own is not self and own.is_on_gpu(array):
+        if own is not self and own.is_on_device(array):
             raise self.stranger(given, role)
         if dtype == "f32":
             if not name.startswith(("float", "bfloat", "int", "uint")):
                 raise TypeError(f"{role} must hold real numbers, not {name}")
             # A number goes to the inputs' device, so that the call need not wait.
-            is_number = array.ndim == 0 and not own.is_on_gpu(array)
+            is_number = array.ndim == 0 and not own.is_on_device(array)
             return self.full(like, float(array)) if is_number else own.convert(array, dtype)
         if not name.startswith(("int", "uint")) and 0 not in array.shape:
             raise TypeError(f"{role} must hold integers, not {name}")
-        if name == "int64" and own.is_on_gpu(array) and array.ndim and 0 not in array.shape:
+        if name == "int64" and own.is_on_device(array) and array.ndim and 0 not in array.shape:
             return own.low_words(array)
         if name in ("int64", "uint32", "uint64"):
             # One that is too large must stay wrong.
             array = array.clip(None if name[0] == "u" else -(2**31), 2**31 - 1)
         return own.convert(array, dtype)
 
-    def is_on_gpu(self, array: Any) -> bool:
+    def is_on_device(self, array: Any) -> bool:
+        """Whether it is in the memory of a GPU or an NPU."""
         return not isinstance(array, np.ndarray)
 
     def low_words(self, array: Any) -> Any:
@@ -127,7 +132,7 @@ class Library(ABC):
         arrays[a], arrays[b] = self.convert(arrays[a], common), self.convert(arrays[b], common)
         return Prepared(arrays, dtype)
 
-    def export(self, array: Any) -> object:
+    def export(self, array: Any, role: str) -> object:
         """A DLPack capsule, made without waiting for any stream."""
         return array.__dlpack__(stream=-1)
 
@@ -201,10 +206,12 @@ def common_type(a: Any, b: Any) -> str:
 def multipliable(common: Any, a: Any, b: Any) -> str:
     """crossgemm's name for what the types `a` and `b` have in `common`."""
     name = short_name(common)
+    if name in ("c64", "c128") and not all(short_name(it) in ("c64", "c128") for it in (a, b)):
+        raise TypeError(f"cannot multiply {a} by {b}; convert both to complex64 or complex128")
     if name is None or name in ("i32", *FP8):
         raise TypeError(
             f"cannot multiply {a} by {b}; convert them to float16, bfloat16, "
-            "float32, float64 or int8"
+            "float32, float64, complex64, complex128 or int8"
         )
     return name
 
@@ -231,5 +238,8 @@ def short_name(dtype: Any) -> str | None:
 def output_type(dtype: Any) -> str:
     """crossgemm's name for an `out_dtype`."""
     if (name := short_name(dtype)) is None:
-        raise TypeError(f"out_dtype is {dtype}; use float16, bfloat16, float32, float64 or int32")
+        raise TypeError(
+            f"out_dtype is {dtype}; use float16, bfloat16, float32, float64, complex64, "
+            "complex128 or int32"
+        )
     return name

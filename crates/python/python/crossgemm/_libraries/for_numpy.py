@@ -84,6 +84,8 @@ def check_items(array: Any, role: str, depth: int) -> None:
         check_meaning(array, role, np.ndarray)
     elif depth == 0:
         raise ValueError(f"{role} is nested more than {MAX_AXES} deep")
-    elif not all(issubclass(kind, float | int | np.number) for kind in set(map(type, array))):
+    elif not all(
+        issubclass(kind, float | int | complex | np.number) for kind in set(map(type, array))
+    ):
         for item in array:
             check_items(item, role, depth - 1)

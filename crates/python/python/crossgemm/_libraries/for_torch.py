@@ -34,6 +34,15 @@ thread = Thread()
 class PyTorch(Library):
     array_type, name = torch.Tensor, "torch.Tensor"
 
+    def prepare(self, given: dict[str, Any], dtype: str | None, reproducible: bool) -> Prepared:
+        prepared = super().prepare(given, dtype, reproducible)
+        arrays = prepared.arrays
+        # The product conjugates its factors itself, so a view such as `a.mH` needs no copy.
+        conjugated = tuple(role for role in inputs(arrays) if arrays[role].is_conj())
+        arrays |= {role: arrays[role].conj() for role in conjugated}
+        arrays |= {role: it.resolve_conj() for role, it in arrays.items() if it.is_conj()}
+        return prepared._replace(conjugated=conjugated)
+
     def call_operator(
         self, name: str, first: Any, others: dict[str, Any], reason: NeedsOperator
     ) -> Any:
@@ -47,7 +56,7 @@ class PyTorch(Library):
                 check_values(it, role)
         return getattr(calls, name)(first, **others)
 
-    def is_on_gpu(self, array: Any) -> bool:
+    def is_on_device(self, array: Any) -> bool:
         return is_accelerated(array)
 
     def low_words(self, array: Any) -> Any:
@@ -74,6 +83,8 @@ class PyTorch(Library):
         tensor = self.adopt(out, "out")
         if out.is_neg():
             raise ValueError("out is a negated view; pass out.resolve_neg()")
+        if out.is_conj():
+            raise ValueError("out is a conjugated view; pass out.resolve_conj()")
         # Autograd must notice if a tensor that it has saved is overwritten.
         torch.autograd.graph.increment_version(out)
         return tensor
@@ -115,8 +126,11 @@ class PyTorch(Library):
         }
         return Prepared(arrays, "f64", rounded=result)
 
-    def export(self, array: Any) -> object:
-        check_device(array, "tensor")
+    def export(self, array: Any, role: str) -> object:
+        if array.device.type == "npu":
+            npu.check_format(array, role)
+        else:
+            check_device(array, role)
         return torch.utils.dlpack.to_dlpack(array)
 
     def stream(self, ordinal: int) -> int:
@@ -229,9 +243,7 @@ def check_kind(tensor: Any, role: str) -> None:
 
 
 def check_device(tensor: Any, role: str) -> None:
-    if tensor.device.type == "npu":
-        npu.check_format(tensor, role)
-    elif not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or is_accelerated(tensor)):
         raise TypeError(f"{role} is on {tensor.device}, but must be on the CPU, a GPU or an NPU")
 
 
@@ -279,9 +291,10 @@ def acts_as_plain(tensor: Any) -> bool:
         return (torch.arange(length, device=plain.device) % 3 + 1).to(plain.dtype)
 
     def agree(found: Any, expected: Any) -> bool:
-        epsilon = torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.0
+        is_rounded = expected.is_floating_point() or expected.is_complex()
+        epsilon = torch.finfo(expected.dtype).eps if is_rounded else 0.0
         return has_memory(found) and are_close(
-            strip(found).double(), expected.double(), epsilon, torch
+            strip(found).cdouble(), expected.cdouble(), epsilon, torch
         )
 
     with torch.no_grad():

@@ -63,8 +63,8 @@ def acts_as_plain(array: Any, base: Any) -> bool:
 
     def agree(found: Any, expected: Any) -> bool:
         # bfloat16 is not one of NumPy's floats.
-        epsilon = np.finfo(expected.dtype).eps if expected.dtype.kind == "f" else 2**-7
-        found, expected = (library.asarray(it, "f8") for it in (found, expected))
+        epsilon = np.finfo(expected.dtype).eps if expected.dtype.kind in "fc" else 2**-7
+        found, expected = (library.asarray(it, "c16") for it in (found, expected))
         return are_close(found, expected, float(epsilon), library)
 
     with np.errstate(all="ignore"):

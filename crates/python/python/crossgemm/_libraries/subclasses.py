@@ -54,7 +54,7 @@ def acts_as(array: Any, plain: Any, trials: Iterable[Trial], agree: Any) -> bool
 
 
 def are_close(found: Any, expected: Any, epsilon: float, library: Any) -> bool:
-    """Whether two plain arrays of f64 differ by no more than another order of summing explains."""
+    """Whether two plain arrays of c128 differ by no more than another order of summing explains."""
     if found.shape != expected.shape:
         return False
     finite = abs(expected[library.isfinite(expected)])

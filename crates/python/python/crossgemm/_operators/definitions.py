@@ -88,7 +88,7 @@ EXTRAS = "bias? residual? a_scale? b_scale?"
 matmul = Operator(
     "matmul",
     f"a b {EXTRAS} c?",
-    f"float alpha=1.0, float beta=0.0, str? activation=None, str? kernel_name=None, {COMMON}",
+    f"Scalar alpha=1.0, Scalar beta=0.0, str? activation=None, str? kernel_name=None, {COMMON}",
     kernels.matmul,
 )
 linear = Operator("linear", f"x w {EXTRAS}", LAYER, _native.linear)

@@ -27,7 +27,7 @@ def matmul_backward(forward: Forward, grad: torch.Tensor) -> Gradients:
     of_sums = sums_gradient(forward, grad)
     gradients = {"residual": grad}
     if "c" in needs:
-        gradients["c"] = options["beta"] * of_sums
+        gradients["c"] = conjugate(options["beta"]) * of_sums
 
     # A vector is a row on the left and a column on the right.
     left, right = given["a"], given["b"]
@@ -40,14 +40,14 @@ def matmul_backward(forward: Forward, grad: torch.Tensor) -> Gradients:
     gradients["bias"] = of_sums
 
     of_sums = of_sums.to(torch.promote_types(a.dtype, b.dtype))
-    settings = forward.settings(of_sums) | {"alpha": options["alpha"]}
+    settings = forward.settings(of_sums) | {"alpha": conjugate(options["alpha"])}
     if needs & {"a", "a_scale"}:
-        of_a = matmul(a=of_sums, b=b.values().mT, **settings)
+        of_a = matmul(a=of_sums, b=b.values().mH, **settings)
         gradients |= a.gradients(of_a, "a", "a_scale", needs)
     if needs & {"b", "b_scale"}:
         # One matrix b meets all rows of a batch.
         pair = [rows(it) if right.ndim == 2 else it for it in (a.values(), of_sums)]
-        gradients |= b.gradients(matmul(a=pair[0].mT, b=pair[1], **settings), "b", "b_scale", needs)
+        gradients |= b.gradients(matmul(a=pair[0].mH, b=pair[1], **settings), "b", "b_scale", needs)
         if "b" in needs and given["b"].ndim == 1:
             gradients["b"] = gradients["b"][..., 0]
     return gradients
@@ -175,6 +175,10 @@ def sums_gradient(forward: Forward, grad: torch.Tensor) -> torch.Tensor:
     return epilogue.activate_backward(grad.to(wide), sums, activation)
 
 
+def conjugate(scalar: Any) -> Any:
+    return scalar.conjugate() if isinstance(scalar, complex) else scalar
+
+
 def rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(0, -2)
 
@@ -191,7 +195,7 @@ def input_gradient(
     of_sums: torch.Tensor, w: torch.Tensor, w_shape: Any, offsets: Any, settings: Any
 ) -> torch.Tensor:
     if not w_shape:
-        return layer(of_sums, w.mT, None, offsets, settings)
+        return layer(of_sums, w.mH, None, offsets, settings)
     flat = packed_input_gradient(
         grad=rows(of_sums), w=w, w_shape=w_shape, offsets=offsets, **settings
     )
@@ -202,7 +206,7 @@ def weight_gradient(
     of_sums: torch.Tensor, x: torch.Tensor, offsets: Any, settings: Any
 ) -> torch.Tensor:
     if offsets is None:
-        return matmul(a=rows(of_sums).T, b=rows(x), **settings)
+        return matmul(a=rows(of_sums).T, b=rows(x).conj(), **settings)
     return grouped_weight_gradient(grad=of_sums, x=x.to(of_sums.dtype), offsets=offsets, **settings)
 
 
