@@ -44,8 +44,12 @@ mod manual {
     mod api {}
     #[doc = include_str!("../docs/backends.md")]
     mod backends {}
+    #[doc = include_str!("../docs/complex.md")]
+    mod complex {}
     #[doc = include_str!("../docs/conformance.md")]
     mod conformance {}
+    #[doc = include_str!("../docs/devices.md")]
+    mod devices {}
     #[doc = include_str!("../docs/formats.md")]
     mod formats {}
     #[cfg(feature = "ndarray")]

@@ -1,6 +1,6 @@
 """Holds `crossgemm run --precision reproducible` to the NumPy reference, bit for bit.
 
-With --accuracy it prints the table of errors in docs/numerics.md instead.
+With --accuracy it prints the table of errors in docs/reproducible.md instead.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-// What the kernels of a reproducible product share. `docs/numerics.md` specifies their results.
+// What the kernels of a reproducible product share. `docs/reproducible.md` specifies their results.
 #pragma once
 #include "epilogue.cuh"
 #include "reproducible_params.cuh"

@@ -1,4 +1,4 @@
-"""The reproducible product, written from docs/numerics.md. It shares no code with crossgemm.
+"""The reproducible product, written from docs/reproducible.md. It shares no code with crossgemm.
 
 It follows the specification step by step, in Python's unbounded integers and exact fractions,
 and uses no slices or moduli. `matmul` is all that a caller needs.

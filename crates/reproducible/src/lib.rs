@@ -1,6 +1,6 @@
 //! `Precision::Reproducible` for back ends that have an exact int8 product.
 //!
-//! `docs/numerics.md` specifies the bits. Each row of A and column of B is scaled by a power of two
+//! `docs/reproducible.md` specifies the bits. Each row of A and column of B is scaled by a power of two
 //! and rounded to integers, and their dot products are taken exactly. This crate takes them by the
 //! Chinese remainder theorem: a *slice* of an integer is its residue to a modulus of at most 256,
 //! and one int8 product per modulus gives the residues of every dot product.
