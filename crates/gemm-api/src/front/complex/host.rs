@@ -178,8 +178,8 @@ impl<T: Real> Buffer<T> {
             match plan.method {
                 Method::Combined if plan.copies_b => self.fill(call.b, |z| [[z.re, z.im]]),
                 Method::Combined => Ok(call.b.interleaved(COLS)),
-                _ if call.alpha.im == 0.0 => self.fill(call.b, |z| expanded(conjugated(z))),
-                _ => self.fill(call.b, |z| expanded(alpha * conjugated(z))),
+                _ if call.alpha.im == 0.0 => self.fill(call.b, move |z| expanded(conjugated(z))),
+                _ => self.fill(call.b, move |z| expanded(alpha * conjugated(z))),
             }
         }
     }
@@ -189,7 +189,7 @@ impl<T: Real> Buffer<T> {
     unsafe fn fill<const R: usize, const C: usize>(
         &mut self,
         source: Operand,
-        block: impl Fn(Complex<T>) -> [[T; C]; R],
+        block: impl Fn(Complex<T>) -> [[T; C]; R] + Copy,
     ) -> Result<Operand> {
         let source = source.distinct();
         let ([_, items, rows, cols], by_column) = (source.layout.shape, lies_by_column(source));
@@ -197,7 +197,7 @@ impl<T: Real> Buffer<T> {
         // SAFETY: the caller's promise, and `real` has room for the blocks.
         unsafe {
             if by_column {
-                let turned = |z| {
+                let turned = move |z| {
                     let block = block(z);
                     std::array::from_fn(|col| std::array::from_fn(|row| block[row][col]))
                 };
@@ -228,27 +228,34 @@ fn rows_of<T>(operand: Operand) -> impl Iterator<Item = *mut T> {
 unsafe fn fill_rows<T: Real, const R: usize, const C: usize>(
     source: Operand,
     mut to: *mut [T; C],
-    block: impl Fn(Complex<T>) -> [[T; C]; R],
+    block: impl Fn(Complex<T>) -> [[T; C]; R] + Copy,
 ) {
     let (len, step) = (source.layout.cols(), source.layout.col_stride());
-    rows_of::<Complex<T>>(source).for_each(|from| {
-        let row = |step: isize| {
-            for col in 0..len {
-                // SAFETY: the caller vouches for the source, and for R rows of blocks at `to`.
-                unsafe {
-                    let block = block(from.offset(col as isize * step).read_unaligned());
-                    (0..R).for_each(|row| to.add(row * len + col).write(block[row]));
-                }
-            }
-        };
-        // With a constant step, the loop is vectorised.
-        if step == 1 {
-            row(1)
-        } else {
-            row(step)
-        }
+    for from in rows_of::<Complex<T>>(source) {
+        // SAFETY: the caller vouches for the source, and for R rows of blocks at `to`.
+        unsafe { fill_row(from, step, len, to, block) };
         to = to.wrapping_add(R * len);
-    });
+    }
+}
+
+/// One row of [`fill_rows`]. It takes everything by value, so that its loop is vectorised.
+#[inline(never)]
+unsafe fn fill_row<T: Real, const R: usize, const C: usize>(
+    from: *const Complex<T>,
+    step: isize,
+    len: usize,
+    to: *mut [T; C],
+    block: impl Fn(Complex<T>) -> [[T; C]; R],
+) {
+    // SAFETY: the caller's promise.
+    let write = |col: usize, step: isize| unsafe {
+        let block = block(from.offset(col as isize * step).read_unaligned());
+        (0..R).for_each(|row| to.add(row * len + col).write(block[row]));
+    };
+    match step {
+        1 => (0..len).for_each(|col| write(col, 1)),
+        _ => (0..len).for_each(|col| write(col, step)),
+    }
 }
 
 /// Adds beta·C to the real product `sums`, which is dense, and stores that in C.
@@ -256,7 +263,7 @@ unsafe fn finish<T: Real>(plan: Plan, call: &Call, sums: Operand) {
     let ([sign_a, sign_b], n) = (call.signs().map(T::round), call.c.layout.cols());
     let (alpha, beta) = (round::<T>(call.alpha), round::<T>(call.beta));
     let (step, mut from) = (call.c.layout.col_stride(), sums.first.cast::<Complex<T>>());
-    rows_of::<Complex<T>>(call.c).for_each(|row| {
+    for row in rows_of::<Complex<T>>(call.c) {
         for col in 0..n {
             // SAFETY: C can be read and written, and the real product has written all of `sums`.
             unsafe {
@@ -277,7 +284,7 @@ unsafe fn finish<T: Real>(plan: Plan, call: &Call, sums: Operand) {
             }
         }
         from = from.wrapping_add(if plan.method == Method::Combined { 2 * n } else { n });
-    });
+    }
 }
 
 fn round<T: Real>(scalar: c128) -> Complex<T> {
