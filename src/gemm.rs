@@ -125,17 +125,12 @@ impl Gemm {
     #[inline(never)]
     fn launch(&self, product: &mut Product) -> Result<Report> {
         // SAFETY: the spec is this product's own, and the product is borrowed exclusively.
-        let launch = |spec: &Spec| unsafe {
+        product.with_spec(|spec| unsafe {
             match self.target {
                 Target::Device(device) => device.launch(product, spec),
                 Target::Auto(registry) => registry.launch(product, spec),
             }
-        };
-        // Without optimisation the checks take 8 KiB of stack, which they had better give back first.
-        if cfg!(debug_assertions) {
-            return float_mode::with_default(|| launch(&product.spec()?));
-        }
-        product.with_spec(launch)
+        })
     }
 
     #[cfg(feature = "cpu")]

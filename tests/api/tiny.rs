@@ -1,11 +1,18 @@
 //! Tiny products take a way of their own through `Gemm`, which must change nothing but their time.
 
 use crossgemm::ErrorKind::{InvalidInput, Overlap};
-use crossgemm::{Activation, DType, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product};
+use crossgemm::{
+    Activation, DType, Device, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product,
+};
+
+/// The CPU multiplies TF32 as it does f32, and `Device::execute` has no short cut for it.
+fn general_way() -> Device {
+    Gemm::on("cpu").unwrap().precision(Precision::Tf32).device().unwrap()
+}
 
 #[test]
 fn they_give_the_bits_that_the_device_does() {
-    let device = Gemm::on("cpu").unwrap().device().unwrap();
+    let device = general_way();
     let values: Vec<f32> = (0..70 * 70).map(|i| (i as f32).sin()).collect();
     let options: [fn(Product) -> Product; 6] = [
         |p| p,
@@ -43,7 +50,7 @@ fn they_give_the_bits_that_the_device_does() {
 
 #[test]
 fn so_do_batches_and_biases() {
-    let device = Gemm::on("cpu").unwrap().device().unwrap();
+    let device = general_way();
     let values: Vec<f32> = (0..999).map(|i| (i as f32).sin()).collect();
     let bias = MatRef::at_offset(&values, 50, Layout::strided(1, 7, 0, -3)).unwrap();
     for batches in [[1, 1, 1], [3, 3, 3], [1, 3, 3], [3, 1, 3], [0, 0, 0]] {

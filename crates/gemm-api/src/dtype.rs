@@ -83,7 +83,7 @@ impl DType {
     /// Whether `code` is that of a type which a back end may be given.
     #[inline]
     pub(crate) fn is_in_abi(code: u32) -> bool {
-        Self::from_code(code).is_some_and(|dtype| !dtype.is_complex())
+        Self::has_code(code) && code != Self::C64 as u32 && code != Self::C128 as u32
     }
 
     /// Whether it is E4M3 or E5M2.
@@ -130,7 +130,8 @@ pub(crate) struct Signature {
     pub inputs: [DType; 2],
     /// The types of C, and of what is added to it.
     pub outputs: &'static [DType],
-    /// A new row gets a new feature, which keeps it from the back ends that do not know it.
+    /// A new row gets a new feature, which keeps it from the back ends that do not know it. A complex
+    /// row has that of the real products which it is made of.
     pub feature: Features,
 }
 
@@ -159,9 +160,26 @@ impl Signature {
 
     #[inline(always)]
     pub fn find(a: DType, b: DType, c: DType) -> Option<&'static Self> {
-        SIGNATURES.iter().find(|row| row.inputs == [a, b] && row.outputs.contains(&c))
+        SIGNATURES.get(usize::from(ROWS[a as usize][b as usize][c as usize]))
     }
 }
+
+/// One more than the greatest code of a type.
+const CODES: usize = DType::ALL[DType::ALL.len() - 1] as usize + 1;
+
+/// The row of [`SIGNATURES`] for each type of A, B and C, or else a number past the last.
+static ROWS: [[[u8; CODES]; CODES]; CODES] = {
+    let (mut rows, mut row) = ([[[u8::MAX; CODES]; CODES]; CODES], 0);
+    while row < SIGNATURES.len() {
+        let Signature { inputs: [a, b], mut outputs, .. } = SIGNATURES[row];
+        while let [c, others @ ..] = outputs {
+            rows[a as usize][b as usize][*c as usize] = row as u8;
+            outputs = others;
+        }
+        row += 1;
+    }
+    rows
+};
 
 mod sealed {
     pub trait Sealed {}

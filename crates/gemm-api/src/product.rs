@@ -29,7 +29,7 @@ pub struct Product<'a> {
 }
 
 /// The options that would make every product slower to move, the tiny ones too.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Extras<'a> {
     pub a_scale: Option<View<'a>>,
     pub b_scale: Option<View<'a>>,
@@ -39,6 +39,21 @@ pub(crate) struct Extras<'a> {
     pub conj: [bool; 2],
     /// The imaginary parts of alpha and beta.
     pub imaginary: [f64; 2],
+}
+
+static NO_EXTRAS: Extras = Extras {
+    a_scale: None,
+    b_scale: None,
+    group_ends: None,
+    interleaved: false,
+    conj: [false; 2],
+    imaginary: [0.0; 2],
+};
+
+impl Default for Extras<'_> {
+    fn default() -> Self {
+        NO_EXTRAS.clone()
+    }
 }
 
 impl<'a> Product<'a> {
@@ -119,9 +134,14 @@ impl<'a> Product<'a> {
         self
     }
 
+    #[inline(always)]
+    pub(crate) fn extras(&self) -> &Extras<'a> {
+        self.extras.as_deref().unwrap_or(&NO_EXTRAS)
+    }
+
     /// Alpha and beta.
     pub(crate) fn scalars(&self) -> [c128; 2] {
-        let [alpha, beta] = self.extras.as_ref().map_or([0.0; 2], |extras| extras.imaginary);
+        let [alpha, beta] = self.extras().imaginary;
         [c128::new(self.alpha, alpha), c128::new(self.beta, beta)]
     }
 
@@ -235,7 +255,11 @@ impl<'a> Product<'a> {
     /// The device that the operands or the stream tie this product to, if any.
     #[inline(always)]
     pub fn device(&self) -> Option<Device> {
-        let resident = self.views().find_map(|(_, view)| view.device());
+        let mut resident = None;
+        self.any_view(|_, view| {
+            resident = view.device();
+            resident.is_some()
+        });
         resident.or(self.stream.map(Stream::device))
     }
 
@@ -269,21 +293,29 @@ impl<'a> Product<'a> {
         Ok((!spec.is_empty()).then(|| unsafe { Problem::new(spec) }))
     }
 
-    /// Every view of the product. Code that goes by this list cannot drop one.
+    /// Whether `test` holds for a view of the product. Code that goes by this cannot drop one. It
+    /// compiles to straight code, which a search through [`Product::views`] does not.
     #[inline(always)]
-    pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> + Clone {
+    pub(crate) fn any_view<'p>(&'p self, mut test: impl FnMut(Role, &'p View<'a>) -> bool) -> bool {
         let Self { a, b, c, bias, residual, extras, .. } = self;
-        let extras = extras.as_deref();
-        let views = [
-            (Role::A, Some(a)),
-            (Role::B, Some(b)),
-            (Role::C, Some(c)),
-            (Role::Bias, bias.as_ref()),
-            (Role::Residual, residual.as_ref()),
-            (Role::AScale, extras.and_then(|it| it.a_scale.as_ref())),
-            (Role::BScale, extras.and_then(|it| it.b_scale.as_ref())),
-            (Role::GroupEnds, extras.and_then(|it| it.group_ends.as_ref())),
-        ];
-        views.into_iter().filter_map(|(role, view)| Some((role, view?)))
+        macro_rules! any {
+            ($($role:ident: $view:expr),+) => {
+                $(matches!($view, Some(view) if test(Role::$role, view)))||+
+            };
+        }
+        any!(A: Some(a), B: Some(b), C: Some(c), Bias: bias, Residual: residual)
+            || matches!(extras, Some(it)
+                if any!(AScale: &it.a_scale, BScale: &it.b_scale, GroupEnds: &it.group_ends))
+    }
+
+    /// Every view of the product.
+    #[inline]
+    pub(crate) fn views(&self) -> impl Iterator<Item = (Role, &View<'a>)> + Clone {
+        let (mut views, mut count) = ([(Role::A, &self.a); Role::COUNT], 0);
+        self.any_view(|role, view| {
+            (views[count], count) = ((role, view), count + 1);
+            false
+        });
+        views.into_iter().take(count)
     }
 }

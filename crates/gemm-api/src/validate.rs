@@ -6,7 +6,7 @@ use crate::backend::{Memory, Operand, Role, Spec};
 use crate::dtype::{SIGNATURES, Signature};
 use crate::product::Extras;
 use crate::view::{Place, View, oversized};
-use crate::{Activation, DType, Error, ErrorKind, Layout, Product, Result};
+use crate::{Activation, DType, Device, Error, ErrorKind, Layout, Product, Result};
 
 /// The deepest int8 product whose sum cannot leave an i32: 2¹⁴·k < 2³¹.
 const MAX_INT8_K: usize = (1 << 17) - 1;
@@ -17,13 +17,20 @@ pub(crate) fn product<'a, T>(
     product: &Product<'a>,
     body: impl FnOnce(&Spec<'a>) -> Result<T>,
 ) -> Result<T> {
-    let mut spec = options(product, product.c.layout.shape)
+    let mut spec = all_options(product);
+    set_operands(&mut spec, product)?;
+    body(&spec)
+}
+
+/// Without optimisation, each step here takes a spec's worth of stack. As a function of its own, this
+/// gives that back before the product is launched.
+#[inline]
+fn all_options<'a>(product: &Product<'a>) -> Spec<'a> {
+    options(product, product.c.layout.shape)
         .with_scalars(product.alpha, product.beta)
         .with_batch_invariant(product.batch_invariant)
         .with_kernel(product.kernel)
-        .with_stream(product.stream.map_or(0, |stream| stream.raw()));
-    set_operands(&mut spec, product)?;
-    body(&spec)
+        .with_stream(product.stream.map_or(0, |stream| stream.raw()))
 }
 
 /// The spec of a product with an output of `extent`, as yet without operands and scalars, and with
@@ -46,9 +53,7 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
         }
         _ => b,
     };
-    let no_extras = Extras::default();
-    let Extras { a_scale, b_scale, group_ends, interleaved, conj: _, imaginary } =
-        product.extras.as_deref().unwrap_or(&no_extras);
+    let Extras { a_scale, b_scale, group_ends, interleaved, conj: _, imaginary } = product.extras();
     if a.dtype.is_complex() || *imaginary != [0.0; 2] {
         complex(spec, product)?;
     }
@@ -94,10 +99,11 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
     if let Some(up) = up {
         *spec = spec.with_up(up, up_bias)?;
     }
-    for (role, scale) in [(Role::AScale, a_scale), (Role::BScale, b_scale)] {
-        if let Some(view) = scale {
-            *spec = spec.with_scale(role, operand(view)?)?;
-        }
+    if let Some(view) = a_scale {
+        *spec = spec.with_scale(Role::AScale, operand(view)?)?;
+    }
+    if let Some(view) = b_scale {
+        *spec = spec.with_scale(Role::BScale, operand(view)?)?;
     }
     if let Some(view) = &product.residual {
         set_residual(spec, operand(view)?)?;
@@ -106,7 +112,7 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
         integer_options(spec.k(), [product.alpha, product.beta], product.activation)?;
     }
     // Only a raw view can share memory with another.
-    if product.views().any(|(_, view)| view.raw) {
+    if product.any_view(|_, view| view.raw) {
         apart(product, spec)?;
     }
     Ok(())
@@ -114,13 +120,14 @@ fn set_operands<'a>(spec: &mut Spec<'a>, product: &Product<'a>) -> Result<()> {
 
 /// Checks the options of a product with complex matrices or scalars. Its spec gets the magnitudes of
 /// the scalars, which tell what it reads.
+#[inline(never)]
 fn complex(spec: &mut Spec, product: &Product) -> Result<()> {
     let ([alpha, beta], dtype) = (product.scalars(), product.a.dtype);
     if !dtype.is_complex() {
         let (name, value) = if alpha.im != 0.0 { ("alpha", alpha) } else { ("beta", beta) };
         return Err(Error::invalid(format!("{name} is {value}, but the matrices hold {dtype}")));
     }
-    let has = |role| product.views().any(|view| view.0 == role);
+    let has = |role| product.any_view(|own, _| own == role);
     let refused = [
         (product.gated, "gating"),
         (product.activation != Activation::None, "activation"),
@@ -163,6 +170,7 @@ fn set_groups(spec: &mut Spec, ends: Operand, product: &Product) -> Result<Layou
 }
 
 /// Refuses an input that may share memory with the output.
+#[inline(never)]
 fn apart(product: &Product, spec: &Spec) -> Result<()> {
     for (role, input) in
         product.views().filter(|(role, it)| *role != Role::C && (it.raw || product.c.raw))
@@ -197,12 +205,12 @@ fn halves(mut gate: Operand, role: Role, spec: &Spec) -> Result<[Operand; 2]> {
     Ok([gate, gate.at(gate.first.wrapping_offset(bytes), gate.memory)])
 }
 
-/// The spec of a product that these few comparisons prove valid, and that every back end may be
-/// given: no more work than a cube of 64, one floating-point type, and aligned host views that do
+/// The spec of a product that these few comparisons prove valid, and that `device` may be given:
+/// no more work than a cube of 64, one floating-point type, and aligned views of host memory that do
 /// not overlap.
 // Without optimisation, each inlined copy would take over 10 KiB of the caller's stack.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
+pub(crate) fn tiny<'a>(product: &Product<'a>, device: Device) -> Option<Spec<'a>> {
     // Every field is named, so a new one stops the build until it is ruled out or passed on here.
     let Product {
         a,
@@ -243,9 +251,16 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     let fits = |view: &View, batch: usize, rows: usize, cols: usize| {
         let [outer, items, its_rows, its_cols] = view.layout.shape;
         let differs = (outer ^ 1) | (items ^ batch) | (its_rows ^ rows) | (its_cols ^ cols);
-        differs == 0 && view.dtype == a.dtype && matches!(view.place, Place::Host)
+        differs == 0 && view.dtype == a.dtype
     };
     if !(fits(a, batch, m, k) && fits(b, batch, k, n) && fits(c, batch, m, n)) {
+        return None;
+    }
+    let is_here = |view: &View| {
+        matches!(view.place, Place::Host)
+            || matches!(view.place, Place::HostResident(own) if own == device)
+    };
+    if !(is_here(a) && is_here(b) && is_here(c)) {
         return None;
     }
     let operand = |view: &View, batch, rows, cols| {
@@ -259,7 +274,7 @@ pub(crate) fn tiny<'a>(product: &Product<'a>) -> Option<Spec<'a>> {
     spec.set(Role::B, operand(b, batch, k, n));
     spec.set(Role::C, operand(c, batch, m, n));
     if let Some(bias) = bias {
-        if !fits(bias, 1, 1, n) {
+        if !(fits(bias, 1, 1, n) && is_here(bias)) {
             return None;
         }
         spec.set(Role::Bias, operand(bias, 1, 1, n));

@@ -35,6 +35,7 @@ impl Spec<'_> {
     }
 
     /// The call with other rows in A and C. It has no further operand with m rows.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_rows(mut self, a: Operand, c: Operand) -> Self {
         self.0.m = a.layout.rows() as u64;

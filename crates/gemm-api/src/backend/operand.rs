@@ -68,6 +68,7 @@ impl Role {
         Self::GroupEnds,
     ];
     /// The number of roles, which later releases raise.
+    #[doc(hidden)]
     pub const COUNT: usize = Self::ALL.len();
 
     #[inline(always)]
@@ -154,6 +155,7 @@ impl Operand {
     }
 
     /// The same operand with a length of 1 on each batch axis that repeats one matrix.
+    #[doc(hidden)]
     #[must_use]
     pub fn distinct(mut self) -> Self {
         for axis in [0, 1].into_iter().filter(|&axis| self.layout.strides[axis] == 0) {

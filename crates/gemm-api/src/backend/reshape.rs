@@ -21,6 +21,7 @@ impl Operand {
 
 impl Spec<'_> {
     /// For each axis of [`Spec::extent`], whether a step along it meets other elements of `role`.
+    #[doc(hidden)]
     pub fn varies(&self, role: Role) -> [bool; 4] {
         self.operand(role).map_or([false; 4], |operand| operand.varies(role))
     }
@@ -63,7 +64,12 @@ impl Spec<'_> {
         let shares_an_input =
             || self.a().layout.batch_stride() == 0 || self.b().layout.batch_stride() == 0;
         let may_fold = self.outer_batch() > 1 || (self.batch() > 1 && shares_an_input());
-        if !may_fold || self.is_empty() || self.has(Role::GroupEnds) {
+        if may_fold { self.fold() } else { None }
+    }
+
+    #[inline(never)]
+    fn fold(&self) -> Option<Self> {
+        if self.is_empty() || self.has(Role::GroupEnds) {
             return None;
         }
         let (mut spec, mut changed) = (*self, false);

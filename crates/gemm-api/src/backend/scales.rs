@@ -33,6 +33,7 @@ impl Spec<'_> {
 
     /// Adds the scale of A or B, whose shape tells its granularity: each side is 1, or the matrix's
     /// own, or that in blocks of 128; but k never has its own, nor m blocks. Make the call gated first.
+    #[doc(hidden)]
     pub fn with_scale(mut self, role: Role, mut scale: Operand) -> Result<Self> {
         let (name, layout, c) = (role.row().name, scale.layout, self.c().layout);
         if !self.is_scaled() {

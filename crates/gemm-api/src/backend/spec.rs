@@ -109,23 +109,25 @@ impl<'a> Spec<'a> {
     /// Its `kernel` text and its `b_scheme` are valid for `'a`.
     #[inline]
     pub(crate) unsafe fn from_abi(raw: &'a abi::Problem) -> Result<&'a Self> {
-        let mut known = true;
+        let newer =
+            || Error::unsupported("the call uses a type or option newer than this back end");
         for &role in Role::ALL {
             let operand = fields!(role, &raw).0;
-            let absent = operand.dtype == 0 && !matches!(role, Role::A | Role::B | Role::C);
-            known &=
-                absent || (DType::is_in_abi(operand.dtype) && Memory::has_code(operand.memory));
+            let is_present = operand.dtype != 0 || matches!(role, Role::A | Role::B | Role::C);
+            if is_present && !(DType::is_in_abi(operand.dtype) && Memory::has_code(operand.memory))
+            {
+                return Err(newer());
+            }
         }
         // SAFETY: the caller's promise.
-        known &= unsafe { raw.b_scheme.as_ref() }.is_none_or(|scheme| scheme.known().is_some());
-        if known
+        if unsafe { raw.b_scheme.as_ref() }.is_none_or(|scheme| scheme.known().is_some())
             && Precision::has_code(raw.precision)
             && raw.activation.try_into().is_ok_and(Activation::has_code)
         {
             // SAFETY: `Spec` is a transparent wrapper, and the caller vouches for the pointers.
             Ok(unsafe { &*std::ptr::from_ref(raw).cast() })
         } else {
-            Err(Error::unsupported("the call uses a type or option newer than this back end"))
+            Err(newer())
         }
     }
 
@@ -148,12 +150,14 @@ impl<'a> Spec<'a> {
     }
 
     /// Adds an m×n residual.
+    #[doc(hidden)]
     pub fn with_residual(mut self, residual: Operand) -> Result<Self> {
         validate::set_residual(&mut self, residual).map(|()| self)
     }
 
     /// Makes the call gated. `up` is like B but for its address, and `up_bias` like the bias. Set
     /// the bias and the scalars first.
+    #[doc(hidden)]
     pub fn with_up(self, up: Operand, up_bias: Option<Operand>) -> Result<Self> {
         let gated = self.with_operand(Role::Up, up);
         let gated = up_bias.map_or(gated, |bias| gated.with_operand(Role::UpBias, bias));
@@ -186,6 +190,7 @@ impl<'a> Spec<'a> {
     }
 
     /// The call for dense weights, which the caller still has to set.
+    #[doc(hidden)]
     #[must_use]
     pub fn without_b_scheme(mut self) -> Self {
         if !self.0.b_scheme.is_null() {
@@ -198,6 +203,7 @@ impl<'a> Spec<'a> {
     }
 
     /// Asks that the bits of a row depend on nothing but that row and the weights.
+    #[doc(hidden)]
     #[inline]
     #[must_use]
     pub fn with_batch_invariant(mut self, batch_invariant: bool) -> Self {
@@ -338,6 +344,7 @@ impl<'a> Spec<'a> {
     }
 
     /// The number of operands: 3 if there are only A, B and C.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn operand_count(&self) -> usize {
         self.roles().count_ones() as usize

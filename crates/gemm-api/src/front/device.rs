@@ -10,7 +10,7 @@ use super::{Library, Quantised, Stream, complex, decode, gate, groups, stream};
 use crate::abi::{self, Handle, Str, Table};
 use crate::backend::{Engine, Estimate, Features, Memory, Problem, Spec};
 use crate::view::View;
-use crate::{Error, Facts, Precision, Product, Result, validate};
+use crate::{Activation, Error, Facts, Precision, Product, Result, float_mode, validate};
 
 /// An open device, such as `cuda:0`. It is a cheap handle that lasts as long as the process.
 ///
@@ -138,8 +138,21 @@ impl Device {
     #[inline]
     pub fn execute(self, mut product: Product) -> Result<Report> {
         product.set_defaults(self.precision, self.threads as usize);
-        // SAFETY: the spec is this product's own, and the product is this call's.
-        product.with_spec(|spec| unsafe { self.launch(&product, spec) })
+        self.run(&product)
+    }
+
+    fn run(self, product: &Product) -> Result<Report> {
+        // With none of these options, a tiny product has nothing to fold, to order or to gate.
+        if product.bias.is_none()
+            && product.activation == Activation::None
+            && product.precision == Some(Precision::Native)
+            && let Some(spec) = &validate::tiny(product, self)
+        {
+            // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
+            return float_mode::with_default(|| unsafe { self.call_gemm(spec) });
+        }
+        // SAFETY: the spec is this product's own, and `execute` owns the product.
+        product.with_spec(|spec| unsafe { self.launch(product, spec) })
     }
 
     /// Runs a product that is already validated, so that it can be offered to several devices.
@@ -149,7 +162,11 @@ impl Device {
     /// `spec` is what [`Product::spec`] returned for `product`, which nothing else runs meanwhile.
     #[doc(hidden)]
     pub unsafe fn launch(self, product: &Product, spec: &Spec) -> Result<Report> {
-        if product.device().is_some() {
+        // Only another device's matrix can be refused, and only one in our buffers is kept in order.
+        let is_foreign = |device: Option<Device>| device.is_some_and(|device| device != self);
+        if product.any_view(|_, view| view.storage().is_some() || is_foreign(view.device()))
+            || is_foreign(product.stream.map(Stream::device))
+        {
             self.admit(product.views().map(|(_, view)| view), &product.c, product.stream)?;
         }
         let weights = product.b.quantised();
@@ -203,13 +220,13 @@ impl Device {
         // Ruled out here, a bias and a batch are compiled out of the inlined checks.
         let in_place = if product.bias.is_none() && product.c.layout.batch() == 1 {
             // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
-            engine.gemm_in_place(&unsafe { Problem::new(validate::tiny(product)?) })
+            engine.gemm_in_place(&unsafe { Problem::new(validate::tiny(product, self)?) })
         } else {
             None
         };
         let kernel = match in_place {
             Some(kernel) => kernel,
-            None => match Self::tiny_gemm(engine, product)? {
+            None => match self.tiny_gemm(engine, product)? {
                 Ok(kernel) => kernel,
                 Err(error) if error.output_untouched() => return None,
                 Err(error) => return Some(Err(error.context(self.name()))),
@@ -220,9 +237,9 @@ impl Device {
 
     /// It describes the product anew, so that the description above need never be built in memory.
     #[inline(never)]
-    fn tiny_gemm(engine: &impl Engine, product: &Product) -> Option<Result<&'static str>> {
+    fn tiny_gemm(self, engine: &impl Engine, product: &Product) -> Option<Result<&'static str>> {
         // SAFETY: as in `try_tiny`.
-        Some(engine.gemm(&unsafe { Problem::new(validate::tiny(product)?) }))
+        Some(engine.gemm(&unsafe { Problem::new(validate::tiny(product, self)?) }))
     }
 
     /// Calls the table's `gemm`.
@@ -245,6 +262,7 @@ impl Device {
     }
 
     /// Checks that a call's resident parts are here, and orders it after their earlier uses.
+    #[inline(never)]
     pub(super) fn admit<'a>(
         self,
         views: impl Iterator<Item = &'a View<'a>> + Clone,

@@ -47,10 +47,18 @@ pub(super) fn folded_first<T>(spec: &Spec, offer: impl Fn(&Spec) -> Result<T>) -
 
 impl Library {
     /// Declines a call that the back end must not be given. Otherwise it returns the features that
-    /// the front end has to make up for. Every entry that takes a problem comes through here.
+    /// the front end has to make up for. Every problem but a tiny plain one comes through here.
     #[inline]
     pub(super) fn gate(self, spec: &Spec) -> Result<Features> {
-        let needs = spec.features();
+        const PLAIN: Features = Features::ALWAYS_OFFERED.difference(Features::EPILOGUE);
+        match spec.features() {
+            needs if PLAIN.contains(needs) => Ok(Features::empty()),
+            needs => self.gate_options(spec, needs),
+        }
+    }
+
+    /// [`Library::gate`] for a call that `needs` more than every back end is offered.
+    fn gate_options(self, spec: &Spec, needs: Features) -> Result<Features> {
         let mut lacking = needs - self.features() - Features::ALWAYS_OFFERED;
         // Reproducible bits are the same everywhere because one piece of code finishes them.
         if needs.contains(Features::REPRODUCIBLE) && needs.intersects(COMPOSED) {

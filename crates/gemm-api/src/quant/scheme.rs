@@ -167,6 +167,7 @@ impl ScaleType {
     }
 
     /// The value of its bits.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn decode(self, bits: u32) -> f32 {
         match self {
@@ -188,6 +189,7 @@ impl ScaleType {
 
     /// The bits of a value that it holds. The floating-point types but E8M0 round any other to
     /// nearest, and E4M3 saturates.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn encode(self, value: f32) -> u32 {
         match self {
@@ -210,6 +212,7 @@ impl ScaleType {
     }
 
     /// Decodes little-endian numbers, for as long as both slices last.
+    #[doc(hidden)]
     pub fn read(self, bytes: &[u8], values: &mut [f32]) {
         match self.size() {
             1 => self.read_as::<1>(bytes, values),
@@ -227,6 +230,7 @@ impl ScaleType {
     }
 
     /// Encodes numbers as little-endian, for as long as both slices last.
+    #[doc(hidden)]
     pub fn write(self, values: &[f32], bytes: &mut [u8]) {
         match self.size() {
             1 => self.write_as::<1>(values, bytes),

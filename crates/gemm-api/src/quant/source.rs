@@ -42,6 +42,7 @@ pub struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     /// Takes off its first `count` rows, or all that it has.
+    #[doc(hidden)]
     pub fn split_off(&mut self, count: usize) -> Self {
         fn front<'a, T>(all: &mut &'a mut [T], count: usize, of: usize) -> &'a mut [T] {
             let length = all.len() / of.max(1) * count;
@@ -54,6 +55,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Declines FP8 codes that stand for an infinity or a NaN, for kernels that would misread them.
+    #[doc(hidden)]
     pub fn require_finite(&self, scheme: Scheme) -> Result<()> {
         let is_fp8 = matches!(scheme.codebook, Codebook::E4M3 | Codebook::E5M2);
         if is_fp8
@@ -90,6 +92,7 @@ impl std::fmt::Debug for Reader<'_> {
 
 impl<'a> Reader<'a> {
     /// Rows that are worth reading at a time.
+    #[doc(hidden)]
     pub const ROWS: usize = 64;
 
     /// Checks the shape, the scheme and the order of the columns, which then stay as they are.
@@ -127,6 +130,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A reader for each matrix of the stack.
+    #[doc(hidden)]
     pub fn split(&self) -> impl Iterator<Item = Self> {
         let shape @ [n, k] = [self.shape[0] / self.matrices, self.shape[1]];
         (0..self.matrices).map(move |index| Self {

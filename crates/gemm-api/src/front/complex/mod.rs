@@ -33,7 +33,7 @@ pub(super) unsafe fn multiply(device: Device, product: &Product, spec: &Spec) ->
     if spec.adds_in_place() {
         (beta, residual) = (beta + 1.0, None);
     }
-    let conj = product.extras.as_ref().map_or([false; 2], |extras| extras.conj);
+    let conj = product.extras().conj;
     let alpha = if spec.k() == 0 { c128::ZERO } else { alpha };
     let call = Call { a: spec.a(), b: spec.b(), c: spec.c(), conj, alpha, beta };
     let runner = Runner::new(device, spec);
