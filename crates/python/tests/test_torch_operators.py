@@ -206,7 +206,7 @@ def test_bad_calls_raise_as_they_do_without_gradients():
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["matmul", "linear", "linear, int4", "grouped", "moe"])
+@pytest.mark.parametrize("name", ["linear", "linear, int4", "grouped", "moe"])
 def test_autocast_multiplies_in_its_type(name, dtype, device):
     case = CASES[name].within(5e-2)
     tensors, others = case.make(device)
@@ -219,14 +219,29 @@ def test_autocast_multiplies_in_its_type(name, dtype, device):
 
 
 @on_each_device
+def test_matmul_follows_autocast_only_in_training(device):
+    a, b = randn(8, 8, device=device), randn(8, 8, device=device)
+    leaf, plain = b.clone().requires_grad_(), matmul(a, b)
+    half = matmul(a.bfloat16(), b.bfloat16())
+    compiled = torch.compile(lambda a, b: matmul(a, b), fullgraph=True, backend="aot_eager")
+    with torch.autocast(device, torch.bfloat16):
+        for multiply in (matmul, compiled):
+            torch.testing.assert_close(multiply(a, b), plain, rtol=0, atol=0)
+            torch.testing.assert_close(multiply(a, leaf), half, rtol=0, atol=0)
+            with torch.no_grad():
+                torch.testing.assert_close(multiply(a, leaf), plain, rtol=0, atol=0)
+        torch.testing.assert_close(torch.ops.crossgemm.matmul(a, b, *[None] * 5), half, rtol=0, atol=0)
+
+
+@on_each_device
 def test_autocast_leaves_alone_what_a_call_has_settled(device):
     x, codes = randn(8, 8, device=device), torch.ones(8, 8, dtype=torch.int8, device=device)
     calls = [
-        lambda: matmul(x, x, out_dtype="f32"),
-        lambda: matmul(x, x, torch.empty_like(x)),
-        lambda: matmul(x, x, precision="reproducible"),
-        lambda: matmul(x.double(), x),
-        lambda: matmul(codes, codes),
+        lambda: linear(x, x, out_dtype="f32"),
+        lambda: linear(x, x, out=torch.empty_like(x)),
+        lambda: linear(x, x, precision="reproducible"),
+        lambda: linear(x.double(), x),
+        lambda: linear(codes, codes),
         lambda: linear(x, pack(x)),
         lambda: torch.tensor(matmul(*[codes.cpu().numpy()] * 2, a_scale=x[0].cpu())),
     ]

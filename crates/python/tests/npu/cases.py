@@ -70,7 +70,7 @@ def test_gradients_and_autocast():
     crossgemm.matmul(leaf, b.npu()).backward(torch.ones(4, 6).npu())
     assert torch.equal(leaf.grad.cpu(), torch.ones(4, 6) @ b.t())
     with torch.autocast("npu", torch.float16):
-        assert crossgemm.matmul(a.npu(), b.npu()).dtype == torch.float16
+        assert crossgemm.matmul(leaf, b.npu()).dtype == torch.float16
 
 
 @pytest.mark.parametrize("format", [None, "int8"])

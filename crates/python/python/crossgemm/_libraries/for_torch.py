@@ -180,7 +180,7 @@ def operator_reason(tensor: Any, role: str) -> str | None:
         return f"{role} belongs to a torch.func transform"
     if tracer := active_tracer():
         return f"{tracer} is tracing"
-    if HAS_OPERATORS and role in ("a", "x") and is_under_autocast(tensor):
+    if HAS_OPERATORS and role == "x" and is_under_autocast(tensor):
         return "autocast is on"
     return None
 

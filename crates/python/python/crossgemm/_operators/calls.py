@@ -26,9 +26,17 @@ def matmul(
             raise ValueError("beta scales the old output, so it needs out")
         # The backward pass may need the old values.
         others["c"] = tensor(out, "out").clone()
-    return call(
-        definitions.matmul, a=a, b=b, out=out, backend=backend, precision=precision, **others
-    )
+    given = {"a": a, "b": b, "out": out, "backend": backend, "precision": precision, **others}
+    # Release 0.1.0 took the calls that need no gradient, and autocast did not change their type.
+    if isinstance(a, torch.Tensor) and is_under_autocast(a) and not needs_gradient(given):
+        with torch.autocast(a.device.type, enabled=False):
+            return call(definitions.matmul, **given)
+    return call(definitions.matmul, **given)
+
+
+def needs_gradient(arguments: dict[str, Any]) -> bool:
+    tensors = [it for it in arguments.values() if isinstance(it, torch.Tensor)]
+    return torch.is_grad_enabled() and any(it.requires_grad for it in tensors)
 
 
 def linear(x: Any, w: Any, bias: Any = None, **others: Any) -> Any:
