@@ -19,6 +19,7 @@ mod job;
 mod kernel_set;
 mod kernels;
 mod loops;
+mod openmp;
 mod plan;
 mod pool;
 mod quantised;
@@ -30,3 +31,5 @@ mod strided;
 mod weights;
 
 pub use engine::{Cpu, CpuEngine};
+#[doc(hidden)]
+pub use openmp::OpenMp;

@@ -13,6 +13,8 @@ use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crate::openmp;
+
 /// The most threads in one call.
 pub const MAX_THREADS: usize = 1024;
 
@@ -107,6 +109,7 @@ fn start_afresh_after_fork() {
         extern "C" fn forget() {
             POOL.store(null_mut(), Relaxed);
             CPUS.store(0, Relaxed);
+            openmp::forget();
         }
         // SAFETY: the handler only stores to atomics, so it is safe in a child, even twice.
         unsafe { libc::pthread_atfork(None, None, Some(forget)) };
@@ -117,6 +120,11 @@ fn start_afresh_after_fork() {
 /// `work` must itself share out what there is to do. The floating-point mode must be the
 /// default one, since new workers inherit it.
 pub fn run(threads: usize, work: &(dyn Fn() + Sync)) {
+    let went_well = openmp::run(threads, work).unwrap_or_else(|| run_on_workers(threads, work));
+    assert!(went_well, "a thread of the CPU back end panicked");
+}
+
+fn run_on_workers(threads: usize, work: &(dyn Fn() + Sync)) -> bool {
     let call = Call {
         work,
         wanted: AtomicIsize::new(threads as isize - 1),
@@ -125,7 +133,7 @@ pub fn run(threads: usize, work: &(dyn Fn() + Sync)) {
         panicked: AtomicBool::new(false),
     };
     pool().map_or_else(work, |pool| pool.take_part(&call));
-    assert!(!call.panicked.load(Relaxed), "a thread of the CPU back end panicked");
+    !call.panicked.into_inner()
 }
 
 /// Whether several more stacks could be mapped. A thread that gets its stack, but not the little

@@ -14,6 +14,7 @@ mod matmul;
 mod method;
 mod moe;
 mod ndarray;
+mod openmp;
 mod operands;
 mod operator;
 mod pack;
@@ -37,6 +38,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // These stay out of `__all__`.
     module.setattr("_contents", wrap_pyfunction!(pack::_contents, module)?)?;
     module.setattr("_load_joined", wrap_pyfunction!(pack::_load_joined, module)?)?;
+    module.setattr("_share_openmp", wrap_pyfunction!(openmp::_share_openmp, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::linear, module)?)?;
     module.add_function(wrap_pyfunction!(matmul::grouped_linear, module)?)?;
     module.add_function(wrap_pyfunction!(moe::moe, module)?)?;

@@ -157,6 +157,7 @@ class Patcher:
         self.done: set[nn.Module] = set()
 
     def run(self) -> None:
+        crossgemm._native._share_openmp()
         for module in self.names:
             if module in self.layers:
                 self.convert([module])
