@@ -2,11 +2,8 @@
 //
 // Hopper's FP8 instruction keeps only about 14 bits of a sum. So each k tile, which is one block of the
 // scales, starts from 0, and is then promoted: scaled and added to accumulators of f32.
-// Configuration: ELEMENT, and that of `linear_block.cuh`.
-#include "linear_block.cuh"
-
-// For lambdas, which the compiler would stop inlining in a kernel this large.
-#define INLINE __attribute__((always_inline))
+// Configuration: ELEMENT, and that of `linear_multiply.cuh`.
+#include "linear_multiply.cuh"
 
 // A lane's share of a stage's weights.
 #if PACKED
@@ -120,7 +117,6 @@ struct Consumer {
 
     DEVICE Consumer(const LinearParams& p, u32 warp) : loader(p, warp), release(p), pipe(p) {}
 
-
     template <class Acc> DEVICE void multiply_plainly(const LinearParams& p, Acc& acc, int rows, u32 k_tiles) {
         u32 width = width_of(rows);
         pipe.each_stage(p, k_tiles, [&] {
@@ -140,7 +136,7 @@ struct Consumer {
         constexpr int BUFFERS = CHUNKS > 1 ? 2 : 1;
         // Whether a k tile's last chunk is promoted while the next one's weights are loaded. Scales of A would wait for those.
         constexpr bool DEFERS = SCALING == OF_WEIGHTS;
-        // As with `never`, ptxas must not see constants here.
+        // As with `opaque_false`, ptxas must not see constants here.
         Sums sums[BUFFERS];
 #pragma unroll
         for (int i = 0; i < BUFFERS * CHUNK / 2; ++i) sums[i / (CHUNK / 2)][i % (CHUNK / 2)] = rows;
@@ -153,7 +149,7 @@ struct Consumer {
         Barrier used = spare_barrier(p);
         pipe.each_stage(p, k_tiles, [&]() INLINE {
             Fragments fragments;
-            auto start = [&](int chunk) INLINE { multiply(sums[chunk % BUFFERS], width, fragments, pipe.activations + chunk * CHUNK * LINE, never(p)); };
+            auto start = [&](int chunk) INLINE { multiply(sums[chunk % BUFFERS], width, fragments, pipe.activations + chunk * CHUNK * LINE, opaque_false(p)); };
             pipe.full().wait(pipe.parity);
             loader.load(pipe, fragments);
             if (DEFERS && used.address != spare_barrier(p).address) add(CHUNKS - 1, Constant<0>());

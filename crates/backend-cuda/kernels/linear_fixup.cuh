@@ -5,6 +5,7 @@
 
 // A lane has four accumulators for every 8 rows of A.
 typedef float Accumulators[MAX_WIDTH / 2];
+// Those four, which move in one access.
 typedef Vector<float, 4> Four;
 
 // Stream-K. Each cluster that has a segment of the tile leaves its sums in scratch memory, and the last one

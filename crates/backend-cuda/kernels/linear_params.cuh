@@ -65,7 +65,7 @@ struct LinearParams {
     u32 box_lines;       // those of them in one copy
     u32 panel_lines[2];  // the rows of the weights that the first and the second panels have, unless packed
     u32 batch_masks[3][2];   // of A, B and C: 0 for an axis that it is broadcast along
-    u32 stages, step_bytes;  // the latter of A
+    u32 stages, step_bytes, panels_bytes;  // a step of A, and a stage of the weights
     u32 has_halves;  // whether a tile's panels come from the two halves of packed weights
     u32 stores_pairs;    // whether the epilogue suits `PairStore`
     u32 is_staged;   // and `store_staged`
@@ -75,7 +75,7 @@ struct LinearParams {
     u32 read_once;    // whether the weights are
 };
 
-// For `rows.cu`. With `slots`, row r is token r / top_k, and goes to that slot unless it is negative.
+// For `rows.cu`. With `slots`, a row has `top_k` of them, and is copied to each that is not negative.
 struct RowsParams {
     Input from;
     Groups groups;
@@ -92,5 +92,6 @@ struct RowsParams {
 struct MixtureParams {
     Matrix experts, weights, results, output;
     int *ends, *slots;
-    u32 tokens, top_k, count, columns;
+    Divisor top_k;
+    u32 tokens, count, columns;
 };

@@ -1,6 +1,6 @@
 // The pipeline of the linear kernels in shared memory, and the producers that fill it.
 // Configuration: STEPS, the lines of 128 bytes that a k tile has of each row of A; PACKED, if the weights are
-// quantised ones; and TMA, or else the producers use `cp.async`.
+// quantised ones; TMA, or else the producers use `cp.async`; and TALL, for `linear_tall.cu`.
 #pragma once
 #include "linear_schedule.cuh"
 #include "quantised_layout.cuh"
@@ -26,6 +26,16 @@ struct Pipeline {
     DEVICE Barrier full() const { return {barrier}; }
     DEVICE Barrier empty() const { return {barrier + 8}; }
 
+    DEVICE void advance(const LinearParams& p) {
+        advance_in_lap(p);
+        if (--stages_left == 0) start_lap(p);
+    }
+    DEVICE void advance_in_lap(const LinearParams& p) { activations += STEPS * p.step_bytes, weights += p.panels_bytes, barrier += 16, scales += p.scale_bytes; }
+    DEVICE void start_lap(const LinearParams& p) {
+        weights = activations, activations -= p.weights_start, scales = activations + p.scales_start;
+        barrier -= 16 * p.stages, stages_left = p.stages, parity ^= 1;
+    }
+
     // Calls `body` for each of the next stages, at least one.
     template <class Body> DEVICE void each_stage(const LinearParams& p, u32 count, Body body) {
 #pragma unroll 1
@@ -35,12 +45,9 @@ struct Pipeline {
 #pragma unroll 1
             do {
                 body();
-                activations += STEPS * p.step_bytes, weights += 2 * p.weights.tile_bytes, barrier += 16, scales += p.scale_bytes;
+                advance_in_lap(p);
             } while (barrier != end);
-            if (stages_left == 0) {
-                weights = activations, activations -= p.weights_start, scales = activations + p.scales_start;
-                barrier -= 16 * p.stages, stages_left = p.stages, parity ^= 1;
-            }
+            if (stages_left == 0) start_lap(p);
         } while (count);
     }
 
@@ -74,11 +81,11 @@ DEVICE u32 stored_bytes(const Weights& w, u32 k_tile) { return w.tile_bytes - (k
 
 // Whether A, and the weights, have scales for each k tile. Others are applied at the end of a segment.
 DEVICE bool a_scales_vary(const LinearParams& p) { return !PACKED && p.scales.a.col_stride != 0; }
-DEVICE bool b_scales_vary(const LinearParams& p) { return PACKED || p.scales.b.row_stride != 0; }
+DEVICE bool b_scales_vary(const LinearParams& p) { return PACKED ? !TALL || p.shares_scales : p.scales.b.row_stride != 0; }
 
 // A tile, and how a warp copies the scales that one of its stages needs. Those of the rows lie as a lane's
-// accumulators have them, in fours. The warp has no longer than the consumers for a k tile, and nothing hides
-// its latencies, so it holds on to its addresses.
+// accumulators have them, in fours: of neighbouring rows, or in a tall tile of rows 0, 8, 128 and 136 from its first.
+// The warp has no longer than the consumers for a k tile, and nothing hides its latencies, so it holds on to its addresses.
 struct ScaledTile : TileCoord {
     const float *of_rows, *of_weights;  // this lane's first ones, for k tile 0
     u32 place, rows_left;
@@ -92,7 +99,7 @@ struct ScaledTile : TileCoord {
         if (!IS_SCALED) return;
         u32 lane = threadIdx.x % 32;
         of_rows = pinned(scale_at(p.scales.a, item(), row + lane, 0)), of_weights = pinned(weight_scale(p, lane));
-        place = pinned(4 * (lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2)), rows_left = pinned(rows - min(lane, rows));
+        place = pinned(4 * (TALL ? lane / 16 * 32 + lane % 8 * 4 + lane / 8 % 2 : lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2)), rows_left = pinned(rows - min(lane, rows));
     }
 
     static DEVICE void copy(u32 to, const float* from, bool is_wanted = true) {
@@ -101,10 +108,11 @@ struct ScaledTile : TileCoord {
 
     DEVICE void copy_scales(const LinearParams& p, const Pipeline& pipe, u32 k_tile, bool is_last) const {
         u32 to = pipe.scales, lane = threadIdx.x % 32;
-        if (is_last || a_scales_vary(p)) {
+        // A tall tile applies them in the main loop if it applies any there.
+        if (is_last || a_scales_vary(p) || (TALL && b_scales_vary(p))) {
             const float* from = of_rows + k_tile * p.scales.a.col_stride;
 #pragma unroll
-            for (u32 top = 0; top < MAX_WIDTH; top += 32, from += 32 * p.scales.a.row_stride) copy(to + place + 4 * top, from, top < rows_left);
+            for (u32 top = 0; top < MAX_WIDTH; top += 32, from += 32 * p.scales.a.row_stride) copy(to + place + 4 * (TALL ? 2 * (top % 128 + top / 128) : top), from, top < rows_left);
         }
         if (PACKED || !(is_last || b_scales_vary(p))) return;
         copy(to + 4 * (MAX_WIDTH + lane), of_weights + k_tile * p.scales.b.row_stride);
@@ -133,13 +141,15 @@ DEVICE void produce_weights(const LinearParams& p) {
     if (!elect_one()) return;
     Pipeline pipe(p);
     u32 bytes = p.weights.tile_bytes;
-    auto box = [&](const TileCoord& coord, u32 k_tile) { return coord.box(p, 1, k_tile * DEPTH, coord.across * PANEL); };
+    auto box = [&](const TileCoord& coord, u32 k_tile, u32 second) {
+        return coord.box(p, 1, k_tile * DEPTH, (TALL && !p.epilogue.gated ? 2 * coord.across + second : coord.across) * PANEL);
+    };
     // Other weights can at least be asked of L2.
     if (!PACKED && !p.groups.count) {
         Segment first(p);
         TileCoord coord(p, first.tile);
 #pragma unroll 1
-        for (u32 i = 2 * first.begin; p.read_once && i < 2 * min(first.end, first.begin + p.stages); ++i) prefetch_box(p.maps[1 + i % 2], box(coord, i / 2));
+        for (u32 i = 2 * first.begin; p.read_once && i < 2 * min(first.end, first.begin + p.stages); ++i) prefetch_box(p.maps[1 + i % 2], box(coord, i / 2, i % 2));
         await_earlier_kernels();
     }
     pipe.produce(p, [&](const TileCoord& coord, u32 k_tile, bool) {
@@ -148,9 +158,18 @@ DEVICE void produce_weights(const LinearParams& p) {
         for (u32 second = 0; second < 2; ++second) {
             u32 to = pipe.weights + second * bytes, stored = stored_bytes(p.weights, k_tile);
             const u8* from = packed_panel(p, coord, second) + k_tile * bytes;
-            if (!PACKED) load_box(p.maps[1 + second], box(coord, k_tile), to, pipe.full(), 0, p.read_once);
-            if (PACKED) load_bytes(from, stored, to, pipe.full(), p.read_once);
-            if (PACKED && stored < bytes) load_bytes(from + p.weights.codes, STEP_BYTES, to + stored, pipe.full(), p.read_once);
+            auto copy = [&](u32 first, u32 count, u32 to) { load_bytes(from + first, count, to, pipe.full(), p.read_once); };
+            if (!PACKED) {
+                load_box(p.maps[1 + second], box(coord, k_tile, second), to, pipe.full(), 0, p.read_once);
+            } else if (TALL) {
+                // One instruction reads a step of both panels, so those lie together, and the scales come last.
+                copy(p.weights.codes, STEP_BYTES, pipe.weights + second * STEP_BYTES);
+                copy(stored - STEP_BYTES, STEP_BYTES, pipe.weights + (2 + second) * STEP_BYTES);
+                copy(0, p.weights.codes, pipe.weights + 4 * STEP_BYTES + second * p.weights.codes);
+            } else {
+                copy(0, stored, to);
+                if (stored < bytes) copy(p.weights.codes, STEP_BYTES, to + stored);
+            }
         }
     });
 }

@@ -1,4 +1,4 @@
-// The work of a block of the linear kernels, which are `quantised.cu` and `linear.cu`.
+// The work of a block of the linear kernels, which are `quantised.cu`, `linear.cu` and `linear_tall.cu`.
 //
 // A tile of C is up to `width` rows of A by two panels of the weights. The blocks of a cluster have
 // neighbouring tiles, and share the loads of A. If the rows are grouped, no tile crosses a group's end, and

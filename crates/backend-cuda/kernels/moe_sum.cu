@@ -12,8 +12,8 @@ extern "C" __global__ void __launch_bounds__(128) moe_sum(const __grid_constant_
     if (token >= p.tokens) return;
     float sums[RUN] = {};
 #pragma unroll 4
-    for (u32 place = 0; place < p.top_k; ++place) {
-        int slot = p.slots[token * p.top_k + place];
+    for (u32 place = 0; place < p.top_k.value; ++place) {
+        int slot = p.slots[token * p.top_k.value + place];
         float weight[1];
         gather(weight, p.weights, {{}, i64(token), place, false, 0, 1});
         auto terms = *reinterpret_cast<const Vector<T, RUN>*>(static_cast<const T*>(p.results.data) + max(slot, 0) * p.results.row_stride + col);

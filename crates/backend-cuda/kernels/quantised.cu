@@ -1,6 +1,6 @@
 // 16-bit activations times quantised weights, which are decoded in registers; from sm_80.
-// Configuration: ELEMENT, CODES, DECODER, and that of `linear_block.cuh`.
-#include "linear_block.cuh"
+// Configuration: ELEMENT, CODES, DECODER, and that of `linear_multiply.cuh`.
+#include "linear_multiply.cuh"
 #include "quantised_decoders.cuh"
 
 // Whether there are registers to do work early: the second step's loads, and also what the store needs.
@@ -47,7 +47,7 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
                 }
                 if (step == 0 && TMA && WORKS_AHEAD) load(1);
                 if (DECODER::SCALES_SUMS && step == 0) add_part(), decoder.get_scales(scales);
-                multiply(DECODER::SCALES_SUMS ? part : acc, width, fragments, pipe.activations + step * p.step_bytes, step || !DECODER::SCALES_SUMS || never(p));
+                multiply(DECODER::SCALES_SUMS ? part : acc, width, fragments, pipe.activations + step * p.step_bytes, step || !DECODER::SCALES_SUMS || opaque_false(p));
                 await_steps<1>();
                 if (step == 0 && !(TMA && WORKS_AHEAD)) load(1);
                 if (step == 0) release(used);

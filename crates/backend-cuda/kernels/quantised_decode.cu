@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(256) quantised_decode(const __grid_
     Vector<T, RUN> values;
 #pragma unroll
     for (int i = 0; i < RUN; i += 2) {
-        auto word = [&](int index) { return *reinterpret_cast<const u32*>(words + code_offset(code_slot(row % PANEL, i / 2), index)); };
+        auto word = [&](int index) { return *reinterpret_cast<const u32*>(words + code_offset(row % PANEL, i / 2, index)); };
         float2 codes = Codebook{w.table[lane % 16]}.pair(w, word, run, i / 8);
         narrow(values.at[i], value(codes.x)), narrow(values.at[i + 1], value(codes.y));
     }

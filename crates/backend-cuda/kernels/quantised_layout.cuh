@@ -4,7 +4,8 @@
 // each other in memory. A k tile has the numbers of its groups, then the codes of two steps of 64
 // columns; the last one may lack its second step. A step has four runs of 16 columns, each within one
 // group. Codes lie as the matrix instructions want them in registers: of each run of a row, lane t of
-// four has columns 2t, 2t + 8, 2t + 1 and 2t + 9, which make a quad.
+// four has columns 2t, 2t + 8, 2t + 1 and 2t + 9, which make a quad. A lane's quads of a step are together,
+// except with FP8 codes. Those lie run by run, in lines with the 64-byte swizzle, where `wgmma` can read them too.
 // Configuration: CODES, the kind of code.
 #pragma once
 #include "epilogue.cuh"
@@ -15,11 +16,18 @@ constexpr int K_TILE = 128, STEP = 64, RUN = 16;
 constexpr int WORDS = CODES == INT4 || CODES == TABLE ? 2 : CODES == INT6 ? 3 : 4, FIRST_WORDS = WORDS / 2 * 2;
 constexpr int STEP_BYTES = PANEL * 4 * WORDS * 4;
 
-// Where a lane's codes of a row lie among those of a step. Some rows change places with their
+// Where a word of lane `t`'s codes of a row lies among those of a step. Some rows change places with their
 // neighbours, so that neither consecutive nor alternate rows have bank conflicts.
-DEVICE u32 code_slot(u32 row, u32 lane) { return (row ^ (row >> 1 ^ row >> 2) & 1) * 4 + lane % 4; }
+DEVICE u32 code_offset(u32 row, u32 t, u32 word) {
+    u32 line = row ^ (CODES == FP8 ? row >> 3 : row >> 1 ^ row >> 2) & 1, slot = 4 * line + t % 4;
+    if (CODES == FP8) return STEP * line + RUN * (word ^ line / 2 % 4) + t % 4 * 4;
+    return 4 * (word < FIRST_WORDS ? slot * FIRST_WORDS + word : PANEL * 4 * FIRST_WORDS + slot);
+}
 
-DEVICE u32 code_offset(u32 slot, int word) { return 4 * (word < FIRST_WORDS ? slot * FIRST_WORDS + word : PANEL * 4 * FIRST_WORDS + slot); }
+DEVICE void load_matrices(u32* four, u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3]) : "r"(address) : "memory");
+}
 
 // A value that stays in its register. ptxas would otherwise work it out again for every k tile.
 DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
@@ -40,11 +48,14 @@ struct OwnCodes {
     u32 first_words, third_word;
 
     DEVICE OwnCodes(const Weights& w, u32 line) {
-        u32 start = line / PANEL * w.tile_bytes + w.codes, slot = code_slot(line % PANEL, threadIdx.x);
-        first_words = pinned(start + code_offset(slot, 0)), third_word = WORDS == 3 ? pinned(start + code_offset(slot, 2)) : 0;
+        // Each lane tells `ldmatrix` where one run of one of the warp's eight rows is.
+        u32 lane = threadIdx.x % 32, own = CODES == FP8 ? __shfl_sync(~0u, line, lane % 8 * 4) : line, start = own / PANEL * w.tile_bytes + w.codes;
+        first_words = pinned(start + (CODES == FP8 ? code_offset(own % PANEL, 0, lane / 8) : code_offset(own % PANEL, lane, 0)));
+        third_word = WORDS == 3 ? pinned(start + code_offset(own % PANEL, lane, 2)) : 0;
     }
 
     DEVICE void load(const u8* tile, int step, u32 (&words)[WORDS]) const {
+        if (CODES == FP8) return load_matrices(words, shared_address(tile) + first_words + step * STEP_BYTES);
         auto first = *reinterpret_cast<const Vector<u32, FIRST_WORDS>*>(tile + first_words + step * STEP_BYTES);
 #pragma unroll
         for (int i = 0; i < WORDS; ++i) words[i] = i < FIRST_WORDS ? first.at[i] : *reinterpret_cast<const u32*>(tile + third_word + step * STEP_BYTES);

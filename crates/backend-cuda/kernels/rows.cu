@@ -6,7 +6,8 @@
 #include "linear_params.cuh"
 #include "common.cuh"
 
-constexpr int THREADS = 128, RUN = 16;
+// The host gives a row enough threads for each to hold HELD runs, up to MOST_THREADS.
+constexpr int MOST_THREADS = 512, RUN = 16, HELD = 4 / sizeof(T);
 
 // Four values in a word, to nearest and saturating.
 DEVICE u32 round_quad(i8, const float (&x)[4]) {
@@ -24,69 +25,91 @@ DEVICE u32 round_quad(f8e4m3, const float (&x)[4]) {
 
 // The greatest of all threads' values.
 DEVICE u32 block_max(u32 value) {
-    __shared__ u32 of_warps[THREADS / 32];
+    __shared__ u32 of_warps[MOST_THREADS / 32];
+    auto warp_max = [](u32 value) {
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
-    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+        for (int distance = 1; distance < 32; distance *= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
+        return value;
+    };
+    u32 lane = threadIdx.x % 32;
+    value = warp_max(value);
+    if (lane == 0) of_warps[threadIdx.x / 32] = value;
     __syncthreads();
-    for (u32 other : of_warps) value = max(value, other);
-    return value;
+    return warp_max(lane < blockDim.x / 32 ? of_warps[lane] : 0);
 }
 
-template <class Target> DEVICE void copy_row(const RowsParams& p) {
-    u32 item = blockIdx.x / p.rows, row = blockIdx.x - item * p.rows;
-    int slot = p.slots ? p.slots[row] : blockIdx.x;
-    u32 group = p.order && p.groups.count ? min(group_of(p.groups, row), p.groups.count - 1) : 0;
-    if (slot < 0) return;
-    const T* from = static_cast<const T*>(p.from.data) + Item{item / p.inner_items, item % p.inner_items}.offset(p.from.batch_strides) + row / p.top_k * p.from.side_stride;
-    auto* to = reinterpret_cast<Vector<Target, RUN>*>(static_cast<Target*>(p.to) + slot * p.pitch);
-    auto read = [&](u32 first) {
-        if (!p.order && p.from.vectors && p.from.k_stride == 1 && first + RUN <= p.k) return *reinterpret_cast<const Vector<T, RUN>*>(from + first);
-        Vector<T, RUN> run = {};
+// This block's row. If IS_DENSE, it is whole runs that are aligned, and its columns stay in order.
+template <bool IS_DENSE> struct Row {
+    const T* from;
+    const u32* order;
+
+    DEVICE Row(const RowsParams& p) : order(p.order) {
+        u32 item = blockIdx.x / p.rows, row = blockIdx.x - item * p.rows;
+        from = static_cast<const T*>(p.from.data) + Item{item / p.inner_items, item % p.inner_items}.offset(p.from.batch_strides) + row * p.from.side_stride;
+        if (!IS_DENSE && order && p.groups.count) order += u64(min(group_of(p.groups, row), p.groups.count - 1)) * p.k;
+    }
+
+    // Columns past the end are 0.
+    template <int COUNT> DEVICE Vector<T, COUNT> read(const RowsParams& p, u32 first) const {
+        if (IS_DENSE) return *reinterpret_cast<const Vector<T, COUNT>*>(from + first);
+        Vector<T, COUNT> values = {};
 #pragma unroll
-        for (u32 i = 0; i < RUN; ++i)
-            if (first + i < p.k) run.at[i] = from[(p.order ? p.order[u64(group) * p.k + first + i] : first + i) * p.from.k_stride];
-        return run;
-    };
-    if constexpr (IS_SAME<T, Target>) {
-        for (u32 first = threadIdx.x * RUN; first < p.k; first += THREADS * RUN) to[first / RUN] = read(first);
-    } else {
-        // Calls `body(run, first)` for the thread's runs. It keeps the first ones, and reads the others anew.
-        constexpr int HELD = 8 / sizeof(T), STRIDE = THREADS * RUN;
-        Vector<T, RUN> held[HELD];
-#pragma unroll
-        for (u32 i = 0, first = threadIdx.x * RUN; i < HELD && first < p.k; ++i, first += STRIDE) held[i] = read(first);
-        auto each_run = [&](auto body) {
-            u32 first = threadIdx.x * RUN;
-#pragma unroll
-            for (int i = 0; i < HELD && first < p.k; ++i, first += STRIDE) body(held[i], first);
+        for (u32 i = 0; i < COUNT; ++i)
+            if (first + i < p.k) values.at[i] = from[(order ? order[first + i] : first + i) * p.from.k_stride];
+        return values;
+    }
+};
+
+template <class Source> DEVICE void copy_row(const RowsParams& p, const Source& row, T) {
+    constexpr int COUNT = 16 / sizeof(T);
 #pragma unroll 1
-            for (; first < p.k; first += STRIDE) body(read(first), first);
-        };
-        // As integers, the bits of magnitudes rise to those of infinity and NaN.
-        u32 bits = 0;
-        each_run([&](const Vector<T, RUN>& run, u32) {
-#pragma unroll
-            for (int i = 0; i < RUN; ++i) bits = max(bits, __float_as_uint(widen(run.at[i])) & 0x7fffffff);
-        });
-        constexpr float GREATEST = IS_SAME<Target, i8> ? 127 : 448;
-        bits = block_max(bits);
-        // The least magnitude keeps the factor finite.
-        float magnitude = fmaxf(__uint_as_float(bits), 0x1p-110f), factor = GREATEST / magnitude;
-        if (threadIdx.x == 0) p.scales[slot] = bits < 0x7f800000 ? magnitude / GREATEST : __uint_as_float(0x7fffffff);
-        each_run([&](const Vector<T, RUN>& run, u32 first) {
-            Vector<u32, 4> words;
-#pragma unroll
-            for (int t = 0; t < 4; ++t) {
-                auto scaled = [&](int i) { return widen(run.at[2 * t + i]) * factor; };
-                words.at[t] = round_quad(Target(), {scaled(0), scaled(8), scaled(1), scaled(9)});
-            }
-            *reinterpret_cast<Vector<u32, 4>*>(to + first / RUN) = words;
-        });
+    for (u32 first = threadIdx.x * COUNT; first < p.k; first += blockDim.x * COUNT) {
+        auto values = row.template read<COUNT>(p, first);
+#pragma unroll 4
+        for (u32 copy = 0; copy < p.top_k; ++copy) {
+            int slot = p.slots ? p.slots[blockIdx.x * p.top_k + copy] : blockIdx.x;
+            if (slot >= 0) *reinterpret_cast<decltype(values)*>(static_cast<T*>(p.to) + slot * p.pitch + first) = values;
+        }
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) rows(const __grid_constant__ RowsParams p) {
+template <class Source, class Target> DEVICE void copy_row(const RowsParams& p, const Source& row, Target) {
+    // Calls `body(run, first)` for the thread's runs. It keeps the first ones, and reads the others anew.
+    Vector<T, RUN> held[HELD];
+    u32 stride = blockDim.x * RUN;
+#pragma unroll
+    for (u32 i = 0, first = threadIdx.x * RUN; i < HELD && first < p.k; ++i, first += stride) held[i] = row.template read<RUN>(p, first);
+    auto each_run = [&](auto body) {
+        u32 first = threadIdx.x * RUN;
+#pragma unroll
+        for (int i = 0; i < HELD && first < p.k; ++i, first += stride) body(held[i], first);
+#pragma unroll 1
+        for (; first < p.k; first += stride) body(row.template read<RUN>(p, first), first);
+    };
+    // As integers, the bits of magnitudes rise to those of infinity and NaN.
+    u32 bits = 0;
+    each_run([&](const Vector<T, RUN>& run, u32) {
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) bits = max(bits, __float_as_uint(widen(run.at[i])) & 0x7fffffff);
+    });
+    constexpr float GREATEST = IS_SAME<Target, i8> ? 127 : 448;
+    bits = block_max(bits);
+    // The least magnitude keeps the factor finite.
+    float magnitude = fmaxf(__uint_as_float(bits), 0x1p-110f), factor = GREATEST / magnitude;
+    if (threadIdx.x == 0) p.scales[blockIdx.x] = bits < 0x7f800000 ? magnitude / GREATEST : __uint_as_float(0x7fffffff);
+    each_run([&](const Vector<T, RUN>& run, u32 first) {
+        Vector<u32, 4> words;
+#pragma unroll
+        for (int t = 0; t < 4; ++t) {
+            auto scaled = [&](int i) { return widen(run.at[2 * t + i]) * factor; };
+            words.at[t] = round_quad(Target(), {scaled(0), scaled(8), scaled(1), scaled(9)});
+        }
+        *reinterpret_cast<Vector<u32, 4>*>(static_cast<Target*>(p.to) + blockIdx.x * p.pitch + first) = words;
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) rows(const __grid_constant__ RowsParams p) {
     follow_earlier_kernels();
-    copy_row<TARGET>(p);
+    if (!p.order && p.from.vectors && p.from.k_stride == 1 && p.k % RUN == 0) copy_row(p, Row<true>(p), TARGET());
+    else copy_row(p, Row<false>(p), TARGET());
 }

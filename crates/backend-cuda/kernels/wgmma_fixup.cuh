@@ -3,7 +3,7 @@
 #pragma once
 #include "wgmma_scheduler.cuh"
 
-typedef Vector<Acc, 4> Four;
+typedef Vector<Acc, 4> Four;  // the accumulators that move in one access
 
 // A consumer's accumulators in global or shared memory, as fours that its threads hold side by side.
 struct Partials {

@@ -46,9 +46,11 @@ impl Decoder {
     pub fn all(form: &Form, math: Math) -> Vec<Self> {
         let fp8 = [Math::E4M3, Math::E5M2];
         match math {
+            Math::I8 if form.is_tall => return vec![Self::Strided(math)],
             Math::I8 => return vec![Self::Strided(math), Self::Packed(math)],
             Math::E4M3 => return [fp8.map(Self::Strided), fp8.map(Self::Packed)].concat(),
             Math::E5M2 => return fp8.map(Self::Strided).to_vec(),
+            _ if form.is_tall => return Vec::new(),
             _ => {}
         }
         let mut all = Vec::from(Codes::ALL.map(Self::Widening));
@@ -106,17 +108,23 @@ pub(crate) struct Form {
     pub name: &'static str,
     /// Whether it has `wgmma`, TMA and clusters, or else `mma.sync` and `cp.async`.
     pub is_hopper: bool,
+    /// Whether A's rows are the instruction's rows, as in `linear_tall.cu`, and not its columns.
+    pub is_tall: bool,
     /// The least, the greatest and the step.
     widths: [u32; 3],
     /// The most blocks on one SM. Two of `mma.sync` would spill registers.
     pub blocks: u32,
 }
 
-pub(crate) static FORMS: [Form; 4] = [
-    Form { name: "linear-wgmma", is_hopper: true, widths: [16, 32, 16], blocks: 2 },
-    Form { name: "linear-wgmma", is_hopper: true, widths: [48, 64, 16], blocks: 2 },
-    Form { name: "linear-wgmma", is_hopper: true, widths: [80, 256, 16], blocks: 1 },
-    Form { name: "linear-mma", is_hopper: false, widths: [8, 64, 8], blocks: 1 },
+const NARROW: Form =
+    Form { name: "linear-wgmma", is_hopper: true, is_tall: false, widths: [16, 32, 16], blocks: 2 };
+
+pub(crate) static FORMS: [Form; 5] = [
+    NARROW,
+    Form { widths: [48, 64, 16], ..NARROW },
+    Form { widths: [80, 256, 16], blocks: 1, ..NARROW },
+    Form { name: "linear-tall", is_tall: true, widths: [128, 256, 128], blocks: 1, ..NARROW },
+    Form { name: "linear-mma", is_hopper: false, widths: [8, 64, 8], blocks: 1, ..NARROW },
 ];
 
 impl Form {
@@ -124,7 +132,10 @@ impl Form {
     /// The most parts into which the kernel cuts the k of a grouped product.
     pub const MOST_GROUPED_PARTS: u32 = 8;
 
-    /// The bytes of one warp's accumulators, which have 16 rows of the weights.
+    /// The rows of the boxes in which a warp stores a tall tile.
+    pub const BOX_ROWS: u32 = 16;
+
+    /// The bytes of one warp's accumulators, which are an eighth of the tile.
     pub fn warp_sum_bytes(width: u32) -> u32 {
         4 * 16 * width
     }
@@ -149,7 +160,8 @@ impl Form {
         math: Math,
     ) -> std::iter::StepBy<std::ops::RangeInclusive<u32>> {
         let [least, most, step] = self.widths;
-        let widths = if math.size() == 1 && most > 64 { 64..=64 } else { least..=most };
+        let chunk = if self.is_tall { 128 } else { 64 };
+        let widths = if math.size() == 1 && most > 64 { chunk..=chunk } else { least..=most };
         widths.step_by(step as usize)
     }
 

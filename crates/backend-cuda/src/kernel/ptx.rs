@@ -3,6 +3,11 @@
 
 use super::{Form, Math, Wgmma};
 
+/// The high half of a matrix descriptor, for lines of 128 bytes and of 64: how far apart groups of 8
+/// lines are, and the swizzle.
+const WIDE: u32 = (1024 / 16) | (1 << 30);
+const NARROW: u32 = (512 / 16) | (2 << 30);
+
 /// The names of the inputs' type and of the accumulators'.
 pub(super) fn types(math: Math) -> (&'static str, &'static str) {
     match math {
@@ -49,8 +54,8 @@ pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2]) -> String {
     };
     by_width(form.widths(math), [width, keep], |n, step, lines| {
         for strip in 0..form.strips {
-            lines.push(descriptor("a", a, step * step_bytes[0] + strip * 64 * Wgmma::LINE));
-            lines.extend((strip == 0).then(|| descriptor("b", b, step * step_bytes[1])));
+            lines.push(descriptor("a", a, step * step_bytes[0] + strip * 64 * Wgmma::LINE, WIDE));
+            lines.extend((strip == 0).then(|| descriptor("b", b, step * step_bytes[1], WIDE)));
             lines.push(wgmma([math; 2], n, strip * each, "a", step, &signs_and_transposes));
         }
     })
@@ -68,8 +73,22 @@ pub(super) fn multiply_registers(form: &Form, maths: [Math; 2]) -> String {
         _ => ", 1, 1, 0",
     };
     by_width(widths, [width, keep], |n, step, lines| {
-        lines.push(descriptor("b", b, step * 32));
+        lines.push(descriptor("b", b, step * 32, WIDE));
         lines.push(wgmma(maths, n, 0, &registers(a + 4 * step, 4), step, signs_and_transposes));
+    })
+}
+
+/// 64 rows of A times 128 rows of 8-bit weights. After the accumulators, its operands are the low halves
+/// of their descriptors, and whether to keep the accumulators. Packed weights are in lines of 64 bytes.
+pub(super) fn multiply_tall(maths: [Math; 2], is_packed: bool) -> String {
+    let ([a, b, keep], signs) = ([64, 65, 66], if maths[0] == Math::I8 { "" } else { ", 1, 1" });
+    by_width([128].into_iter(), [0, keep], |n, step, lines| {
+        lines.push(descriptor("a", a, step * 32, WIDE));
+        lines.push(match is_packed {
+            true => descriptor("b", b, step / 2 * n * 64 + step % 2 * 32, NARROW),
+            false => descriptor("b", b, step * 32, WIDE),
+        });
+        lines.push(wgmma(maths, n, 0, "a", step, signs));
     })
 }
 
@@ -104,10 +123,8 @@ fn by_width(
 }
 
 /// Sets the descriptor `name` to that of the operand `low`, `bytes_on` further.
-fn descriptor(name: &str, low: u32, bytes_on: u32) -> String {
-    /// The high half: groups of 8 lines are 1024 bytes apart, and swizzled in 128.
-    const HIGH: u32 = (1024 / 16) | (1 << 30);
-    format!("add.u32 low, %{low}, {}; mov.b64 {name}, {{low, {HIGH}}};", bytes_on / 16)
+fn descriptor(name: &str, low: u32, bytes_on: u32, high: u32) -> String {
+    format!("add.u32 low, %{low}, {}; mov.b64 {name}, {{low, {high}}};", bytes_on / 16)
 }
 
 fn registers(first: u32, count: u32) -> String {

@@ -40,6 +40,7 @@ pub(crate) const HEADERS: &[(&str, &str)] = headers!(
     "linear_fixup",
     "linear_store",
     "linear_block",
+    "linear_multiply",
     "quantised_decoders"
 );
 
@@ -215,16 +216,19 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
     };
     let label = format!("{}-{}-{}-{name}", form.name, form.max_width(), math.name()).to_lowercase();
     let source = match decoder.undecoded() {
+        Some(_) if form.is_tall => source!("linear_tall", label).define("BOX_ROWS", Form::BOX_ROWS),
         Some(_) => source!("linear", label),
         None => source!("quantised", label).define("DECODER", own_type),
     };
     let (maths, widths) =
         ([decoder.undecoded().unwrap_or(math), math], form.instruction_widths(math));
-    let chunk = widths.clone().max().unwrap_or(0);
+    let (chunk, is_packed) =
+        (widths.clone().max().unwrap_or(0), !matches!(decoder, Decoder::Strided(_)));
     let source = source
         .element(math.dtype())
         .define("CODES", format!("{:?}", decoder.codes()).to_uppercase())
-        .define("PACKED", u8::from(!matches!(decoder, Decoder::Strided(_))))
+        .define("PACKED", u8::from(is_packed))
+        .define("TALL", u8::from(form.is_tall))
         .define("STEPS", decoder.steps())
         .define("TMA", u8::from(form.is_hopper))
         .define("LEAST_WIDTH", widths.clone().next().unwrap_or(0))
@@ -233,10 +237,14 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
         .define("MAX_WIDTH", form.max_width())
         .define("STAGES_STORES", form.stages_stores(decoder))
         .define("BLOCKS_PER_SM", form.blocks);
-    match form.is_hopper {
-        true => source
-            .define("MULTIPLY", ptx::multiply_registers(form, maths))
-            .define("ACCUMULATORS(acc)", ptx::accumulators(1, chunk, math)),
-        false => source.define("MMA", ptx::mma(maths)).define("WEIGHT", maths[0].name()),
+    if !form.is_hopper {
+        return source.define("MMA", ptx::mma(maths)).define("WEIGHT", maths[0].name());
     }
+    let multiply = match form.is_tall {
+        true => ptx::multiply_tall([math, maths[0]], is_packed),
+        false => ptx::multiply_registers(form, maths),
+    };
+    source
+        .define("MULTIPLY", multiply)
+        .define("ACCUMULATORS(acc)", ptx::accumulators(1, chunk, math))
 }

@@ -25,6 +25,9 @@ impl Work {
     pub(super) fn k_tile(&self, tiling: &Tiling) -> f64 {
         // Two stages do not cover a load.
         let waiting = if tiling.stages < 3 { 435.0 } else { 0.0 };
+        if tiling.form.is_tall {
+            return waiting + 150.0 + 4.6 * self.rows(tiling);
+        }
         if self.math.size() == 1 {
             return waiting + 380.0 + 6.0 * self.rows(tiling);
         }
@@ -42,11 +45,15 @@ impl Work {
     fn rows(&self, tiling: &Tiling) -> f64 {
         let share = self.m.div_ceil(tiling.tiles[0] as usize).min(tiling.width as usize) as u32;
         let rows = if self.groups > 0 { share } else { tiling.width };
-        let widths = tiling.form.instruction_widths(self.math);
-        let chunk = widths.clone().max().unwrap_or(tiling.width);
-        f64::from(
-            widths.clone().find(|&width| width >= rows).unwrap_or(rows.next_multiple_of(chunk)),
-        )
+        if tiling.form.is_tall {
+            // A tile of two strips has a shallower pipeline, even where it uses one.
+            return f64::from(rows.max(tiling.width * 3 / 4).max(128));
+        }
+        let mut widths = tiling.form.instruction_widths(self.math);
+        let chunk = widths.clone().last().unwrap_or(tiling.width);
+        // Where the groups nearly fill a chunk on average, many of them need a second.
+        let rows = if self.groups > 0 && chunk < tiling.width { rows * 5 / 4 } else { rows };
+        f64::from(widths.find(|&width| width >= rows).unwrap_or(rows.next_multiple_of(chunk)))
     }
 
     /// The cycles to add up a tile that stream-K has cut into `parts`.
@@ -74,20 +81,28 @@ impl Work {
         if shared_tiles > 0 {
             busy += f64::from(k_tiles_each) * k_tile + store;
         }
+        // Whether a share of stream-K straddles two tiles. It then has two fix-ups.
+        let is_straddled = tiling.cluster_splits == 1 && !self.k_tiles.is_multiple_of(k_tiles_each);
         if tiling.cluster_splits > 1 {
             ends += 2130.0 + 6.0 * rows * f64::from(tiling.cluster_splits);
         } else if shared_tiles > 0 {
             ends += self.fix_up(tiling.width, f64::from(self.k_tiles.div_ceil(k_tiles_each)));
-            // A share that straddles two tiles has two fix-ups.
-            if !self.k_tiles.is_multiple_of(k_tiles_each) {
+            if is_straddled {
                 ends += self.fix_up(tiling.width, 1.0);
             }
         }
         let matrix_bytes = 2.0 * self.across as f64 * k_tiles * f64::from(self.tile_bytes);
-        let memory = 1.24 * self.likely_groups() * matrix_bytes / chip.bandwidth;
+        // Tiles whose shares start at different k no longer find each other's weights in L2.
+        let rereads = match is_straddled && self.groups == 0 {
+            true => f64::from((tiles[0].min(4) - 1) * shared_tiles) / f64::from(tiles[2]),
+            false => 0.0,
+        };
+        let memory = (1.24 + rereads) * self.likely_groups() * matrix_bytes / chip.bandwidth;
         // At the power limit the clock falls, and less so if blocks share their loads.
         let steps = f64::from(tiles[2] * cluster) * k_tiles * f64::from(self.decoder.steps());
-        let power = steps * rows / f64::from(chip.sms) * if cluster > 1 { 5.1 } else { 5.225 };
+        let each_row =
+            if tiling.form.is_tall { 4.6 } else { 5.1 } * if cluster > 1 { 1.0 } else { 1.025 };
+        let power = steps * rows / f64::from(chip.sms) * each_row;
         ends / chip.hertz + limited_by([busy / chip.hertz, power / chip.hertz, memory])
     }
 }

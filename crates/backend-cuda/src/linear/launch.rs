@@ -18,12 +18,40 @@ use crate::params::{Divisor, Input, Raster, TensorMap};
 
 /// The rows of tiles that go across the weights together. A tile's activations outweigh its weights.
 const GROUP_ROWS: u32 = 4;
+const TALL_GROUP_ROWS: u32 = 8;
 
-/// The weights as the kernel finds them: packed, or as the lines of each of a tile's two panels.
+/// The weights as the kernel finds them: packed, or else the gate and up, or twice the whole.
 struct Source {
     packed: params::Weights,
-    panels: [Input; 2],
+    halves: Option<[Input; 2]>,
+}
+
+/// What each of a tile's two panels comes from, and how many lines that has.
+struct Panels {
+    inputs: [Input; 2],
     lines: [usize; 2],
+}
+
+fn later(input: Input, elements: i64, call: &Call) -> Input {
+    let bytes = elements as isize * call.math.size() as isize;
+    Input { data: input.data.wrapping_add_signed(bytes), ..input }
+}
+
+impl Panels {
+    /// Unless they are gated or the tile is tall, the first has the even rows and the second the odd ones.
+    fn new(call: &Call, source: &Source, form: &Form) -> Self {
+        let n = call.epilogue.sides[1];
+        match source.halves {
+            None => Self { inputs: [call.inputs[1]; 2], lines: [0; 2] },
+            Some(inputs) if call.gated[1] || form.is_tall => Self { inputs, lines: [n; 2] },
+            Some([whole, _]) => {
+                let even = Input { side_stride: 2 * whole.side_stride, ..whole };
+                // A single row stands in for the odd one too.
+                let odd = later(even, if n > 1 { whole.side_stride } else { 0 }, call);
+                Self { inputs: [even, odd], lines: [n.div_ceil(2), (n / 2).max(1)] }
+            }
+        }
+    }
 }
 
 /// The layout of the call's quantised weights, from its first matrix on.
@@ -72,7 +100,7 @@ impl<'a> Launcher<'a> {
         let mut tiling = planner.linear(&work, spec.kernel())?;
 
         let (packed, mut copies) = (layout.map(|it| it.params).unwrap_or_default(), Vec::new());
-        let mut source = Source { packed, panels: [call.inputs[1]; 2], lines: [0; 2] };
+        let mut source = Source { packed, halves: None };
         // SAFETY: the call's memory is valid, the order is the weights' own, and `Work` bounds the rows.
         unsafe {
             if work.math != call.math || packed.order != 0 {
@@ -81,7 +109,7 @@ impl<'a> Launcher<'a> {
                 copies.push(self.repack(&mut call, 0, true)?);
             }
             if layout.is_none() {
-                (source.panels, source.lines) = self.strided_panels(&call, &mut copies)?;
+                source.halves = Some(self.strided_halves(&call, &mut copies)?);
             }
         }
         // SAFETY: the call's memory is valid, and each tiling is for its work.
@@ -96,18 +124,12 @@ impl<'a> Launcher<'a> {
         Ok(tiling.name)
     }
 
-    /// The gate and up, or else the even and the odd rows of the weights, and how many each has. They
-    /// are in `copies` if they were not contiguous along k. The call's memory is valid.
-    unsafe fn strided_panels(
+    /// They are in `copies` if they were not contiguous along k. The call's memory is valid.
+    unsafe fn strided_halves(
         &self,
         call: &Call,
         copies: &mut Vec<Scratch<'a>>,
-    ) -> Result<([Input; 2], [usize; 2])> {
-        let (whole, n, size) = (call.inputs[1], call.epilogue.sides[1], call.math.size() as i64);
-        let later = |input: Input, elements: i64| Input {
-            data: input.data.wrapping_add_signed((elements * size) as isize),
-            ..input
-        };
+    ) -> Result<[Input; 2]> {
         let mut readable = |input: Input| {
             let mut half = *call;
             (half.inputs[1], half.gated[1]) = (input, false);
@@ -117,14 +139,12 @@ impl<'a> Launcher<'a> {
             }
             Ok::<_, Error>(half.inputs[1])
         };
+        let whole = call.inputs[1];
         let first = readable(whole)?;
-        if call.gated[1] {
-            return Ok(([first, readable(later(whole, whole.stride_8))?], [n; 2]));
-        }
-        let even = Input { side_stride: 2 * first.side_stride, ..first };
-        // A single row stands in for the odd one too.
-        let odd = later(even, if n > 1 { first.side_stride } else { 0 });
-        Ok(([even, odd], [n.div_ceil(2), (n / 2).max(1)]))
+        Ok([
+            first,
+            if call.gated[1] { readable(later(whole, whole.stride_8, call))? } else { first },
+        ])
     }
 
     /// The call's memory is valid, TMA can read its inputs, and the rest is for this call.
@@ -156,23 +176,17 @@ impl<'a> Launcher<'a> {
         let scratch = scratch.transpose()?;
         let partials = scratch.as_ref().map_or(0, |scratch| scratch.address);
 
-        // A tile has a panel of the gate and one of up, or else two of the weights.
-        let (block, span) =
-            (1 << scales.block_log2, (PANEL * scales.step as usize) << (1 - epilogue.gated));
-        let in_one_block =
-            |&first: &usize| block % span == 0 && first % span < scales.step as usize;
-        let shares_scales = scales.b.col_stride == 0
-            || scales.firsts[..=epilogue.gated as usize].iter().all(in_one_block);
-        let memory = work.shared_memory(tiling);
+        let (memory, panels) = (work.shared_memory(tiling), Panels::new(call, source, form));
+        let group_rows = if form.is_tall { TALL_GROUP_ROWS } else { GROUP_ROWS };
         let params = LinearParams {
-            maps: maps(call, source, form, box_lines, work.is_staged(tiling))?,
+            maps: maps(call, &panels, form, box_lines, work.is_staged(tiling))?,
             a,
-            panels: source.panels,
+            panels: panels.inputs,
             weights: params::Weights { tile_bytes: work.tile_bytes, ..source.packed },
             scales,
             groups: call.groups,
             epilogue,
-            raster: Raster::new(call, [tiles[0], tiles[1]], GROUP_ROWS.min(tiles[0]), 1),
+            raster: Raster::new(call, [tiles[0], tiles[1]], group_rows.min(tiles[0]), 1),
             schedule: Schedule {
                 work_tiles: tiles[2],
                 shared_tiles,
@@ -190,19 +204,20 @@ impl<'a> Launcher<'a> {
             cluster_log2: cluster.ilog2(),
             width,
             box_lines,
-            panel_lines: source.lines.map(|lines| lines as u32),
+            panel_lines: panels.lines.map(|lines| lines as u32),
             batch_masks: [
                 a.batch_strides,
-                source.panels[0].batch_strides,
+                panels.inputs[0].batch_strides,
                 epilogue.c.batch_strides,
             ]
             .map(batch_masks),
             stages,
             step_bytes: width * Wgmma::LINE,
+            panels_bytes: memory.panels_bytes,
             has_halves: work.has_halves.into(),
             stores_pairs: work.stores_pairs.into(),
             is_staged: work.is_staged(tiling).into(),
-            shares_scales: shares_scales.into(),
+            shares_scales: work.shares_scales.into(),
             weights_start: memory.weights,
             staging_start: memory.staging,
             scales_start: memory.scales,
@@ -228,7 +243,7 @@ impl<'a> Launcher<'a> {
 /// Those of A, both panels and C that the kernel uses.
 fn maps(
     call: &Call,
-    source: &Source,
+    panels: &Panels,
     form: &Form,
     box_lines: u32,
     is_staged: bool,
@@ -242,22 +257,26 @@ fn maps(
     if form.is_hopper {
         maps[0] = tensor_map::k_major(call, 0, box_lines, false)?;
     }
-    for index in (0..2).filter(|&index| form.is_hopper && source.lines[index] > 0) {
+    for index in (0..2).filter(|&index| form.is_hopper && panels.lines[index] > 0) {
         let (panel, options) =
-            (source.panels[index], Options { promotes: true, ..Options::default() });
-        let axes = axes(source.lines[index], panel.side_stride, PANEL, panel.batch_strides);
+            (panels.inputs[index], Options { promotes: true, ..Options::default() });
+        let axes = axes(panels.lines[index], panel.side_stride, PANEL, panel.batch_strides);
         maps[1 + index] =
             tensor_map::encode(call.math.size(), options, panel.data, call.k as u64, axes)?;
     }
     if is_staged {
         let (c, [m, n]) = (call.epilogue.c, call.epilogue.sides);
-        let options = Options { is_narrow: call.epilogue.gated != 0, ..Options::default() };
+        let is_narrow = call.epilogue.gated != 0 && !form.is_tall;
+        let (options, rows) = (
+            Options { is_narrow, ..Options::default() },
+            if form.is_tall { Form::BOX_ROWS as usize } else { 32 },
+        );
         maps[3] = tensor_map::encode(
             2,
             options,
             c.data,
             n as u64,
-            axes(m, c.row_stride, 32, c.batch_strides),
+            axes(m, c.row_stride, rows, c.batch_strides),
         )?;
     }
     Ok(maps)

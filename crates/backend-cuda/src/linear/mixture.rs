@@ -11,6 +11,7 @@ use crate::call::{Call, strided};
 use crate::driver::Geometry;
 use crate::kernel::Variant;
 use crate::launch::Launcher;
+use crate::params::Divisor;
 use crate::params::linear::{MixtureParams, RowsParams};
 
 /// The most pairs, experts and columns that the kernels count.
@@ -56,14 +57,14 @@ impl Launcher<'_> {
             ends: numbers.address,
             slots: numbers.address + 4 * count,
             tokens: tokens as u32,
-            top_k: top_k as u32,
+            top_k: Divisor::new(top_k as u32),
             count: count as u32,
             columns: down.n() as u32,
         };
         let gather = RowsParams {
             slots: params.slots,
-            rows: pairs as u32,
-            top_k: params.top_k,
+            rows: params.tokens,
+            top_k: top_k as u32,
             ..RowsParams::new(&call, wide.address, pitch(call.k))
         };
         let [first, second] = [(gate_up, 0), (down, 1)].map(|(spec, index)| {
@@ -72,7 +73,7 @@ impl Launcher<'_> {
         // SAFETY: the caller's promise. Each pair has a row of each stage, and slots are below `pairs`.
         unsafe {
             self.run(Variant::MoeSort, Geometry::plain(params.count, 1024), &params)?;
-            self.copy_rows([call.math; 2], pairs, &gather)?;
+            self.copy_rows([call.math; 2], tokens, &gather)?;
             let name = self.multiply(&first)?;
             self.multiply(&second)?;
             self.run(Variant::MoeSum(dtype), Geometry::plain(sum_blocks as u32, 128), &params)?;

@@ -11,7 +11,7 @@ use crate::kernel::{Decoder, FORMS, Form, Wgmma};
 use crate::plan::{self, DIRECT, LIMIT};
 
 /// Routes that small products would not take by themselves, for the conformance suite.
-const ROUTES: [&str; 9] = [
+const ROUTES: [&str; 11] = [
     "linear-wgmma/width=32/cluster=2/split=3",
     "linear-wgmma/width=32/cluster-split=3",
     "linear-wgmma/width=64/blocks=2/split=0",
@@ -19,6 +19,8 @@ const ROUTES: [&str; 9] = [
     "linear-wgmma/width=112/cluster=2/split=0",
     "linear-wgmma/width=208/cluster=1/split=1",
     "linear-wgmma/width=256/cluster=2/split=1",
+    "linear-tall/width=128/cluster=1/split=0",
+    "linear-tall/width=256/cluster=2/split=2",
     "linear-mma/width=16/split=0",
     "linear-mma/width=56/split=1",
 ];
@@ -91,7 +93,7 @@ pub(super) fn forms_named(text: &str) -> impl Iterator<Item = &'static Form> {
 }
 
 pub(crate) fn kernel_names(chip: &Chip) -> impl Iterator<Item = &'static str> {
-    let names = ["linear-wgmma", "linear-mma"].into_iter().chain(ROUTES);
+    let names = ["linear-wgmma", "linear-tall", "linear-mma"].into_iter().chain(ROUTES);
     names.filter(|name| forms_named(name).any(|form| form.runs(chip)))
 }
 
@@ -101,7 +103,8 @@ impl Work {
         let request = forced.map_or(Ok(Request::default()), Request::parse)?;
         let allows = |wanted: Option<u32>, own: u32| wanted.is_none_or(|wanted| wanted == own);
         let mut best: Option<Tiling> = None;
-        for form in FORMS.iter().filter(|form| match forced {
+        let forms = FORMS.iter().filter(|form| self.may_be_tall || !form.is_tall);
+        for form in forms.filter(|form| match forced {
             Some(name) => form.runs(chip) && forms_named(name).any(|named| named == *form),
             None => form.is_chosen(chip),
         }) {
@@ -184,7 +187,9 @@ impl Work {
         let (tiles, k_tiles_each) = (whole.tiles[2], self.k_tiles.div_ceil(parts));
         let cluster_splits = self.k_tiles.div_ceil(k_tiles_each);
         let room = chip.clusters[cluster_splits as usize - 1] * (whole.clusters / chip.clusters[0]);
-        let may_split = self.clusters && self.groups == 0 && !self.batch_invariant;
+        // The sums need the shared memory through which a tall tile is stored.
+        let may_split =
+            self.clusters && self.groups == 0 && !self.batch_invariant && !whole.form.is_tall;
         (may_split && whole.form.is_hopper && whole.cluster == 1 && tiles <= room).then(|| {
             let shared_tiles = if cluster_splits > 1 { tiles } else { 0 };
             Tiling {
@@ -291,6 +296,8 @@ mod tests {
             has_halves: false,
             stores_pairs: true,
             may_stage: true,
+            shares_scales: false,
+            may_be_tall: false,
             m,
             across,
             k_tiles,
@@ -317,6 +324,21 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn eight_bit_inputs_get_tall_tiles_only_with_many_rows() {
+        let chip = Chip::typical("sm_90").unwrap();
+        let is_tall = |m, may_be_tall| {
+            let (math, decoder) = (Math::E4M3, Decoder::Strided(Math::E4M3));
+            let work =
+                Work { math, decoder, tile_bytes: 8192, may_be_tall, ..work(m, 32, 32, false) };
+            work.choose(&chip, None).unwrap().form.is_tall
+        };
+        assert_eq!(
+            [is_tall(16, true), is_tall(4096, true), is_tall(4096, false)],
+            [false, true, false]
+        );
     }
 
     #[test]

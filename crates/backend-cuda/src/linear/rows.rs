@@ -9,8 +9,11 @@ use crate::launch::{Launcher, pitch_of};
 use crate::params::linear::RowsParams;
 use crate::params::{Input, Matrix};
 
-/// The elements that a thread of `rows.cu` writes at a time.
+/// The elements that a thread of `rows.cu` quantises at a time, the bytes that it can hold, and the
+/// most warps for a row.
 const RUN: usize = 16;
+const HELD_BYTES: usize = 64;
+const MOST_WARPS: usize = 16;
 
 /// The pitch of rows of `length` elements in scratch memory.
 pub(super) fn row_pitch(length: usize, math: Math) -> usize {
@@ -51,8 +54,11 @@ impl<'a> Launcher<'a> {
         params: &RowsParams,
     ) -> Result<()> {
         let [from, to] = maths.map(Math::dtype);
-        // SAFETY: the caller's promise, and the kernel takes a row in each block of 128 threads.
-        unsafe { self.run(Variant::Rows { from, to }, Geometry::plain(rows as u32, 128), params) }
+        let warps =
+            (params.k as usize * from.size()).div_ceil(32 * HELD_BYTES).clamp(1, MOST_WARPS);
+        let geometry = Geometry::plain(rows as u32, 32 * warps as u32);
+        // SAFETY: the caller's promise, and the kernel takes a row in each block of so many warps.
+        unsafe { self.run(Variant::Rows { from, to }, geometry, params) }
     }
 
     /// Points the call's A at a copy in `math`, which has scales if that is another type. Unless it is 0,

@@ -38,6 +38,8 @@ pub(super) struct Layout {
     arrays: [usize; 4],
     /// The greatest biased exponent of a scale.
     exponent: u32,
+    /// Whether the rows of each panel have the same scales, as in blocks of 128×128.
+    pub shares_scales: bool,
 }
 
 pub(crate) struct Weights {
@@ -108,7 +110,7 @@ impl Layout {
             zero: -scheme.value(0),
             table: std::array::from_fn(|code| scheme.value(code as u8)),
         };
-        Ok(Self { scheme, n, matrices: 1, codes, params, arrays, exponent: 0 })
+        Ok(Self { scheme, n, matrices: 1, codes, params, arrays, exponent: 0, shares_scales: true })
     }
 
     /// So many matrices from number `first` on, if it has those.
@@ -219,7 +221,6 @@ impl Layout {
     }
 
     fn pack_codes<const WORDS: usize>(&self, codes: &[u8], row: usize, panel: &mut [u8]) {
-        let (first_words, first_slot) = (WORDS / 2 * 2, 4 * (row ^ (row >> 1 ^ row >> 2) & 1));
         let (whole, rest) = codes.as_chunks::<STEP>();
         let last = rest.last().map(|last| std::array::from_fn(|at| *rest.get(at).unwrap_or(last)));
         for (step, codes) in whole.iter().chain(&last).enumerate() {
@@ -229,14 +230,23 @@ impl Layout {
             });
             let start = step / 2 * self.params.tile_bytes as usize + self.params.codes as usize;
             let step = panel[start + step % 2 * PANEL * 16 * WORDS..].as_chunks_mut::<4>().0;
-            for (slot, words) in (first_slot..).zip(words::<WORDS>(&dealt)) {
+            for (lane, words) in words::<WORDS>(&dealt).enumerate() {
                 for (index, word) in words.into_iter().enumerate() {
-                    let first = slot * first_words + index;
-                    step[if index < first_words { first } else { PANEL * 4 * index + slot }] =
-                        word.to_le_bytes();
+                    step[self.word_place::<WORDS>(row, lane, index)] = word.to_le_bytes();
                 }
             }
         }
+    }
+
+    /// The twin of `code_offset` in `quantised_layout.cuh`, in words.
+    #[inline]
+    fn word_place<const WORDS: usize>(&self, row: usize, lane: usize, word: usize) -> usize {
+        if WORDS == 4 && self.codes == Codes::Fp8 {
+            let line = row ^ row >> 3 & 1;
+            return 16 * line + 4 * (word ^ (line / 2 % 4)) + lane;
+        }
+        let (first_words, slot) = (WORDS / 2 * 2, 4 * (row ^ (row >> 1 ^ row >> 2) & 1) + lane);
+        if word < first_words { slot * first_words + word } else { PANEL * 4 * word + slot }
     }
 }
 
@@ -260,6 +270,9 @@ impl Weights {
                 rows.require_finite(scheme)?;
                 let exponents = rows.numbers[0].iter().map(|it| it.to_bits() >> 23 & 0xff);
                 layout.exponent = exponents.fold(layout.exponent, u32::max);
+                let mut of_rows = rows.numbers[0].chunks(scheme.numbers(k)[0].1.max(1));
+                let of_first = of_rows.next();
+                layout.shares_scales &= of_rows.take(rows.count - 1).all(|it| Some(it) == of_first);
                 staged.resize(start + panel_bytes, 0);
                 (0..rows.count).for_each(|row| layout.pack_row(&rows, row, &mut staged[start..]));
                 if staged.len() >= UPLOAD_BYTES || sent + staged.len() == all_panels {

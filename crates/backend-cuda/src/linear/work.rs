@@ -38,6 +38,9 @@ pub(crate) struct Work {
     /// Whether `PairStore` in `linear_store.cuh` can do the epilogue, and `store_staged`.
     pub(super) stores_pairs: bool,
     pub(super) may_stage: bool,
+    /// Whether the rows of a panel have the same scales, and whether `linear_tall.cu` can do the call.
+    pub(super) shares_scales: bool,
+    pub(super) may_be_tall: bool,
     pub(super) batch_invariant: bool,
     /// Whether it may use scratch memory for partial sums, and clusters.
     pub(super) scratch: bool,
@@ -53,6 +56,16 @@ pub(super) struct SharedMemory {
     pub schedule: u32,
     pub end: u32,
     pub scale_bytes: u32,
+    pub panels_bytes: u32,
+}
+
+/// Whether the rows of each of a tile's panels have the same scales, for weights that are not packed.
+fn shares_scales(call: &Call) -> bool {
+    // A tile has a panel of the gate and one of up, or else two of the weights.
+    let (scales, gated) = (&call.scales, call.epilogue.gated as usize);
+    let (block, span) = (1 << scales.block_log2, (PANEL * scales.step as usize) << (1 - gated));
+    let in_one_block = |&first: &usize| block % span == 0 && first % span < scales.step as usize;
+    scales.b.col_stride == 0 || scales.firsts[..=gated].iter().all(in_one_block)
 }
 
 /// The type that the kernel reads A in, and how it reads the weights.
@@ -137,6 +150,15 @@ impl Work {
             && n.is_multiple_of(8)
             && suits_tma(e.c.row_stride, 2)
             && e.c.batch_strides.iter().all(|&stride| stride == 0 || suits_tma(stride, 2));
+        let may_stage = stores_pairs && has_its_activation && is_mapped && e.residual.dtype == 0;
+        let shares_scales = layout.map_or_else(|| shares_scales(call), |it| it.shares_scales);
+        let is_same_along_k =
+            layout.map_or(call.scales.b.row_stride == 0, |it| it.scheme.group >= call.k);
+        let suits_tall = match decoder {
+            Decoder::Strided(weights) => weights.size() == 1,
+            Decoder::Packed(weights) => weights != Math::I8 && has_halves == (e.gated != 0),
+            _ => false,
+        };
         Ok(Some(Self {
             decoder,
             math,
@@ -150,7 +172,13 @@ impl Work {
                 .map_or(0, |it| (8 * entry_bytes) << it.numbers[0].each_log2.max(2)),
             has_halves,
             stores_pairs,
-            may_stage: stores_pairs && has_its_activation && is_mapped && e.residual.dtype == 0,
+            may_stage,
+            shares_scales,
+            // It rounds in other steps than the kernel for few rows.
+            may_be_tall: suits_tall
+                && may_stage
+                && (shares_scales || is_same_along_k)
+                && !spec.batch_invariant(),
             batch_invariant: spec.batch_invariant(),
             scratch: true,
             clusters: true,
@@ -165,9 +193,16 @@ impl Work {
     pub(super) fn shared_memory(&self, tiling: &Tiling) -> SharedMemory {
         let Tiling { form, width, stages, cluster_splits, .. } = *tiling;
         let weights = stages * self.decoder.steps() * width * Wgmma::LINE;
-        let (mut staging, mut staging_bytes) = (weights + stages * 2 * self.tile_bytes, 0);
+        // A swizzle of 64 bytes repeats after 512.
+        let panels_bytes =
+            (2 * self.tile_bytes).next_multiple_of(if form.is_tall { 512 } else { 1 });
+        let (mut staging, mut staging_bytes) = (weights + stages * panels_bytes, 0);
         if self.is_staged(tiling) {
-            (staging, staging_bytes) = (staging.next_multiple_of(1024), 2 * 3 * 32 * Wgmma::LINE);
+            let lines = match form.is_tall {
+                true => Form::CONSUMER_WARPS * Form::BOX_ROWS,
+                false => 2 * 3 * 32,
+            };
+            (staging, staging_bytes) = (staging.next_multiple_of(1024), lines * Wgmma::LINE);
         } else if cluster_splits > 1 {
             let slots = Form::CONSUMER_WARPS.div_ceil(cluster_splits) * (cluster_splits - 1);
             staging_bytes = 8 * Form::CONSUMER_WARPS + slots * Form::warp_sum_bytes(width);
@@ -180,6 +215,15 @@ impl Work {
         let barriers = scales + count * scale_bytes + 16;
         let schedule = barriers + 16 * stages;
         let end = schedule + 32 + 8 * (self.groups + 1);
-        SharedMemory { weights, staging, scales, barriers, schedule, end, scale_bytes }
+        SharedMemory {
+            weights,
+            staging,
+            scales,
+            barriers,
+            schedule,
+            end,
+            scale_bytes,
+            panels_bytes,
+        }
     }
 }

@@ -57,6 +57,7 @@ twins! {
         batch_masks: [[u32; 2]; 3],
         stages: u32,
         step_bytes: u32,
+        panels_bytes: u32,
         has_halves: u32,
         stores_pairs: u32,
         is_staged: u32,
@@ -91,8 +92,8 @@ twins! {
         output: Matrix,
         ends: usize,
         slots: usize,
+        top_k: Divisor,
         tokens: u32,
-        top_k: u32,
         count: u32,
         columns: u32,
     }

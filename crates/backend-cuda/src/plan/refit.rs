@@ -135,7 +135,7 @@ pub fn refit(card: &str, sweep: &[(Spec, Vec<(String, f64)>)]) -> Result<(String
     }
 
     let regrets = [FITTED, model].map(|model| mean(&model, &|times| regret(times, 1e-9)).exp_m1());
-    let mut text = "//! Written by `gpu-ratios refit`.\n\nuse super::Model;\n\n".to_owned();
+    let mut text = "//! The fitted constants of the model. `gpu-ratios refit` rewrites this file.\n\nuse super::Model;\n\n".to_owned();
     text += "pub(in crate::plan) const FITTED: Model = Model {\n";
     for (name, value) in model.constants() {
         // Writing to a string cannot fail.

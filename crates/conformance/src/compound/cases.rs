@@ -140,7 +140,7 @@ fn scaled(cases: &mut Vec<Compound>) {
         let precision = if label == "int8-rows" { Precision::Int8 } else { Precision::Fp8 };
         let case =
             |dtype, shape| Compound { precision, ..quantised(Golden::named(label), dtype, shape) };
-        cases.extend([case(BF16, [5, 70]).quick(), case(F32, [290, 200])]);
+        cases.extend([case(BF16, [5, 70]).quick(), case(F32, [290, 200]), case(F16, [400, 328])]);
         cases.extend(case(BF16, [140, 128]).options());
     }
 }
@@ -183,6 +183,7 @@ fn grouped(cases: &mut Vec<Compound>) {
             ..quantised(Golden::named(label), dtype, shape).grouped(ends)
         };
         cases.extend(case([70, 64], &RAGGED).options());
+        cases.push(case([500, 200], &[130, 500]));
         cases.push(case([700, 70], &[290, 700]).gated(Gate::Halves, Activation::Silu));
     }
 }

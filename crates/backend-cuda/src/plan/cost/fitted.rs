@@ -1,4 +1,4 @@
-//! Written by `gpu-ratios refit`.
+//! The fitted constants of the model. `gpu-ratios refit` rewrites this file.
 
 use super::Model;
 
