@@ -92,7 +92,10 @@ impl Backend for Cuda {
                 .and_then(|device| device.chip())
                 .map_err(|error| error.context("no architecture is named, and no GPU gives one"))?,
         };
-        compiler::warm(chip.arch, &kernel::Variant::all(&chip), out, progress)
+        // A folder is for nodes that may have no compiler, so it also gets what only runs if forced.
+        let mut variants = kernel::Variant::all(&chip);
+        variants.retain(|variant| out.is_some() || variant.is_chosen(&chip));
+        compiler::warm(chip.arch, &variants, out, progress)
     }
 }
 

@@ -173,6 +173,15 @@ impl Variant {
         all
     }
 
+    /// Whether a call that forces no kernel may need it.
+    pub fn is_chosen(self, chip: &Chip) -> bool {
+        match self {
+            Self::Tiled { tile, math, .. } => tile.is_chosen(chip, math),
+            Self::Linear { form, .. } => form.is_chosen(chip),
+            _ => true,
+        }
+    }
+
     /// Whether it should be able to start on an SM where the kernel before it still runs.
     pub fn overlaps(self) -> bool {
         match self {

@@ -183,7 +183,8 @@ proptest! {
         }
         let Some(tiling @ Tiling { tile, k_major, .. }) = plan.tiling else { return Ok(()) };
         let shape = if tiling.swapped { shape.swapped() } else { shape };
-        prop_assert!(Variant::all(&chip).contains(&tiling.variant(&shape)));
+        let variant = tiling.variant(&shape);
+        prop_assert!(Variant::all(&chip).contains(&variant) && variant.is_chosen(&chip));
         for (i, k_major) in k_major.into_iter().enumerate() {
             prop_assert!((tiling.tiles[i] * tiling.cluster[i] * tiling.sides[i]) as usize >= shape.sides[i]);
             prop_assert!(tiling.repacked[i] || k_major == shape.inputs[i].k_major);
