@@ -204,7 +204,9 @@ impl Tile {
         let is_superseded = match self.instruction() {
             Instruction::Wmma => chip.arch >= Arch::AMPERE,
             Instruction::Dmma => !chip.has_fast_f64,
-            Instruction::Wgmma | Instruction::Mma | Instruction::Simt => false,
+            // The narrow ones still serve small products that TMA cannot address.
+            Instruction::Mma => chip.arch == Arch::HOPPER && self.sides[1] > 64,
+            Instruction::Wgmma | Instruction::Simt => false,
         };
         self.automatic && !is_superseded && self.runs(chip, math)
     }
