@@ -46,7 +46,7 @@ out="$(cd "$out" && pwd)"
 work="$(mktemp -d "$out/.bundle-XXXXXX")"
 trap 'rm -rf "$work"' EXIT
 stage="$work/stage"
-mkdir -p "$stage"/{bin,lib/crossgemm,include,share/crossgemm}
+mkdir -p "$stage"/{bin,lib/crossgemm,lib/pkgconfig,include,share/crossgemm}
 cd "$root"
 
 # Builds without linked-in back ends, and keeps cargo's list of what it made.
@@ -63,11 +63,16 @@ built() {
 build --features crossgemm/cli
 install "$(built crossgemm)" "$stage/bin/"
 install "$(built libcrossgemm_blas.so)" "$stage/lib/"
+# The file has its SONAME, and the link is for the linker.
+install "$(built libcrossgemm_c.so)" "$stage/lib/libcrossgemm.so.1"
+ln -s libcrossgemm.so.1 "$stage/lib/libcrossgemm.so"
 built 'libcrossgemm_plugin_[a-z_]*\.so' | xargs -d '\n' install -t "$stage/lib/crossgemm/"
 if [ "$cluster" ]; then
     build --package crossgemm-cluster --features crossgemm-cluster/cli
     install "$(built crossgemm-cluster)" "$stage/bin/"
 fi
+version="$("$stage/bin/crossgemm" --version | awk '{print $NF}')"
+sed "s/@VERSION@/$version/" crates/c/crossgemm.pc.in >"$stage/lib/pkgconfig/crossgemm.pc"
 install -m 644 include/*.h "$stage/include/"
 cp -r --no-preserve=mode LICENSE-* README.md docs "$stage/share/crossgemm/"
 cp -r --no-preserve=mode examples/data "$stage/share/crossgemm/examples"
@@ -85,8 +90,7 @@ if [ "$ascend" ]; then
     warm --backend ascend
 fi
 
-version="$("$stage/bin/crossgemm" --version)"
-name="crossgemm-${version##* }-$(uname -m)-linux"
+name="crossgemm-$version-$(uname -m)-linux"
 (cd "$stage" && find . -type f -print0 | sort -z | xargs -0 sha256sum) >"$work/SHA256SUMS"
 mv "$work/SHA256SUMS" "$stage/"
 mv "$stage" "$work/$name"

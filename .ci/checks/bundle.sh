@@ -5,6 +5,7 @@ source .ci/lib.sh
 
 work="$(mktemp -d)"
 trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
+apt_install pkgconf
 pip_install nvidia-cuda-nvrtc==13.0.88
 
 folder="$(tools/bundle.sh --profile dev --cuda-arch sm_75 --out "$work/dist" | tail -1)"
@@ -55,5 +56,5 @@ END
 cc "$OLDPWD/crates/blas/tests/linked.c" -o linked -L"$bundle/lib" -lcrossgemm_blas
 on_node LD_LIBRARY_PATH="$bundle/lib" ./linked 2>errors || { cat errors >&2 && exit 1; }
 
-cc -fsyntax-only -x c "$bundle"/include/*.h
+"$OLDPWD/crates/c/tests/run.sh" "$bundle"
 (cd "$bundle" && sha256sum --quiet --check SHA256SUMS)

@@ -41,7 +41,7 @@ const KINDS: [ErrorKind; 7] = [
     ErrorKind::Overlap,
 ];
 
-pub(crate) fn status_of(kind: ErrorKind) -> Status {
+pub fn status_of(kind: ErrorKind) -> Status {
     KINDS.iter().zip(1..).find(|(k, _)| **k == kind).map_or(5, |(_, status)| status)
 }
 

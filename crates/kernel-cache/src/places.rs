@@ -22,13 +22,33 @@ pub fn is_world_writable(path: &Path) -> bool {
 pub fn installed_folders() -> Vec<PathBuf> {
     let exe = env::current_exe().ok();
     let beside_exe = exe.and_then(|exe| Some(exe.parent()?.parent()?.join("lib/crossgemm")));
-    let own = own_file().and_then(|file| Some(file.parent()?.to_owned()));
-    let own =
-        own.map(|folder| if folder.ends_with("lib") { folder.join("crossgemm") } else { folder });
-    let own = own.filter(|folder| folder.is_absolute() && folder.ends_with("lib/crossgemm"));
+    let own = own_file().and_then(|file| {
+        installation(&file).filter(|folder| folder.is_dir()).or_else(|| installation(&real(&file)?))
+    });
     let mut folders: Vec<_> = beside_exe.into_iter().chain(own).collect();
     folders.dedup();
     folders
+}
+
+/// The `lib/crossgemm` that `file` lies in or beside.
+fn installation(file: &Path) -> Option<PathBuf> {
+    let folder = file.parent()?;
+    let folder = if folder.ends_with("lib") { folder.join("crossgemm") } else { folder.to_owned() };
+    (folder.is_absolute() && folder.ends_with("lib/crossgemm")).then_some(folder)
+}
+
+/// The real path of [`own_file`], which the loader may have reached by a link or a relative path.
+fn real(own: &Path) -> Option<PathBuf> {
+    if own.is_absolute() {
+        return own.canonicalize().ok();
+    }
+    // The working directory may have changed since, but Linux knows which file it mapped.
+    let (maps, here) = (std::fs::read("/proc/self/maps").ok()?, (real as *const ()).addr());
+    String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        range.contains(&here).then_some(line[line.find('/')?..].into())
+    })
 }
 
 /// The program or shared library that holds this code.
