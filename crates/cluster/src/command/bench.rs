@@ -1,14 +1,14 @@
 //! `crossgemm-cluster bench`.
 
 use anyhow::Result;
-use crossgemm::{Device, Error};
+use crossgemm::Device;
 use crossgemm_command::output::{self, Progress, Seconds};
 use crossgemm_command::timing::Workload;
 use crossgemm_harness::Shape;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::devices::{text, warn_of_idle_devices};
+use super::devices::{model, text, warn_of_idle_devices};
 use super::session::Session;
 use super::{RankArgs, table, watch};
 
@@ -41,19 +41,24 @@ pub struct Args {
 /// How one rank did. Ranks of a `kind` have the same device, threads and work.
 #[derive(Deserialize, Serialize)]
 struct Row {
-    rank: usize,
-    host: String,
     device: String,
     kind: String,
     dtype: String,
-    /// As in `crossgemm bench`, with `slowdown` and `slow` added.
-    results: Vec<Value>,
+    /// The name of each shape, and its result as in `crossgemm bench` with `slowdown` and `slow`.
+    results: Vec<(String, Value)>,
+}
+
+impl Row {
+    /// Whether any result has this value for `key`.
+    fn has(&self, key: &str, value: impl Into<Value>) -> bool {
+        let value = value.into();
+        self.results.iter().any(|(_, result)| result[key] == value)
+    }
 }
 
 /// Tells whether every rank was timed.
 pub fn run(args: &Args, session: &mut Session) -> Result<bool> {
-    let checked = args.workload.check().map_err(|error| Error::invalid(format!("{error:#}")));
-    session.group.agree(checked)?;
+    session.step(|| args.workload.check())?;
     let place = session.place(&args.rank.backend);
     warn_of_idle_devices(session, &place);
     let device = session.group.agree(place.device)?;
@@ -73,22 +78,19 @@ pub fn run(args: &Args, session: &mut Session) -> Result<bool> {
         let best = rounds.reduce(|best, own| {
             best.and_then(|best| own.map(|own| if own.median < best.median { own } else { best }))
         });
-        best.map(|best| workload.result_json(shape, "", &best))
+        best.map(|best| (shape.to_string(), workload.result_json(shape, "", &best)))
     };
     let results =
         (0..most).filter_map(|index| session.watch(|| time(shapes.get(index)?))).collect();
     drop(progress);
 
-    let model = session.watch(|| device.describe().ok()?.get("model").map(ToString::to_string));
+    let model = session.watch(|| model(device));
     let (library, dtype) = (device.library(), workload.dtype(device));
     let threads = match workload.method.threads {
         threads if threads > 0 && library.name() == "cpu" => format!(" on {threads} threads"),
         _ => String::new(),
     };
-    let model = model.unwrap_or(library.name().into());
     let mut rows = session.group.exchange(&Row {
-        rank: session.group.rank,
-        host: session.group.location().host.clone(),
         device: device.name().into(),
         kind: format!("{model}{threads}, {dtype}, {}", workload.words()),
         dtype: dtype.name().into(),
@@ -97,19 +99,24 @@ pub fn run(args: &Args, session: &mut Session) -> Result<bool> {
     let (tolerance, strict) = session.group.exchange(&(args.tolerance, args.strict))[0];
     compare(&mut rows, 1.0 + f64::from(tolerance) / 100.0);
 
-    let has = |row: &Row, key: &str, value: &Value| row.results.iter().any(|it| it[key] == *value);
-    let slow = Vec::from_iter(
-        rows.iter().filter(|row| has(row, "slow", &true.into())).map(|row| row.rank),
-    );
-    let is_timed =
-        |row: &Row| has(row, "status", &"timed".into()) && !has(row, "status", &"failed".into());
+    let slow = Vec::from_iter((0..rows.len()).filter(|&rank| rows[rank].has("slow", true)));
+    let is_timed = |row: &Row| row.has("status", "timed") && !row.has("status", "failed");
     let success = rows.iter().all(is_timed) && (!strict || slow.is_empty());
     if session.leads() && args.rank.json {
-        let ranks = serde_json::to_value(&rows)?;
+        let ranks = rows.iter().enumerate().map(|(rank, row)| {
+            json!({
+                "rank": rank,
+                "host": session.group.locations[rank].host,
+                "device": row.device,
+                "kind": row.kind,
+                "dtype": row.dtype,
+                "results": Vec::from_iter(row.results.iter().map(|(_, result)| result)),
+            })
+        });
         output::print_json(&workload.document([
             ("success", success.into()),
             ("slow_ranks", slow.into()),
-            ("ranks", ranks),
+            ("ranks", ranks.collect()),
         ]))?;
     } else if session.leads() {
         print(&rows, slow.len(), session)?;
@@ -127,22 +134,20 @@ fn usual_shapes(device: Device) -> Vec<Shape> {
     shapes.iter().flat_map(|shape| shape.parse()).collect()
 }
 
-fn shape_of(result: &Value) -> [&Value; 5] {
-    ["batch", "m", "n", "k", "b_layout"].map(|key| &result[key])
-}
-
 /// Gives each result its `slowdown`, which is its time over the median of its kind on that shape, if
 /// there is another to compare with. Of two middle times the shorter counts.
 fn compare(rows: &mut [Row], limit: f64) {
-    let key = |kind: &str, result: &Value| (kind.to_owned(), shape_of(result).map(text));
     let mut times = std::collections::HashMap::<_, Vec<f64>>::new();
-    for (row, result) in rows.iter().flat_map(|row| row.results.iter().map(move |it| (row, it))) {
-        times.entry(key(&row.kind, result)).or_default().extend(result["seconds"].as_f64());
+    for Row { kind, results, .. } in &*rows {
+        for (shape, result) in results {
+            let key = (kind.clone(), shape.clone());
+            times.entry(key).or_default().extend(result["seconds"].as_f64());
+        }
     }
     times.values_mut().for_each(|times| times.sort_by(f64::total_cmp));
     for Row { kind, results, .. } in rows {
-        for result in results {
-            let times = &times[&key(kind, result)];
+        for (shape, result) in results {
+            let times = &times[&(kind.clone(), shape.clone())];
             let own = result["seconds"].as_f64().filter(|_| times.len() > 1);
             let slowdown = own.map(|own| own / times[(times.len() - 1) / 2]);
             result["slowdown"] = slowdown.into();
@@ -152,28 +157,25 @@ fn compare(rows: &mut [Row], limit: f64) {
 }
 
 fn print(rows: &[Row], slow: usize, session: &Session) -> Result<()> {
-    let results = || rows.iter().flat_map(|row| row.results.iter().map(move |it| (row, it)));
-    let name = |result: &Value| {
-        let [batch, m, n, k, layout] = shape_of(result).map(text);
-        format!("{}{m}×{n}×{k} {layout}", if batch == "1" { String::new() } else { batch + " of " })
-    };
-    let line = |(row, it): (&Row, &Value)| {
+    let ranks = rows.iter().enumerate();
+    let results = ranks.flat_map(|(rank, row)| row.results.iter().map(move |it| (rank, row, it)));
+    let line = |(rank, row, (shape, it)): (usize, &Row, &(String, Value))| {
         let number = |key: &str, show: fn(f64) -> String| it[key].as_f64().map_or("-".into(), show);
         [
-            row.rank.to_string(),
-            row.host.clone(),
+            rank.to_string(),
+            session.group.locations[rank].host.clone(),
             row.device.clone(),
             row.dtype.clone(),
-            name(it),
+            shape.clone(),
             number("seconds", |it| Seconds(it).to_string()),
             number("gflops", |it| format!("{it:.1}")),
             number("slowdown", |it| format!("{it:.2}×")),
         ]
     };
     let titles = [">rank", "host", "device", "type", ">m×n×k", ">time", ">GFLOP/s", ">to its kind"];
-    table::print(titles, results().map(line))?;
-    for (row, it) in results() {
-        let (label, device, shape) = (session.group.label(row.rank), &row.device, name(it));
+    table::print(titles, results.clone().map(line))?;
+    for (rank, Row { device, .. }, (shape, it)) in results {
+        let label = session.group.label(rank);
         if let Some(error) = it["error"].as_str() {
             output::print(format_args!(
                 "{label} ({device}) {} {shape}: {error}",
@@ -190,8 +192,6 @@ fn print(rows: &[Row], slow: usize, session: &Session) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -199,18 +199,16 @@ mod tests {
         let times =
             [("a", 4.0), ("a", 2.0), ("a", 4.25), ("a", 6.0), ("b", 3.0), ("b", 1.0), ("c", 9.0)];
         let mut rows = times.map(|(kind, seconds)| Row {
-            rank: 0,
-            host: String::new(),
             device: String::new(),
             kind: kind.into(),
             dtype: String::new(),
-            results: vec![json!({"m": 1, "seconds": seconds}), json!({"m": 2, "seconds": null})],
+            results: vec![("timed".into(), json!({"seconds": seconds})), ("declined".into(), json!({}))],
         });
         compare(&mut rows, 1.1);
         let first =
-            |key: &str| Value::from_iter(rows.iter().map(|row| row.results[0][key].clone()));
+            |key: &str| Value::from_iter(rows.iter().map(|row| row.results[0].1[key].clone()));
         assert_eq!(first("slowdown"), json!([1.0, 0.5, 1.0625, 1.5, 3.0, 1.0, null]));
         assert_eq!(first("slow"), json!([false, false, false, true, true, false, false]));
-        assert!(rows.iter().all(|row| row.results[1]["slow"] == false));
+        assert!(rows.iter().all(|row| row.results[1].1["slow"] == false));
     }
 }

@@ -1,7 +1,7 @@
 //! `crossgemm-cluster devices`.
 
 use anyhow::Result;
-use crossgemm::Gemm;
+use crossgemm::{Device, Gemm};
 use crossgemm_command::inventory::survey;
 use crossgemm_command::output;
 use crossgemm_tensor_files::Bytes;
@@ -74,6 +74,12 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
         output::print(format_args!("{}: {}", session.group.label(rank), text(&it["error"])))?;
     }
     print_rejections(&ranks)
+}
+
+/// The device's model, or else the name of its back end.
+pub fn model(device: Device) -> String {
+    let model = device.describe().ok().and_then(|it| it.get("model").map(ToString::to_string));
+    model.unwrap_or_else(|| device.library().name().into())
 }
 
 /// A JSON value as a cell.

@@ -19,6 +19,7 @@ use crossgemm_command::signals;
 use crossgemm_tensor_files::{Draft, Tensor, Writer, available_memory};
 
 use super::RankArgs;
+use super::devices::model;
 use super::session::Session;
 use crate::sample;
 use schedule::Schedule;
@@ -84,9 +85,7 @@ pub fn run(args: &Args, session: &mut Session) -> Result<()> {
     session.warn(session.registry.rejections().first().map(|it| it.error().to_string()));
     if args.method.batch_invariant {
         // Any rank may get a row, so all must compute it alike.
-        let model = device.describe().ok().and_then(|it| it.get("model").map(ToString::to_string));
-        let kind =
-            format!("{} {} {}", device.library().name(), model.unwrap_or_default(), job.kernel);
+        let kind = format!("{} {} {}", device.library().name(), model(device), job.kernel);
         let alike = [
             ("the kind of device, as --batch-invariant forbids", &kind.trim() as _),
             (
