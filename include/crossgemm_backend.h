@@ -48,7 +48,9 @@ enum {
     CROSSGEMM_I8 = 5,
     CROSSGEMM_I32 = 6,
     CROSSGEMM_F8E4M3 = 7, /* CROSSGEMM_FEATURE_SCALED; no infinity, and at most 448 */
-    CROSSGEMM_F8E5M2 = 8
+    CROSSGEMM_F8E5M2 = 8,
+    CROSSGEMM_C64 = 9,  /* float complex; for crossgemm.h, since a back end gets real products */
+    CROSSGEMM_C128 = 10 /* double complex; likewise */
 };
 
 enum {

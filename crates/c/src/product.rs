@@ -1,6 +1,6 @@
 //! The general call and the mixture of experts.
 
-use crossgemm::{Mixture, Product, Report, Result};
+use crossgemm::{Mixture, Product, Report, Result, c128};
 use crossgemm_api::abi::Status;
 
 use crate::abi::{self, GATING_HALVES, GATING_INTERLEAVED, GATING_NONE};
@@ -49,14 +49,15 @@ unsafe fn multiply(call: &abi::Product) -> Result<Report> {
         let (a, b) = (home.input(call.a, "a")?, home.input(call.b, "b")?);
         let alpha = call.alpha.as_ref().copied().unwrap_or(1.0);
         let mut product = Product::new(a, b, home.output(call.c, "c")?)
-            .alpha(alpha)
-            .beta(call.beta)
+            .complex_alpha(c128::new(alpha, call.alpha_imag))
+            .complex_beta(c128::new(call.beta, call.beta_imag))
+            .conj_a(call.conj_a != 0)
+            .conj_b(call.conj_b != 0)
             .activation(activation(call.activation)?)
             .precision(precision(call.precision)?)
             .batch_invariant(call.batch_invariant != 0)
             .threads(call.threads)
             .kernel(text(call.kernel, "kernel")?.unwrap_or(""));
-        // COMPLEX
         product = match call.gating {
             GATING_NONE => product,
             GATING_HALVES => product.gated(),

@@ -22,9 +22,9 @@ pub fn is_world_writable(path: &Path) -> bool {
 pub fn installed_folders() -> Vec<PathBuf> {
     let exe = env::current_exe().ok();
     let beside_exe = exe.and_then(|exe| Some(exe.parent()?.parent()?.join("lib/crossgemm")));
-    let own = own_file().and_then(|file| {
-        installation(&file).filter(|folder| folder.is_dir()).or_else(|| installation(&real(&file)?))
-    });
+    // The loader may have reached the library by a link or a relative path.
+    let paths = own_file().into_iter().flat_map(|file| [Ok(file.clone()), file.canonicalize()]);
+    let own = paths.flatten().find_map(|file| installation(&file));
     let mut folders: Vec<_> = beside_exe.into_iter().chain(own).collect();
     folders.dedup();
     folders
@@ -34,21 +34,7 @@ pub fn installed_folders() -> Vec<PathBuf> {
 fn installation(file: &Path) -> Option<PathBuf> {
     let folder = file.parent()?;
     let folder = if folder.ends_with("lib") { folder.join("crossgemm") } else { folder.to_owned() };
-    (folder.is_absolute() && folder.ends_with("lib/crossgemm")).then_some(folder)
-}
-
-/// The real path of [`own_file`], which the loader may have reached by a link or a relative path.
-fn real(own: &Path) -> Option<PathBuf> {
-    if own.is_absolute() {
-        return own.canonicalize().ok();
-    }
-    // The working directory may have changed since, but Linux knows which file it mapped.
-    let (maps, here) = (std::fs::read("/proc/self/maps").ok()?, (real as *const ()).addr());
-    String::from_utf8_lossy(&maps).lines().find_map(|line| {
-        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
-        range.contains(&here).then_some(line[line.find('/')?..].into())
-    })
+    (folder.is_absolute() && folder.ends_with("lib/crossgemm") && folder.is_dir()).then_some(folder)
 }
 
 /// The program or shared library that holds this code.
