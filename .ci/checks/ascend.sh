@@ -3,7 +3,7 @@
 # vendor's headers.
 source .ci/lib.sh
 
-cargo build --locked -p crossgemm -p crossgemm-plugin-ascend -p crossgemm-plugin-ascend-sim
+build
 built=${CARGO_TARGET_DIR:-target}/debug
 crossgemm=$built/crossgemm
 unset ASCEND_RT_VISIBLE_DEVICES
@@ -38,7 +38,8 @@ echo "$plan"
 grep -qw 4x6 <<<"$plan"
 
 apt_install libclang-dev unzip
-cargo install --quiet --locked --debug --root "$tools" bindgen-cli --version 0.72.1
+# In a build folder of its own, so that no other check waits for it.
+env -u CARGO_BUILD_BUILD_DIR cargo install --quiet --locked --debug --root "$tools" bindgen-cli@0.72.1
 if ! PATH=$tools/bin:$PATH crates/backend-ascend/bindings.sh |
     diff -u crates/backend-ascend/src/acl/sys.rs -; then
     echo "src/acl/sys.rs is not what crates/backend-ascend/bindings.sh prints" >&2

@@ -4,8 +4,8 @@
 source .ci/lib.sh
 
 apt_install libblas-test liblapack3 python3-numpy
-pip_install numpy scipy pytest hypothesis
-cargo build --locked
+python_install
+build
 folder="$(realpath "${CARGO_TARGET_DIR:-target}/debug")"
 library="$folder/libcrossgemm_blas.so"
 system="$(dirname "$(dirname "$(dpkg -L libblas-test | grep '/xblat3d$')")")"

@@ -8,7 +8,9 @@ trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 apt_install pkgconf
 pip_install nvidia-cuda-nvrtc==13.0.88
 
-folder="$(tools/bundle.sh --profile dev --cuda-arch sm_75 --out "$work/dist" | tail -1)"
+# Kernels that cuda.sh has compiled are taken from its cache.
+folder="$(CROSSGEMM_CACHE_DIR="$tools/kernels" \
+    tools/bundle.sh --profile dev --cuda-arch sm_75 --out "$work/dist" | tail -1)"
 bundle="$work/a node/$(basename "$folder")"
 mkdir "$work/a node" "$work/job"
 tar -xzf "$folder.tar.gz" -C "$work/a node"

@@ -3,13 +3,13 @@
 # jobs across three hosts that are made of network namespaces.
 source .ci/lib.sh
 
-apt_install libopenmpi-dev openmpi-bin libclang-dev iproute2
-pip_install numpy ml_dtypes safetensors pytest
+apt_install iproute2
+python_install
 unset CROSSGEMM_BACKEND
 set -a && source crates/cluster/tests/loopback.env && set +a
 
-cargo test --locked --package crossgemm-cluster
-cargo clippy --locked --package crossgemm-cluster --no-default-features -- -D warnings
-RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package crossgemm-cluster
+cargo_extras build --bin crossgemm-cluster --example sharded
+cargo_extras test --lib --test library
+cargo_extras test --doc crates/cluster
 mpirun -n 3 "${CARGO_TARGET_DIR:-target}/debug/examples/sharded"
 python3 -m pytest --quiet -p no:cacheprovider crates/cluster/tests

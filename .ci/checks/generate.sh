@@ -2,7 +2,7 @@
 # Holds the tokens that the Llama example generates to those of Transformers.
 source .ci/lib.sh
 
-cargo build --locked -p crossgemm-generate
+cargo_extras build --bin generate
 if command -v micromamba >/dev/null; then
     torch_install
     GENERATE="${CARGO_TARGET_DIR:-target}/debug/generate" \

@@ -6,21 +6,30 @@ source .ci/lib.sh
 root="$PWD"
 work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
-pip_install numpy huggingface_hub
+python_install
 
 # The checkout's build folder and settings, so that dependencies are not compiled again.
-CARGO_TARGET_DIR="$(realpath "${CARGO_TARGET_DIR:-target}")"
-export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=line-tables-only
+CARGO_TARGET_DIR="$(realpath -m "${CARGO_TARGET_DIR:-target}")"
+export CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG="${CARGO_PROFILE_DEV_DEBUG:-line-tables-only}"
 
 git init --quiet "$work/repo"
 git ls-files -z --cached --others --exclude-standard | xargs -0 cp -P --parents -t "$work/repo"
+# Unoptimised, as in a user's debug build: that compiles several times sooner, and little is multiplied.
+sed -i '/^\[profile\.dev\.package\]/,/^$/d' "$work/repo/Cargo.toml"
 git -C "$work/repo" add --all
 git -C "$work/repo" -c user.name=ci -c user.email=ci@localhost commit --quiet --message "Snapshot"
+cp examples/data/{x.npy,q4.gguf} "$work"
 
-# Multiplies the model's weights with the command installed under $1, which has every back end.
+# Multiplies a quantised weight with the command installed under $1, which has every back end.
 check_installed() {
-    python3 "$root/tests/numpy/smollm.py" "$1/bin/crossgemm"
-    "$1/bin/crossgemm" conform --backend cpu --quick
+    env -i "$1/bin/crossgemm" run "$work/x.npy" "$work/q4.gguf:up.weight" --transpose-b -o "$1/y.npy"
+    python3 - "$1/y.npy" <<'END'
+import numpy, sys
+
+y = numpy.load(sys.argv[1])
+assert y.tolist() == [[-78, -36, -58, -64], [-56, -59, -46, -97]], y
+END
+    "$1/bin/crossgemm" conform --backend cpu --quick --kernel default
     "$1/bin/crossgemm" plan 64 64 64 --backend cuda >/dev/null
     "$1/bin/crossgemm" plan 64 64 64 --backend ascend >/dev/null
 }
@@ -35,8 +44,6 @@ cargo new --quiet --vcs none user
 cd user
 cargo add --quiet --git "file://$work/repo" crossgemm
 cp "$root/Cargo.lock" .
-# The same commit with the same profile needs no second build.
-sed -n '/^\[profile\.dev/,/^$/p' "$root/Cargo.toml" >>Cargo.toml
 cat >src/main.rs <<'END'
 use crossgemm::{Gemm, Matrix};
 

@@ -4,25 +4,17 @@ source .ci/lib.sh
 
 triple=aarch64-unknown-linux-gnu
 apt_install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+cross_compile $triple
 
-# Without `rustup target add aarch64-unknown-linux-gnu`, conda-forge's toolchain stands in.
-if [ ! -d "$(rustc --print target-libdir --target $triple)" ]; then
-    rust="$tools/rust-aarch64"
-    [ -d "$rust/lib/rustlib/$triple" ] ||
-        micromamba create -q -y -p "$rust" -c conda-forge rust=1.94.0 "rust-std-$triple=1.94.0"
-    export PATH="$rust/bin:$PATH"
-fi
-
-export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-target}/neon" CARGO_PROFILE_DEV_DEBUG=false
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu"
 unset CROSSGEMM_BACKEND CROSSGEMM_PLUGIN_PATH
-build=(--locked --target "$triple" -p crossgemm -p crossgemm-cpu
+build=(--locked -p crossgemm -p crossgemm-cpu
     --no-default-features --features crossgemm/cli,crossgemm/cpu)
 
 tests=(--test properties --test activations --test float_modes)
 cargo build "${build[@]}" --bin crossgemm "${tests[@]}"
-crossgemm() { $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER "$CARGO_TARGET_DIR/$triple/debug/crossgemm" "$@"; }
+crossgemm() { $CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER "${CARGO_TARGET_DIR:-target}/$triple/debug/crossgemm" "$@"; }
 
 # A Neoverse N1 has the dot-product extension. A Cortex-A72 has not, and must not be given it.
 QEMU_CPU=neoverse-n1 crossgemm conform --backend cpu --quick --kernel 'neon*'

@@ -3,8 +3,8 @@
 source .ci/lib.sh
 
 crossgemm="${CARGO_TARGET_DIR:-target}/debug/crossgemm"
-pip_install numpy ml_dtypes safetensors huggingface_hub
-cargo build --locked --bins --examples
+python_install
+build
 
 python3 tests/numpy/matmul.py "$crossgemm"
 python3 tests/numpy/files.py "$crossgemm"

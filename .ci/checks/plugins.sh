@@ -8,7 +8,7 @@ work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
 unset CROSSGEMM_BACKEND CROSSGEMM_PLUGIN_PATH
 
-pip_install gguf==0.19.0 numpy ml_dtypes safetensors
+python_install
 python3 crates/conformance/golden/native.py --check
 python3 crates/conformance/golden/reproducible.py --check
 python3 crates/conformance/golden/quantised.py --check
@@ -18,7 +18,7 @@ mkdir -p "$work/bin" "$work/lib/crossgemm"
 chmod -R go-w "$work"
 cargo build --locked --no-default-features --features crossgemm/cli
 install "$target/crossgemm" "$work/bin/"
-cargo build --locked
+build
 "$target/crossgemm" conform --backend cpu
 
 if "$work/bin/crossgemm" conform 2>"$work/errors"; then

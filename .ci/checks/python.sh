@@ -7,8 +7,7 @@ work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
 unset CROSSGEMM_BACKEND
 export MYPY_CACHE_DIR="$work/mypy"
-pip_install ruff==0.17.8 mypy==2.5.0 numpy matplotlib ml_dtypes mpmath safetensors hypothesis pytest \
-    astropy dask gguf==0.19.0 jax pandas pint scipy unyt xarray
+python_install
 
 ruff check .
 ruff format --check --exclude '*.md' .
@@ -19,6 +18,17 @@ MATURIN_PEP517_ARGS="--profile dev --locked" pip wheel --quiet --no-deps --wheel
 pip_install --no-deps --target "$work/site" "$work"/crossgemm-*-abi3-*.whl
 export PYTHONPATH="$work/site"
 test -f "$work/site/crossgemm/py.typed"
+
+# Away from the checkout, with no setting but the wheel's place.
+cp examples/data/{x.npy,q4.gguf} "$work"
+(cd "$work" && env -i PYTHONPATH="$PYTHONPATH" "$tools/venv/bin/python3") <<'END'
+import crossgemm, numpy, os
+
+assert crossgemm.__file__.startswith(os.environ["PYTHONPATH"]), crossgemm.__file__
+y = crossgemm.linear(numpy.load("x.npy"), crossgemm.load("q4.gguf", "up.weight", device="cpu"))
+assert y.tolist() == [[-78, -36, -58, -64], [-56, -59, -46, -97]], y
+END
+
 python3 -m mypy.stubtest --mypy-config-file pyproject.toml crossgemm._native
 python3 -m pytest --quiet
 python3 benches/python_overhead.py --rounds 3 --calls 10 >/dev/null

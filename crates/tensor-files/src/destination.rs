@@ -152,6 +152,7 @@ impl Destination {
 
 /// Takes the disk space for `len` bytes. A file system that cannot do so reports a full disk at the
 /// write instead.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub(crate) fn allocate(file: &File, len: u64) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if let Err(error @ (rustix::io::Errno::NOSPC | rustix::io::Errno::DQUOT)) =

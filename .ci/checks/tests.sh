@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+# The tests, which need nothing installed.
+cargo test --locked
