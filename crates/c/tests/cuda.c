@@ -41,6 +41,28 @@ static void check(const crossgemm_tensor *c, void *stream) {
     REQUIRE(same(y, wanted, M * N));
 }
 
+/* The same memory as complex numbers: C = i * A * conj(B), with half the columns and half of k. */
+static void complex_product(crossgemm_tensor a, const void *dense, crossgemm_tensor c, void *stream) {
+    renew(&a, 5, stream);
+    memset(wanted, 0, sizeof wanted);
+    for (int i = 0; i < M * N; i += 2) {
+        for (int p = 0; p < K; p += 2) {
+            const float *left = x + i / N * K + p, *right = w + i % N / 2 * K + p;
+            wanted[i] += left[0] * right[1] - left[1] * right[0];
+            wanted[i + 1] += left[0] * right[0] + left[1] * right[1];
+        }
+    }
+    a.dtype = c.dtype = CROSSGEMM_C64;
+    a.shape[1] = a.strides[0] = K / 2;
+    c.shape[1] = c.strides[0] = N / 2;
+    OK(MULTIPLY(.a = &a, .c = &c, .conj_b = 1, .alpha = &(double){0}, .alpha_imag = 1,
+                .b = TENSOR(.data = dense, .dtype = CROSSGEMM_C64, .memory = CROSSGEMM_MEMORY_DEVICE,
+                            .rank = 2, .shape = {K / 2, N / 2}, .strides = {1, K / 2}),
+                .device = "cuda:0", .stream = stream));
+    check(&c, stream);
+    puts("cuda:0 ran a complex product on the caller's stream");
+}
+
 int main(void) {
     int gpu;
     driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -84,4 +106,5 @@ int main(void) {
         printf("%s ran %s on the caller's stream, and in a graph\n", report.device, report.kernel);
     }
     crossgemm_weights_destroy(int4);
+    complex_product(a, dense.data, c, stream);
 }

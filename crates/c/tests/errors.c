@@ -40,7 +40,7 @@ static void products(void) {
     FAILS(MULTIPLY(VALID, .activation = 99), INVALID_INPUT, "99 is not a known activation");
     FAILS(MULTIPLY(VALID, .precision = 99), INVALID_INPUT, "precision");
     FAILS(MULTIPLY(VALID, .gating = 99), INVALID_INPUT, "gating");
-    FAILS(MULTIPLY(VALID, .alpha_imag = 1), INVALID_INPUT, "complex");
+    FAILS(MULTIPLY(VALID, .alpha_imag = 1), INVALID_INPUT, "the matrices hold f32");
     FAILS(MULTIPLY(VALID, .device = "abacus"), UNAVAILABLE, "no back end `abacus`");
     FAILS(MULTIPLY(VALID, .device = "\xff"), INVALID_INPUT, "not UTF-8");
     FAILS(MULTIPLY(VALID, .stream = y), INVALID_INPUT, "must name `device`");

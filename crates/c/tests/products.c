@@ -87,6 +87,12 @@ static void complex_numbers(void) {
     RUN(.a = a, .b = b, .c = MATRIX(y, C64, 1, 1), .conj_b = 1, .alpha = &(double){0},
         .alpha_imag = 1);
     REQUIRE(y[0] == -2 + 11 * I);
+
+    const double complex wide[] = {1 + 2 * I, 3 - I};
+    double complex z[] = {0};
+    RUN(.a = MATRIX(wide, C128, 1, 2), .b = MATRIX(wide, C128, 2, 1), .c = MATRIX(z, C128, 1, 1),
+        .precision = CROSSGEMM_PRECISION_REPRODUCIBLE);
+    REQUIRE(z[0] == 5 - 2 * I);
 }
 
 static void scales_and_groups(void) {
