@@ -202,7 +202,10 @@ mod tests {
             device: String::new(),
             kind: kind.into(),
             dtype: String::new(),
-            results: vec![("timed".into(), json!({"seconds": seconds})), ("declined".into(), json!({}))],
+            results: vec![
+                ("timed".into(), json!({"seconds": seconds})),
+                ("declined".into(), json!({})),
+            ],
         });
         compare(&mut rows, 1.1);
         let first =

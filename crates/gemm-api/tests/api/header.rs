@@ -61,8 +61,7 @@ fn the_header_agrees_with_rust_as_c_and_as_cpp() {
     let mut constant = |name: String, value: u32| {
         facts.push((format!("CROSSGEMM_{}", name.to_uppercase()), value as usize));
     };
-    let real = DType::ALL.iter().filter(|it| !it.is_complex());
-    real.for_each(|&it| constant(it.to_string(), it as u32));
+    DType::ALL.iter().for_each(|&it| constant(it.to_string(), it as u32));
     Memory::ALL.iter().for_each(|&it| constant(format!("memory_{it}"), it as u32));
     Precision::ALL.iter().for_each(|&it| constant(format!("precision_{it}"), it as u32));
     Activation::ALL.iter().for_each(|&it| constant(format!("activation_{it}"), it as u32));
