@@ -100,7 +100,7 @@ impl Toolchain {
             return Ok(entry);
         }
         // The runtime keeps pointers into a library whose kernels it has registered.
-        let library = Box::leak(Box::new(self.load(unit)?));
+        let library = std::mem::ManuallyDrop::new(self.load(unit)?);
         // SAFETY: every kernel source defines this function with the type of `Entry`.
         let entry = unsafe { library.get::<Entry>(c"crossgemm_launch") };
         let entry = entry.map_err(|e| unavailable(&unit.name, "loaded", &cause(&e)))?;

@@ -24,6 +24,17 @@ diff <(nm -D --defined-only --format=just-symbols "$bundle/lib/libcrossgemm.so" 
     <(grep -Po '^(?!static)\w.*\b\Kcrossgemm_\w+(?=\()' "$bundle/include/crossgemm.h" | sort)
 
 cc -std=c11 -Wpedantic "$tests/products.c" -o products "${flags[@]}"
+cc -std=c11 "$tests/cuda.c" -o cuda "${flags[@]}" -ldl
+
+# NVIDIA's driver keeps memory to the end, and maps some where the sanitizer would forbid it.
+for_driver=protect_shadow_gap=0:detect_leaks=0 status=0
+ASAN_OPTIONS=$for_driver ./cuda || status=$?
+if [ $status != 77 ]; then
+    [ $status = 0 ]
+    export ASAN_OPTIONS=$for_driver
+    ./products cuda:0 "$examples"
+fi
+
 ./products cpu:0 "$examples"
 ./products ascend-sim:0 "$examples"
 
@@ -33,10 +44,6 @@ CROSSGEMM_PLUGIN_PATH="$work/echo.so" ./errors
 
 c++ -std=c++11 -Wpedantic -pthread "$tests/threads.cpp" -o threads "${flags[@]}"
 ./threads | grep -Fx "$(pkg-config --modversion crossgemm)"
-
-# The driver keeps memory to the end, and maps some where the sanitizer would forbid it.
-cc -std=c11 "$tests/cuda.c" -o cuda "${flags[@]}" -ldl
-ASAN_OPTIONS=protect_shadow_gap=0:detect_leaks=0 ./cuda || [ $? = 77 ]
 
 # The manual's example, with the library reached through a link and by a relative path.
 awk '/^```c$/ { inside = 1; next } inside && /^```/ { exit } inside' "$root/docs/c.md" >linear.c

@@ -56,7 +56,7 @@ impl Nvrtc {
         // SAFETY: the path names NVRTC, whose functions have the types of `nvrtc.h` given here, and
         // the libraries are never unloaded.
         unsafe {
-            let library = Box::leak(Box::new(Library::new(path).map_err(explain)?));
+            let library = std::mem::ManuallyDrop::new(Library::new(path).map_err(explain)?);
             macro_rules! symbol {
                 ($name:literal) => {
                     *library.get($name).map_err(explain)?

@@ -32,9 +32,7 @@ static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
 pub(super) fn load() -> bool {
     // SAFETY: the names are those of NVIDIA's driver.
     let found = NAMES.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
-    found
-        .map(|library| FUNCTIONS.get_or_init(|| Functions::of(Box::leak(Box::new(library)))))
-        .is_some()
+    found.map(|library| FUNCTIONS.get_or_init(|| Functions::of(library))).is_some()
 }
 
 /// Defines each function, which gives [`Status::NOT_FOUND`] if the driver lacks it.
@@ -45,7 +43,8 @@ macro_rules! functions {
         }
 
         impl Functions {
-            fn of(driver: &'static Library) -> Self {
+            fn of(driver: Library) -> Self {
+                let driver = std::mem::ManuallyDrop::new(driver);
                 // SAFETY: the types are those of `cuda.h`.
                 unsafe { Self { $($name: driver.get(stringify!($name)).ok().map(|found| *found),)+ } }
             }

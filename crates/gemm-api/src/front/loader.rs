@@ -30,7 +30,7 @@ pub(super) unsafe fn open(path: &Path) -> Result<*const Table> {
         rejected(format!("cannot be loaded ({cause}); rebuild it for this machine or remove it"))
     })?;
     // Its threads, thread-local destructors and static text must outlive every caller.
-    let library = Box::leak(Box::new(library));
+    let library = std::mem::ManuallyDrop::new(library);
     // SAFETY: the header gives the entry point this type.
     let entry = unsafe { library.get::<unsafe extern "C" fn() -> *const Table>(abi::ENTRY) };
     let entry = entry.map_err(|_| {
