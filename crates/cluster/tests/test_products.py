@@ -131,6 +131,15 @@ def test_transposed_swapped_and_promoted_files(cluster):
     np.testing.assert_array_equal(cluster.result(), a @ b + b[0], strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(np.int64, 2**27 + 1), (np.complex64, 1 + 2j)])
+def test_integers_and_complex_numbers_in_archives(cluster, dtype, scale):
+    a, b = (it * scale for it in cluster.operands((50, 31), (31, 45), dtype=dtype))
+    np.savez_compressed(cluster.folder / "both", a=a, b=b)
+    words = ["run", "both.npz:a", "both.npz:b", "--conj-b", "-o", "c.npz", "--strict"]
+    cluster.json(2, *words, "--backend", "cpu", "--memory", "64KiB")
+    np.testing.assert_array_equal(np.load(cluster.folder / "c.npz")["c"], a @ b.conj(), strict=True)
+
+
 def test_one_rank_needs_no_launcher(cluster):
     a, b = cluster.operands((5, 3), (3, 4))
     assert cluster.call([cluster.command, *RUN]).returncode == 0
