@@ -158,7 +158,7 @@ impl Layout {
     }
 
     /// The number of elements, or `None` if it overflows.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(&self) -> Option<usize> {
         if self.is_empty() {
             return Some(0);

@@ -437,6 +437,7 @@ fn integer_options(k: usize, scalars: [f64; 2], activation: Activation) -> Resul
     Ok(())
 }
 
+#[inline(always)]
 pub(crate) fn collide(input: &View, output: &View) -> bool {
     let (x, y) = (addresses(input), addresses(output));
     x.start < y.end && y.start < x.end && may_overlap(input, output)

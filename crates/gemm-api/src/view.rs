@@ -226,7 +226,8 @@ macro_rules! view_methods {
             #[doc = concat!("Every element of `layout` around `first` must be valid for ", $access)]
             /// in that memory for `'a`, and until the work queued on the view has finished. Nothing
             /// else may write the elements in that time, nor read those of an output.
-            #[inline]
+            // Without optimisation, inlining would only add to the caller's stack.
+            #[cfg_attr(not(debug_assertions), inline(always))]
             pub unsafe fn from_raw(
                 first: *$pointer std::ffi::c_void,
                 dtype: DType,
@@ -314,7 +315,7 @@ impl MatRef<'_, Dynamic> {
     /// # Safety
     ///
     /// As for [`MatRef::from_raw`].
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub unsafe fn from_raw_unaligned(
         first: *const std::ffi::c_void,
         dtype: DType,
