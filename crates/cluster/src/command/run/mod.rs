@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use bytesize::ByteSize;
-use crossgemm::{DType, Error, Layout};
+use crossgemm::{DType, Error, Layout, c128};
 use crossgemm_broadcast::{Strided, Tuple};
 use crossgemm_command::flags::Method;
 use crossgemm_command::output::Progress;
@@ -139,14 +139,15 @@ fn terms(args: &Args, job: &Job) -> Result<Vec<(String, String)>> {
         };
         terms.extend([name.into(), format!("the contents of {name}")].into_iter().zip(values));
     }
+    let scalar = |it: c128| if it.im == 0.0 { it.re.to_string() } else { it.to_string() };
     let options = [
         ("the output", args.output.display().to_string()),
         ("--transpose-a", formula.transpose_a.to_string()),
         ("--transpose-b", formula.transpose_b.to_string()),
         ("--conj-a", formula.conj_a.to_string()),
         ("--conj-b", formula.conj_b.to_string()),
-        ("--alpha", formula.alpha.to_string()),
-        ("--beta", job.beta.to_string()),
+        ("--alpha", scalar(formula.alpha)),
+        ("--beta", scalar(job.beta)),
         ("--activation", formula.activation.to_string()),
         ("--dtype", job.dtype.to_string()),
         ("--out-dtype", job.result.to_string()),
