@@ -20,6 +20,12 @@ pub const CPU: &[Class] = &[
     ("shallow", [(1, 1), (200, 2000), (200, 2000), (2, 64)], 1),
     ("batched", [(8, 300), (8, 200), (8, 200), (8, 130)], 1),
     ("any", [(1, 1), (1, 2000), (1, 2000), (1, 2000)], 1),
+    ("vector", [(1, 1), (1, 1), (30, 6000), (30, 6000)], 1),
+    ("dot", [(1, 1), (1, 1), (1, 1), (1000, 10_000_000)], 1),
+    ("outer", [(1, 1), (30, 4000), (30, 4000), (1, 1)], 1),
+    ("n3", [(1, 1), (100, 30000), (3, 3), (3, 1000)], 1),
+    ("k3", [(1, 1), (100, 30000), (3, 1000), (3, 3)], 1),
+    ("gram", [(1, 1), (20, 1500), (20, 1500), (20, 5000)], 1),
 ];
 
 /// The classes for a GPU.
@@ -46,6 +52,7 @@ pub fn shapes(classes: &[Class], count: usize, seed: u64) -> Vec<Shape> {
         });
         let b_layout = if random.random() { BLayout::Kn } else { BLayout::Nk };
         let [n, k] = [n, k].map(|side| side.next_multiple_of(grain));
+        let n = if class == "gram" { m } else { n };
         Shape { class: class.to_owned(), batch, m, n, k, b_layout }
     };
     classes.iter().cycle().take(count).map(draw).collect()

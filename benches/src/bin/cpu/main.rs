@@ -1,7 +1,9 @@
-//! Times the CPU back end beside OpenBLAS, faer, gemm and matrixmultiply, through the public API.
+//! Times the CPU back end beside OpenBLAS, MKL, faer and gemm, through the public API.
 
+mod blas;
 mod limits;
 mod peers;
+mod suite;
 
 use std::cell::RefCell;
 use std::path::PathBuf;
@@ -10,9 +12,12 @@ use anyhow::{Context, Result, bail};
 use clap::{Parser, ValueEnum};
 use crossgemm::{Activation, DType, Gemm, Layout, MatMut, MatRef, Product, bf16, f16};
 use crossgemm_benches::clock::{Clock, timed};
-use crossgemm_benches::{Contender, Number, Report, Row, Shape, check, interleave, normal, random};
+use crossgemm_benches::{
+    BLayout, Contender, Number, Report, Row, Shape, check, interleave, normal, random,
+};
 
 use peers::Peer;
+use suite::is_gram;
 
 /// Time the CPU back end beside its peers. Each ratio is the other's time divided by ours.
 #[derive(Parser)]
@@ -23,7 +28,8 @@ struct Args {
     /// Input types. Both 16-bit types are compared with the gemm crate's f16
     #[arg(long, value_delimiter = ',', default_value = "f32,f64,f16,bf16")]
     dtype: Vec<DType>,
-    /// A shape in place of the suite, as class,batch,m,n,k,b_layout
+    /// A shape in place of the suite, as class,batch,m,n,k,b_layout. In the class `gram`, A is B
+    /// transposed
     #[arg(long)]
     shape: Vec<Shape>,
     /// This many random shapes in place of the suite
@@ -50,6 +56,9 @@ struct Args {
     /// libscipy_openblas.so [default: that of python3's scipy-openblas32]
     #[arg(long)]
     openblas: Option<PathBuf>,
+    /// libmkl_rt.so [default: that of python3's mkl]
+    #[arg(long)]
+    mkl: Option<PathBuf>,
     /// Write the report here
     #[arg(long)]
     json: Option<PathBuf>,
@@ -71,18 +80,35 @@ enum Extra {
     Epilogue,
     /// Our product with every second element of A and B
     Strided,
+    /// Our product of a vector and a matrix that has a step of 2 or −1 along its denser axis
+    Stepped,
 }
 
 struct Operands<T, C> {
     a: Vec<T>,
     b: Vec<T>,
     c: RefCell<Vec<C>>,
+    is_gram: bool,
 }
 
 impl<T: Number, C: Number> Operands<T, C> {
     fn new(shape: &Shape) -> Self {
         let [a, b, c] = shape.lengths();
-        Self { a: normal(a, 1), b: normal(b, 2), c: normal(c, 3).into() }
+        let (mut a, b) = (normal(a, 1), normal(b, 2));
+        if is_gram(shape) {
+            // Only the check reads this copy.
+            let layout = shape.layouts()[1];
+            let [down, across] = [layout.row_stride(), layout.col_stride()].map(|it| it as usize);
+            let element = |index| b[index % shape.k * down + index / shape.k * across];
+            a = (0..a.len()).map(element).collect();
+        }
+        Self { a, b, c: normal(c, 3).into(), is_gram: is_gram(shape) }
+    }
+
+    /// The memory that a product reads as A.
+    #[inline]
+    fn a(&self) -> &[T] {
+        if self.is_gram { &self.b } else { &self.a }
     }
 
     /// Runs `call` on a wrong C, and checks that it comes out right.
@@ -105,7 +131,7 @@ impl<T: Number, C: Number> Operands<T, C> {
         let [a_step, b_step, c_step] = shape.lengths().map(|length| length / shape.batch);
         let contender = |peer: &'a Peer| {
             let call = move |c: &mut [C]| {
-                let (a, b, c) = (self.a.as_ptr(), self.b.as_ptr(), c.as_mut_ptr());
+                let (a, b, c) = (self.a().as_ptr(), self.b.as_ptr(), c.as_mut_ptr());
                 for item in 0..shape.batch {
                     let (a, b) = (a.wrapping_add(item * a_step), b.wrapping_add(item * b_step));
                     (peer.multiply)(
@@ -118,14 +144,15 @@ impl<T: Number, C: Number> Operands<T, C> {
                 Ok(())
             };
             // The gemm crate rounds its f16 sums between blocks of k.
-            self.verify(shape, peer.name, T::ROUNDING, || call(&mut self.c.borrow_mut()))?;
+            self.verify(shape, &peer.name, T::ROUNDING, || call(&mut self.c.borrow_mut()))?;
             let mut clock = Clock::default();
-            Ok(Contender::new(peer.name, move || {
+            Ok(Contender::new(&peer.name, move || {
                 let c: &mut [C] = &mut self.c.borrow_mut();
                 clock.sample(|| call(c))
             }))
         };
-        peers.iter().filter(|peer| peer.dtype == T::DTYPE).map(contender).collect()
+        let able = peers.iter().filter(|peer| peer.dtype == T::DTYPE && (peer.takes)(shape));
+        able.map(contender).collect()
     }
 
     /// Our call, views and all.
@@ -137,7 +164,7 @@ impl<T: Number, C: Number> Operands<T, C> {
         [a, b, c]: [Layout; 3],
     ) -> Result<crossgemm::Report> {
         let (a, b, mut out) =
-            (MatRef::new(&self.a, a)?, MatRef::new(&self.b, b)?, self.c.borrow_mut());
+            (MatRef::new(self.a(), a)?, MatRef::new(&self.b, b)?, self.c.borrow_mut());
         Ok(gemm.execute(Product::new(a, b, MatMut::new(&mut out, c)?).kernel(kernel))?)
     }
 }
@@ -149,11 +176,11 @@ fn measure<T: Number<Output: Number>>(
     shape: &Shape,
 ) -> Result<Row> {
     let gemm = &Gemm::auto().threads(threads);
-    let (layouts, kernel) = (shape.layouts(), args.kernel.as_str());
+    let (layouts, kernel) = (suite::layouts(shape), args.kernel.as_str());
     let also = |extra| args.also.contains(&extra);
     let data = &Operands::<T, T::Output>::new(shape);
     let used = data.multiply(gemm, kernel, layouts)?.kernel();
-    let (a, b) = (MatRef::new(&data.a, layouts[0])?, MatRef::new(&data.b, layouts[1])?);
+    let (a, b) = (MatRef::new(data.a(), layouts[0])?, MatRef::new(&data.b, layouts[1])?);
     let ours = || data.multiply(gemm, kernel, layouts).map(drop);
     data.verify(shape, "crossgemm", T::ROUNDING.min(f32::ROUNDING), ours)?;
 
@@ -162,9 +189,10 @@ fn measure<T: Number<Output: Number>>(
     let weights = also(Extra::Packed).then(|| Gemm::on("cpu")?.device()?.pack(b)).transpose()?;
     let bias = normal::<T>(shape.n, 4);
     let bias = MatRef::new(&bias, Layout::row_major(1, shape.n))?;
-    let sparse = also(Extra::Strided).then(|| {
+    let steps = also(Extra::Stepped) && shape.batch == 1 && shape.m == 1 && shape.n > 1;
+    let sparse = (also(Extra::Strided) || steps).then(|| {
         let [a, b] = [&data.a, &data.b].map(|dense| dense.iter().flat_map(|&x| [x, x]).collect());
-        Operands { a, b, c: data.c.clone() }
+        Operands { a, b, c: data.c.clone(), is_gram: data.is_gram }
     });
 
     // Views are made outside the timed call, as a caller who holds matrices has them.
@@ -216,12 +244,22 @@ fn measure<T: Number<Output: Number>>(
             contenders.push(timed(activation.name(), move || variant(b, Some(activation), false)));
         }
     }
-    if let Some(sparse) = &sparse {
-        let spread = |l: Layout| {
-            let matrix =
-                Layout::strided(l.rows(), l.cols(), 2 * l.row_stride(), 2 * l.col_stride());
-            matrix.batched(l.batch(), 2 * l.batch_stride())
+    let spread = |l: Layout| {
+        let matrix = Layout::strided(l.rows(), l.cols(), 2 * l.row_stride(), 2 * l.col_stride());
+        matrix.batched(l.batch(), 2 * l.batch_stride())
+    };
+    if let Some(sparse) = sparse.as_ref().filter(|_| steps) {
+        let (k, n) = (shape.k, shape.n);
+        let (last, backwards) = match shape.b_layout {
+            BLayout::Kn => (n - 1, Layout::strided(k, n, n as isize, -1)),
+            BLayout::Nk => (k - 1, Layout::strided(k, n, -1, k as isize)),
         };
+        let every_second = MatRef::new(&sparse.b, spread(layouts[1]))?;
+        let reversed = MatRef::at_offset(&data.b, last, backwards)?;
+        contenders.push(timed("step 2", move || variant(every_second, None, false)));
+        contenders.push(timed("step −1", move || variant(reversed, None, false)));
+    }
+    if let Some(sparse) = sparse.as_ref().filter(|_| also(Extra::Strided)) {
         let layouts = [spread(layouts[0]), spread(layouts[1]), layouts[2]];
         contenders.push(timed("strided", move || sparse.multiply(gemm, kernel, layouts).map(drop)));
     }
@@ -237,23 +275,28 @@ fn main() -> Result<()> {
     // SAFETY: no other thread exists yet.
     unsafe {
         std::env::set_var("CROSSGEMM_BACKEND", "auto");
-        // OpenBLAS picks its own best kernels, unless ours are held to AVX2.
+        // OpenBLAS and MKL pick their own best kernels, unless ours are held to AVX2.
         std::env::remove_var("OPENBLAS_L2_SIZE");
         std::env::remove_var("OPENBLAS_CORETYPE");
         if args.kernel.starts_with("avx2") {
             std::env::set_var("OPENBLAS_CORETYPE", "Haswell");
+            std::env::set_var("MKL_ENABLE_INSTRUCTIONS", "AVX2");
         }
-        std::env::set_var("MATMUL_NUM_THREADS", threads.to_string());
+        // Their threads spin for about a millisecond after a call, which spans the gap to the next
+        // call of a sample. By default the next contender would wait up to 200 ms for them.
+        std::env::set_var("OPENBLAS_THREAD_TIMEOUT", "22");
+        std::env::set_var("KMP_BLOCKTIME", "1");
         std::env::set_var("RAYON_NUM_THREADS", threads.to_string());
     }
-    let (mut peers, versions) = peers::load(args.openblas.as_deref(), threads)?;
+    let (mut peers, versions) =
+        peers::load(args.openblas.as_deref(), args.mkl.as_deref(), threads)?;
     let named = |names: &[String], name: &str| {
         names.is_empty() || names.iter().any(|n| n.eq_ignore_ascii_case(name))
     };
-    peers.retain(|peer| named(&args.peers, peer.name));
+    peers.retain(|peer| named(&args.peers, peer.name.split(' ').next().unwrap_or("")));
     let mut shapes = match args.random {
         Some(count) => random::shapes(random::CPU, count, args.seed),
-        None if args.shape.is_empty() => Shape::suite("cpu"),
+        None if args.shape.is_empty() => suite::shapes(),
         None => args.shape.clone(),
     };
     shapes.retain(|shape| named(&args.class, &shape.class));

@@ -3,7 +3,6 @@
 mod peer;
 
 use std::path::PathBuf;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -87,15 +86,10 @@ fn compare(
     let rows = ggml.quantise(number, &normal::<f32>(DISTINCT_ROWS * k, 2), k);
     let bytes = &rows.repeat(n.div_ceil(DISTINCT_ROWS))[..n * rows.len() / DISTINCT_ROWS];
     let checkpoint = Checkpoint::from_tensors([Tensor::new("w", format, &shape, bytes)?], None)?;
-    let (weight, start) = (checkpoint.weight("w")?, Instant::now());
+    let weight = checkpoint.weight("w")?;
     let packs =
         (0..ROTATED_BYTES.div_ceil(bytes.len()).min(256)).map(|_| weight.pack::<f32>(device));
     let packs = packs.collect::<Result<Vec<_>, _>>()?;
-    let rate = (packs.len() * bytes.len()) as f64 / start.elapsed().as_secs_f64() / 1e9;
-    println!(
-        "{format} {n}×{k}: packed at {rate:.2} GB/s into {:.3} of its size",
-        packs[0].bytes() as f64 / bytes.len() as f64
-    );
 
     for &m in &args.rows {
         // From a few dozen rows on, memory is no limit.
