@@ -27,7 +27,13 @@ pub fn unpack(bits: u32, bytes: &[u8], codes: &mut [u8]) {
             }
             codes.len() / 2 * 2
         }
-        _ => 0,
+        _ => {
+            for (four, &byte) in codes.as_chunks_mut().0.iter_mut().zip(bytes) {
+                let halves = u32::from(byte) | u32::from(byte) << 12;
+                *four = ((halves | halves << 6) & 0x0303_0303).to_le_bytes();
+            }
+            codes.len() / 4 * 4
+        }
     };
     for (index, code) in codes.iter_mut().enumerate().skip(done) {
         let bit = index * bits as usize;

@@ -134,9 +134,16 @@ fn two_levels<const GROUPS: usize>(
 fn add_fields<const BITS: usize, const RUN: usize>(bytes: &[u8], codes: &mut [u8], lowest: u32) {
     for (index, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
         let bytes: [u8; RUN] = bytes.as_chunks().0[index * BITS / 8];
-        for (code, byte) in codes.iter_mut().zip(bytes) {
-            let below = if lowest == 0 { 0 } else { *code };
-            *code = below | (byte >> (index * BITS % 8) & ((1 << BITS) - 1)) << lowest;
+        let (shift, mask) = (index * BITS % 8, (1u8 << BITS) - 1);
+        // Eight at a time, since not every vector unit can shift bytes.
+        let ((words, rest), (stored, others)) = (codes.as_chunks_mut(), bytes.as_chunks());
+        for (codes, bytes) in words.iter_mut().zip(stored) {
+            let below = if lowest == 0 { 0 } else { u64::from_le_bytes(*codes) };
+            let fields = u64::from_le_bytes(*bytes) >> shift & u64::from_le_bytes([mask; 8]);
+            *codes = (below | fields << lowest).to_le_bytes();
+        }
+        for (code, byte) in rest.iter_mut().zip(others) {
+            *code = if lowest == 0 { 0 } else { *code } | (byte >> shift & mask) << lowest;
         }
     }
 }

@@ -193,10 +193,16 @@ impl Transposed<'_> {
     /// A word of AWQ has one column of eight rows. They are read in squares of eight words.
     fn read_awq(&self, first: usize, codes: &mut [u8]) {
         let ([n, k], rows) = (self.shape, first..first + codes.len() / self.shape[1]);
+        // Gathered in a loop of their own, the words' cache misses overlap.
+        let (span, stored) =
+            (rows.start / 8..rows.end.div_ceil(8), self.codes.bytes.as_chunks::<4>().0);
+        let mut gathered = Vec::with_capacity(k * span.len());
+        stored.chunks(n / 8).for_each(|line| gathered.extend_from_slice(&line[span.clone()]));
         for left in (0..k).step_by(8) {
-            for across in rows.start / 8..rows.end.div_ceil(8) {
-                let word =
-                    |column: usize| self.codes.word((left + column).min(k - 1) * (n / 8) + across);
+            for (own, across) in span.clone().enumerate() {
+                let word = |column: usize| {
+                    u32::from_le_bytes(gathered[(left + column).min(k - 1) * span.len() + own])
+                };
                 let mut square = std::array::from_fn(|column| spread_nibbles(word(column)));
                 transpose(&mut square);
                 for (row, nibble) in

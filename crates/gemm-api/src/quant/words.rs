@@ -12,11 +12,11 @@
 #[inline(always)]
 pub fn words<const WORDS: usize>(codes: &[u8]) -> impl Iterator<Item = [u32; WORDS]> {
     let (whole, rest) = codes.as_chunks::<16>();
+    // As one number, the codes are not moved a byte at a time.
     let last =
-        (!rest.is_empty()).then(|| std::array::from_fn(|index| *rest.get(index).unwrap_or(&0)));
-    whole.iter().copied().chain(last).map(|codes| {
-        let quads: [u32; 4] =
-            std::array::from_fn(|quad| u32::from_le_bytes(codes.as_chunks().0[quad]));
+        (!rest.is_empty()).then(|| rest.iter().rfold(0, |all, &code| all << 8 | u128::from(code)));
+    whole.iter().map(|codes| u128::from_le_bytes(*codes)).chain(last).map(|codes| {
+        let quads: [u32; 4] = std::array::from_fn(|quad| (codes >> (32 * quad)) as u32);
         let low = |quad: usize| quads[quad] & 0x0f0f_0f0f;
         std::array::from_fn(|index| match (WORDS, index) {
             (4, _) => quads[index],
