@@ -89,7 +89,7 @@ fn check<T: Element + Into<f64>>(
 #[test]
 fn the_cpu_gives_the_same_bits_in_every_mode() {
     let gemm = Gemm::on("cpu").unwrap().threads(3);
-    for shape in [[3, 5, 7], [100, 100, 28]] {
+    for shape in [[3, 5, 7], [100, 100, 28], [66, 65, 64]] {
         check(&gemm, shape, 1e-6, f16::from_f64);
         check(&gemm, shape, 1e-39, bf16::from_f64);
         check(&gemm, shape, 1e-40, |x| x as f32);

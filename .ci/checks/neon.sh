@@ -21,3 +21,5 @@ QEMU_CPU=neoverse-n1 crossgemm conform --backend cpu --quick --kernel 'neon*'
 QEMU_CPU=cortex-a72 crossgemm conform --backend cpu --quick --kernel default
 QEMU_CPU=neoverse-n1 PROPTEST_CASES=600 cargo test "${build[@]}" "${tests[@]}" \
     -- --skip invariance::
+# Of qemu's CPUs, only `max` has the bf16 extension.
+QEMU_CPU=max cargo test "${build[@]}" --test properties -- subnormals:: products_of_many_whole_tiles

@@ -5,17 +5,20 @@
 pub struct Caches {
     pub l1: usize,
     pub l2: usize,
+    /// As much of it as blocking has a use for.
+    pub l3: usize,
 }
 
 impl Caches {
     /// For a system that does not tell; few server cores have less.
-    pub const TYPICAL: Self = Self { l1: 32 << 10, l2: 512 << 10 };
+    pub const TYPICAL: Self = Self { l1: 32 << 10, l2: 512 << 10, l3: 1 << 20 };
 
     /// This machine's.
     pub fn host() -> Self {
         Self {
             l1: from_sysfs("1").map_or(Self::TYPICAL.l1, |bytes| bytes.clamp(16 << 10, 128 << 10)),
             l2: from_sysfs("2").map_or(Self::TYPICAL.l2, |bytes| bytes.clamp(256 << 10, 2 << 20)),
+            l3: from_sysfs("3").map_or(Self::TYPICAL.l3, |bytes| bytes.clamp(1 << 20, 4 << 20)),
         }
     }
 }

@@ -7,10 +7,11 @@ use crossgemm_api::quant::Reader;
 use crossgemm_api::{DType, Error, Facts, Precision, Result, float_mode};
 
 use crate::caches::Caches;
-use crate::isa::{self, Isa};
+use crate::isa::{self, Bf16Dots, Isa};
 use crate::job::Job;
 use crate::kernel_set::{KernelSet, Types, types_of};
-use crate::plan::Plan;
+use crate::plan::tiny::small_seconds;
+use crate::plan::{Plan, suits_bf16_dots};
 use crate::weights::{self, Weights};
 use crate::{loops, pool, quantised, reproducible};
 
@@ -24,6 +25,7 @@ pub struct CpuEngine {
     supported: Vec<&'static Isa>,
     /// The choice for two inputs of one type without scales, by its code, when no kernel is forced.
     fastest: [Option<(&'static Isa, &'static KernelSet)>; 8],
+    bf16_dots: Option<Bf16Dots>,
     caches: Caches,
     /// The value of `CROSSGEMM_THREADS`.
     threads: Option<usize>,
@@ -70,7 +72,13 @@ impl Backend for Cpu {
             let dtype = DType::ALL.iter().find(|&&dtype| dtype as usize == code)?;
             choose(&supported, None, types_of(*dtype)).ok()
         });
-        Ok(CpuEngine { supported, fastest, caches: Caches::host(), threads })
+        Ok(CpuEngine {
+            supported,
+            fastest,
+            bf16_dots: isa::bf16_dots(),
+            caches: Caches::host(),
+            threads,
+        })
     }
 
     fn plan(arch: Option<&str>, spec: &Spec) -> Result<Facts> {
@@ -86,8 +94,8 @@ impl Backend for Cpu {
         }
         let (isa, set) = choose(isas, name, types(spec))?;
         let facts = Facts::new().with("kernel", isa.name);
-        Ok(match engine.plan(set, spec)? {
-            Some(plan) => plan.describe(set, facts),
+        Ok(match engine.plan(isa, set, spec)? {
+            Some((set, plan)) => plan.describe(set, facts),
             None => facts.with("method", "scale"),
         })
     }
@@ -147,10 +155,8 @@ impl CpuEngine {
     /// Blocks for other caches than the CPU's, so that tests reach every loop with small shapes.
     #[doc(hidden)]
     pub fn with_caches(self, l1: usize, l2: usize) -> Self {
-        Self {
-            caches: Caches { l1: l1.clamp(2 << 10, 128 << 10), l2: l2.clamp(32 << 10, 2 << 20) },
-            ..self
-        }
+        let (l1, l2) = (l1.clamp(2 << 10, 128 << 10), l2.clamp(32 << 10, 2 << 20));
+        Self { caches: Caches { l1, l2, l3: 2 * l2 }, ..self }
     }
 
     /// The most threads for a call that asks for `asked`.
@@ -159,8 +165,22 @@ impl CpuEngine {
         limit.unwrap_or_else(pool::available_cpus).min(pool::MAX_THREADS)
     }
 
-    /// The plan for operands that may not exist; `None` if there is nothing to multiply.
-    fn plan(&self, set: &KernelSet, spec: &Spec) -> Result<Option<Plan>> {
+    /// The set that runs a job which was made for `set`.
+    #[inline]
+    fn best_set(&self, isa: &Isa, set: &'static KernelSet, job: &Job) -> &'static KernelSet {
+        let serves = |dots: &&Bf16Dots| {
+            dots.set.inputs == set.inputs && dots.extends == isa.name && suits_bf16_dots(job)
+        };
+        self.bf16_dots.as_ref().filter(serves).map_or(set, |dots| dots.set)
+    }
+
+    /// The plan for operands that may not exist, and its set; `None` if there is nothing to multiply.
+    fn plan(
+        &self,
+        isa: &Isa,
+        set: &'static KernelSet,
+        spec: &Spec,
+    ) -> Result<Option<(&'static KernelSet, Plan)>> {
         check_precision(spec)?;
         let mut job = Job::new(set, spec)?;
         if spec.is_empty() || spec.k() == 0 {
@@ -169,7 +189,11 @@ impl CpuEngine {
         if spec.b().memory() == Memory::Packed {
             weights::Shape::new(set, job.k, job.n).describe(std::ptr::null_mut(), &mut job);
         }
-        Ok(Some(Plan::new(set, self.caches, &mut job, &|| self.thread_limit(spec.threads()))))
+        let set = self.best_set(isa, set, &job);
+        Ok(Some((
+            set,
+            Plan::new(set, self.caches, &mut job, &|| self.thread_limit(spec.threads())),
+        )))
     }
 
     /// The plan among `isas`, if B is quantised.
@@ -235,7 +259,7 @@ impl CpuEngine {
         if let Some(weights) = Weights::of(problem)? {
             weights.attach(isa, problem.b_item(), &mut job)?;
         }
-        let threads = problem.threads();
+        let (set, threads) = (self.best_set(isa, set, &job), problem.threads());
         // What `pack` is given has no rows, and safe code can pass it on to `gemm`.
         if !problem.is_empty() {
             // SAFETY: the set is of a supported instruction set, and the problem proves that the
@@ -299,9 +323,12 @@ impl Engine for CpuEngine {
         if crossgemm_reproducible::applies(spec) {
             return reproducible::estimate(self, spec);
         }
-        let (_, set) = self.kernel_for(spec)?;
+        let (isa, set) = self.kernel_for(spec)?;
+        if let Some(seconds) = small_seconds(set, spec) {
+            return Ok(Estimate::new(seconds));
+        }
         let scaling = || spec.extent().iter().fold(1e-9, |seconds, &len| seconds * len as f64);
-        Ok(Estimate::new(self.plan(set, spec)?.map_or_else(scaling, |plan| plan.seconds)))
+        Ok(Estimate::new(self.plan(isa, set, spec)?.map_or_else(scaling, |(_, plan)| plan.seconds)))
     }
 
     fn pack(&self, problem: &Problem) -> Result<Box<dyn Any + Send + Sync>> {

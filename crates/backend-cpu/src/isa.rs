@@ -12,6 +12,39 @@ pub struct Isa {
     pub quantised: Kernels,
 }
 
+/// The tiles on bf16 dot-product instructions. They serve an instruction set under its own name, since
+/// they take over only some of its products and read its packed weights.
+pub struct Bf16Dots {
+    pub extends: &'static str,
+    pub set: &'static KernelSet,
+}
+
+/// Those of this CPU, if it has the instructions and gains by them.
+pub fn bf16_dots() -> Option<Bf16Dots> {
+    target::bf16_dots()
+}
+
+/// Makes the set for [`Bf16Dots`] on vectors `$vector`, with an extension that `$enable` adds to `$base`.
+#[allow(unused_macros)]
+macro_rules! bf16_set {
+    (#[$enable:meta] $base:ty, $vector:ty) => {{
+        use $crate::kernel_set::{Flushing, KernelSet, bf16_pairs};
+        use $crate::kernels::underflow::{self, Rows};
+        use $crate::simd::bf16_pairs::{Bf16Pairs, Unpaired};
+        entry!(Extended, registers: 32, #[$enable]);
+        #[$enable]
+        unsafe fn least_exponent(rows: &Rows) -> u16 {
+            // SAFETY: the kernel's contract is the caller's.
+            unsafe { underflow::least_exponent::<{ size_of::<$vector>() / 2 }>(rows) }
+        }
+        static CAREFUL: KernelSet = bf16_pairs::<$base, $base, $vector, Unpaired<$vector>>(None);
+        static SET: KernelSet = bf16_pairs::<Extended, $base, $vector, Bf16Pairs<$vector>>(Some(
+            Flushing { least_exponent, careful: &CAREFUL },
+        ));
+        &SET
+    }};
+}
+
 impl Isa {
     /// The set for these types. It may run only if this came from [`supported`].
     pub fn kernel_set(&self, [a, b, acc]: Types) -> Option<&'static KernelSet> {
@@ -48,7 +81,7 @@ mod target {
     use std::arch::is_x86_feature_detected as has;
     use std::arch::x86_64::{__m256, __m256d, __m256i, __m512, __m512d, __m512i};
 
-    use super::{Isa, entry, floats, fp8, integers, kernels};
+    use super::{Bf16Dots, Isa, entry, floats, fp8, integers, kernels};
     use crate::kernel_set::with_half_vectors;
     use crate::simd::{Pairs, Quads};
 
@@ -68,6 +101,17 @@ mod target {
             && has!("avx512dq")
             && has!("avx512vl")
             && has!("bmi2")
+    }
+
+    /// Only AMD's cores multiply pairs faster than f32.
+    pub fn bf16_dots() -> Option<Bf16Dots> {
+        let is_amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        let set = bf16_set!(
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi2,avx512bf16")]
+            Avx512,
+            __m512
+        );
+        (is_amd && avx512() && has!("avx512bf16")).then_some(Bf16Dots { extends: "avx512", set })
     }
 
     pub static ALL: &[Isa] = &[
@@ -124,11 +168,22 @@ mod target {
     use std::arch::aarch64::{float32x4_t, float64x2_t, int32x4_t};
     use std::arch::is_aarch64_feature_detected as has;
 
-    use super::{Isa, entry, floats, fp8, integers, kernels};
+    use super::{Bf16Dots, Isa, entry, floats, fp8, integers, kernels};
     use crate::simd::{Plain, Quads, Singles};
 
     entry!(Neon, registers: 32, #[target_feature(enable = "neon")]);
     entry!(NeonDot, registers: 32, #[target_feature(enable = "neon,dotprod")]);
+
+    /// Apple's cores multiply pairs no faster than f32.
+    pub fn bf16_dots() -> Option<Bf16Dots> {
+        let set = bf16_set!(
+            #[target_feature(enable = "neon,bf16")]
+            Neon,
+            float32x4_t
+        );
+        (has!("bf16") && !cfg!(target_vendor = "apple"))
+            .then_some(Bf16Dots { extends: "neon", set })
+    }
 
     pub static ALL: &[Isa] = &[
         Isa {
@@ -159,4 +214,8 @@ mod target {
 #[cfg(not(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little"))))]
 mod target {
     pub static ALL: &[super::Isa] = &[];
+
+    pub fn bf16_dots() -> Option<super::Bf16Dots> {
+        None
+    }
 }

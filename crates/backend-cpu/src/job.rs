@@ -35,6 +35,8 @@ pub struct Job {
     pub scaling: Scaling,
     /// Each element is to be summed in an order that only k decides.
     pub batch_invariant: bool,
+    /// C is symmetric, so only its upper triangle is to be computed, and then mirrored.
+    pub symmetric: bool,
     /// If B is packed weights, the bytes between their panels. `b` is then the first panel.
     pub b_panel: Option<usize>,
     pub output: &'static Output,
@@ -103,10 +105,27 @@ impl Job {
             alternates: spec.is_interleaved() && spec.b().memory() == Memory::Packed,
             scaling: if set.scaled.is_some() { Scaling::of(spec) } else { Scaling::None },
             batch_invariant: spec.batch_invariant(),
+            symmetric: false,
             b_panel: None,
             output,
             epilogue,
         })
+    }
+
+    /// Whether B is A's own memory, transposed, and nothing is added that could differ between the
+    /// two triangles of C.
+    #[inline]
+    pub fn is_symmetric(&self, set: &KernelSet) -> bool {
+        let Self { a, b, epilogue, .. } = self;
+        (a.origin, a.row, a.column) == (b.origin, b.column, b.row)
+            && self.m == self.n
+            && (self.batch == 1 || self.steps[0] == self.steps[1])
+            && self.b_panel.is_none()
+            && self.up.is_none()
+            && set.scaled.is_none()
+            && epilogue.beta == 0.0
+            && epilogue.bias.is_none()
+            && epilogue.residual.is_none()
     }
 
     /// Whether A and B can change places.

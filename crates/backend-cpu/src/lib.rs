@@ -10,8 +10,8 @@
 //
 // The blocking is BLIS's: a micro-kernel holds an mr × nr tile of C in registers, and a
 // macro-kernel sweeps an mc × kc block of A over a kc × nc block of B, which lies in panels nr
-// wide. A *word* is what one lane multiplies in one step: one float, or the one, two or four i8 of
-// a k group.
+// wide. A *word* is what one lane multiplies in one step: one float, or the two bf16 or the one,
+// two or four i8 of a k group.
 mod caches;
 mod engine;
 mod isa;

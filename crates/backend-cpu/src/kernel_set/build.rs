@@ -3,11 +3,13 @@
 
 use crossgemm_api::DType;
 
-use super::{DotFn, DotKernel, Entry, KernelSet, Output, ScaledKernels, TileFn, TileKernels};
+use super::{
+    DotFn, DotKernel, Entry, InPlace, KernelSet, Output, ScaledKernels, TileFn, TileKernels,
+};
 use crate::kernels::activation::{Activate, Floats, Integers};
 use crate::kernels::epilogue::{AnyWidth, LoadTerm, SameType};
 use crate::kernels::scaled::{ScaledDots, ToFloats};
-use crate::kernels::tile::{FULL, MASKED, PACKING, REPEATED};
+use crate::kernels::tile::{FULL, INTERLEAVED, INTERLEAVING, MASKED, PACKING, REPEATED};
 use crate::simd::{
     Bf16, Codes, E4M3, E5M2, F16, Float, Multiply, Plain, Sink, Source, Times, Vector,
 };
@@ -73,6 +75,15 @@ const fn tallest<E: Entry, V: Vector, S: Source<Vector = V>, const FORM: u8>() -
     [None, tallest!(2), tallest!(3), tallest!(4)]
 }
 
+/// The widest and tallest tile, as it interleaves A and as it reads that copy.
+const fn interleaving<E: Entry, M: Multiply>() -> [TileFn; 2] {
+    const fn widest<E: Entry, M: Multiply, const FORM: u8>() -> TileFn {
+        let vectors = if E::REGISTERS == 32 { 4 } else { 2 };
+        widths::<E, M, FORM>()[vectors - 1].by_rows[rows::<E, M>()[vectors - 1] - 1].unwrap()
+    }
+    [widest::<E, M, INTERLEAVING>(), widest::<E, M, INTERLEAVED>()]
+}
+
 /// The factors of all the rows and streams stay in registers.
 const fn axpys<E: Entry, S: Source>() -> &'static [DotFn] {
     if E::REGISTERS == 32 {
@@ -120,13 +131,16 @@ const fn kernel_set<
         half_vector: [TileKernels::NONE; 2],
         widening: TileKernels::NONE,
         packing: [None; 4],
+        interleaving: None,
         dots: dots::<E, M, S>(),
         long_dots: DotKernel { rows: 1, columns: 2, run: E::long_dots::<M, S> },
-        cached_dots: &[],
+        in_place: None,
         axpys: &[],
+        stepped: None,
         pack_a: E::pack_a::<M, A>,
         pack_b: E::pack_b::<M, S>,
         scaled: None,
+        flushing: None,
         outputs,
     }
 }
@@ -154,24 +168,42 @@ const fn float<E: Entry, V: Vector, S: Source<Vector = V>>(
     let mut set = kernel_set::<E, Plain<V>, S, S>([input; 2], outputs);
     let [.., w2, w3, w4] = &mut set.tiles;
     [_, w2.repeated, w3.repeated, w4.repeated] = tallest::<E, V, Plain<V>, REPEATED>();
+    set.interleaving = Some(interleaving::<E, Plain<V>>());
+    set.stepped = Some([E::stepped::<S, true>, E::stepped::<S, false>]);
     KernelSet { packing: tallest::<E, V, S, PACKING>(), axpys: axpys::<E, S>(), ..set }
 }
 
 const fn direct<E: Entry, V: Vector>(outputs: Outputs) -> KernelSet {
     KernelSet {
         direct: true,
-        cached_dots: if E::REGISTERS == 32 {
-            const {
-                &[
-                    E::cached_dots::<V, 1>,
-                    E::cached_dots::<V, 2>,
-                    E::cached_dots::<V, 3>,
-                    E::cached_dots::<V, 4>,
-                ]
-            }
-        } else {
-            const { &[E::cached_dots::<V, 1>, E::cached_dots::<V, 2>] }
-        },
+        in_place: Some(InPlace {
+            few_rows: if E::REGISTERS == 32 {
+                const {
+                    &[
+                        E::few_rows::<V, 1>,
+                        E::few_rows::<V, 2>,
+                        E::few_rows::<V, 3>,
+                        E::few_rows::<V, 4>,
+                    ]
+                }
+            } else {
+                const { &[E::few_rows::<V, 1>, E::few_rows::<V, 2>] }
+            },
+            few_columns: [
+                E::few_columns::<V, 4, 1>,
+                E::few_columns::<V, 4, 2>,
+                E::few_columns::<V, 4, 3>,
+                if E::REGISTERS == 32 {
+                    E::few_columns::<V, 4, 4>
+                } else {
+                    E::few_columns::<V, 2, 4>
+                },
+            ],
+            aligned_dots: E::aligned_dots::<V>,
+            aligned_axpys: E::aligned_axpys::<V>,
+            outer: E::outer::<V>,
+            short_rows: if V::SHUFFLES { Some(E::short_rows::<V>) } else { None },
+        }),
         masked: widths::<E, Plain<V>, MASKED>(),
         ..float::<E, V, Plain<V>>(outputs[0].dtype, outputs)
     }
@@ -227,10 +259,10 @@ pub const fn with_half_vectors<E: Entry, V: Vector, D: Vector>(
     mut sets: [KernelSet; 4],
 ) -> [KernelSet; 4] {
     const fn tiles<E: Entry, V: Vector>() -> [TileKernels; 2] {
-        use crate::kernels::tile::EXACT;
+        use crate::kernels::tile::{EXACT, HALF};
         [
             tile_kernels::<E, Plain<V>, Plain<V>, 1, EXACT>(8),
-            tile_kernels::<E, Plain<V>, Plain<V>, 1, MASKED>(8),
+            tile_kernels::<E, Plain<V>, Plain<V>, 1, HALF>(8),
         ]
     }
     (sets[0].half_vector, sets[1].half_vector) = (tiles::<E, V>(), tiles::<E, D>());
@@ -272,6 +304,29 @@ where
         widening::<E, V, F16<V>>(DType::F16, singles),
         widening::<E, V, Bf16<V>>(DType::BF16, singles),
     ]
+}
+
+/// A set of tiles that multiply pairs of bf16 by `M`, with the epilogues of `Base`, which `E` extends.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+pub const fn bf16_pairs<E: Entry, Base: Entry, V, M: Multiply<Vector = V>>(
+    flushing: Option<super::Flushing>,
+) -> KernelSet
+where
+    V: Float + crate::simd::bf16_pairs::PairDot,
+    F16<V>: Sink<Vector = V>,
+    Bf16<V>: Sink<Vector = V>,
+{
+    use crate::simd::bf16_pairs::Bf16Pairs;
+    KernelSet {
+        k_group: 2,
+        tiles: widths::<E, M, FULL>(),
+        interleaving: Some(interleaving::<E, M>()),
+        dots: &[],
+        pack_a: Base::pack_a::<Plain<V>, Bf16Pairs<V>>,
+        pack_b: Base::pack_b::<Plain<V>, Bf16Pairs<V>>,
+        flushing,
+        ..kernel_set::<Base, Plain<V>, Bf16<V>, Bf16<V>>([DType::BF16; 2], singles::<Base, V>())
+    }
 }
 
 /// The sets for each pair of FP8 types, which are widened to vectors `V` of f32.

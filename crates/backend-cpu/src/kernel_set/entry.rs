@@ -1,6 +1,6 @@
 //! The functions that the kernels are compiled into, once for each instruction set.
 
-use crate::kernels::{activation::Activate, dot, epilogue, pack, scaled, tile};
+use crate::kernels::{activation::Activate, dot, epilogue, pack, scaled, shallow, tile};
 use crate::simd::{Multiply, Sink, Source, Vector};
 
 /// Declares each kernel's entry point, or defines it with the attribute `$enable`.
@@ -22,9 +22,15 @@ macro_rules! entry_points {
         entry_points!(@each [$($enable)?]
             tile::tile[M: Multiply, S: Source<Vector = M::Vector>, const R: usize, const V: usize, const FORM: u8][M, S, R, V, FORM](&mut tile::Tile);
             dot::dots[M: Multiply, S: Source<Vector = M::Vector>, const R: usize, const C: usize][M, S, R, C](&dot::Dots);
-            dot::cached_dots[V: Vector, const R: usize][V, R](&dot::Dots);
+            cached::few_rows[V: Vector, const R: usize][V, R](&dot::Dots);
+            cached::few_columns[V: Vector, const R: usize, const C: usize][V, R, C](&dot::Dots);
+            aligned::aligned_dots[V: Vector][V](&dot::Dots);
+            aligned::aligned_axpys[V: Vector][V](&dot::Dots);
+            shallow::outer[V: Vector][V](&shallow::Shallow);
+            shallow::short_rows[V: Vector][V](&shallow::Shallow);
             dot::long_dots[M: Multiply, S: Source<Vector = M::Vector>][M, S](&dot::Dots);
             axpy::axpys[S: Source, const R: usize, const STREAMS: usize][S, R, STREAMS](&dot::Dots);
+            stepped::stepped[S: Source, const ALONG_K: bool][S, ALONG_K](&dot::Dots);
             scaled::scaled_dots[M: Multiply, S: Source<Vector = M::Vector>, T: scaled::ToFloats<M::Vector>, const R: usize, const C: usize][M, S, T, R, C](&scaled::ScaledDots);
             scaled::rescale[V: Vector, T: scaled::ToFloats<V>][V, T](&scaled::Rescale);
             pack::pack_a[M: Multiply, S: Source<Vector = M::Vector>][M, S](&pack::Pack);
@@ -48,7 +54,10 @@ macro_rules! entry {
         struct $name;
         const _: () = {
             use $crate::kernel_set::{Entry, entry_points};
-            use $crate::kernels::{activation::Activate, axpy, dot, epilogue, pack, scaled, tile};
+            use $crate::kernels::{
+                activation::Activate, aligned, axpy, cached, dot, epilogue, pack, scaled, shallow,
+                stepped, tile,
+            };
             use $crate::simd::{Multiply, Sink, Source, Vector};
             impl Entry for $name {
                 const REGISTERS: usize = $registers;

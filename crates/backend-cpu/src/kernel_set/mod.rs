@@ -4,6 +4,8 @@
 mod build;
 mod entry;
 
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+pub use build::bf16_pairs;
 #[cfg(target_arch = "x86_64")]
 pub use build::with_half_vectors;
 pub use build::{floats, fp8, integers};
@@ -15,10 +17,13 @@ use crate::kernels::dot::Dots;
 use crate::kernels::epilogue::EpilogueBlock;
 use crate::kernels::pack::Pack;
 use crate::kernels::scaled::{Rescale, ScaledDots};
+use crate::kernels::shallow::Shallow;
 use crate::kernels::tile::Tile;
+use crate::kernels::underflow::Rows;
 
 pub type TileFn = unsafe fn(&mut Tile);
 pub type DotFn = unsafe fn(&Dots);
+pub type ShallowFn = unsafe fn(&Shallow);
 
 /// A type of C, and the epilogue that writes it.
 #[derive(Clone, Copy)]
@@ -54,12 +59,34 @@ pub struct DotKernel {
     pub run: DotFn,
 }
 
+/// What a set has whose operands are words as they lie.
+#[derive(Clone, Copy)]
+pub struct InPlace {
+    /// Dots in a cache, by their rows less one, and by their columns less one.
+    pub few_rows: &'static [DotFn],
+    pub few_columns: [DotFn; 4],
+    /// For one row, against long columns or rows in a cache.
+    pub aligned_dots: DotFn,
+    pub aligned_axpys: DotFn,
+    /// For products of few terms.
+    pub outer: ShallowFn,
+    pub short_rows: Option<ShallowFn>,
+}
+
 /// What a set has for inputs with scales.
 #[derive(Clone, Copy)]
 pub struct ScaledKernels {
     pub rescale: unsafe fn(&Rescale),
     /// For 1, 2, up to 4 and more rows.
     pub dots: [unsafe fn(&ScaledDots); 4],
+}
+
+/// What a set has whose tiles flush subnormal numbers.
+#[derive(Clone, Copy)]
+pub struct Flushing {
+    pub least_exponent: unsafe fn(&Rows) -> u16,
+    /// A slower set for the same packed words, which flushes nothing.
+    pub careful: &'static KernelSet,
 }
 
 /// The types of A and B, and that of the accumulators when the epilogue gets them.
@@ -100,18 +127,25 @@ pub struct KernelSet {
     pub widening: TileKernels,
     /// The tallest tile of each width, which packs a B in place as it goes. Only for floats, but not FP8.
     pub packing: [Option<TileFn>; 4],
+    /// The widest and tallest tile, as it interleaves A and as it reads that copy. Only for floats,
+    /// but not FP8.
+    pub interleaving: Option<[TileFn; 2]>,
     /// By rising rows.
     pub dots: &'static [DotKernel],
     /// For one row, against long columns.
     pub long_dots: DotKernel,
-    /// For small products, by their rows less one. Only in direct sets.
-    pub cached_dots: &'static [DotFn],
+    /// Every direct set has these.
+    pub in_place: Option<InPlace>,
     /// By their rows less one. Only for floats, but not FP8.
     pub axpys: &'static [DotFn],
+    /// Dots and axpys on a B without consecutive elements. Only for floats, but not FP8.
+    pub stepped: Option<[DotFn; 2]>,
     pub pack_a: unsafe fn(&Pack),
     pub pack_b: unsafe fn(&Pack),
     /// Only for 8-bit inputs with a floating-point output.
     pub scaled: Option<ScaledKernels>,
+    /// Only for bf16 in pairs. Such a set has nothing but tiles, and packs both operands for them.
+    pub flushing: Option<Flushing>,
     /// The types that C, and what is added to it, may have. The first is the accumulators' own.
     pub outputs: &'static [Output],
 }
@@ -167,6 +201,18 @@ impl KernelSet {
     #[inline]
     pub fn widens(&self) -> bool {
         self.widening.by_rows[0].is_some()
+    }
+
+    /// Whether packed weights hold B's own elements, which many rows pack once more into words.
+    #[inline]
+    pub fn repacks_weights(&self) -> bool {
+        self.widens() || self.flushing.is_some()
+    }
+
+    /// The rows of packed weights that hold `elements` elements along k.
+    #[inline]
+    pub fn packed_rows(&self, elements: usize) -> usize {
+        if self.repacks_weights() { elements } else { self.words(elements) }
     }
 
     /// Whether the tile kernels can read a B with consecutive columns where it lies.

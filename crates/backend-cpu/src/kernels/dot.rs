@@ -11,6 +11,8 @@ pub struct Dots {
     pub b: *const u8,
     /// Between the columns of B, or between its rows for [`axpys`](super::axpy::axpys).
     pub b_line: isize,
+    /// Between the elements of such a line. Only the [stepped](super::stepped) kernels look at it.
+    pub b_step: isize,
     pub acc: *mut u8,
     pub acc_row: usize,
     pub rows: usize,
@@ -21,7 +23,7 @@ pub struct Dots {
     pub accumulate: bool,
     /// A word per row to add to its accumulators, if [`Multiply::OFFSET_B`].
     pub compensation: *const u8,
-    /// Whether `axpys` is to prefetch B, which slows it if a cache holds B.
+    /// Whether `axpys` and the stepped kernels are to prefetch B, which slows them if a cache holds B.
     pub in_dram: bool,
 }
 
@@ -168,7 +170,7 @@ pub unsafe fn long_dots<M: Multiply, S: Source<Vector = M::Vector>>(d: &Dots) {
 
 /// Writes one dot product, with its row's compensation.
 #[inline(always)]
-unsafe fn store_sum<M: Multiply>(
+pub unsafe fn store_sum<M: Multiply>(
     d: &Dots,
     row: usize,
     column: usize,
@@ -181,63 +183,5 @@ unsafe fn store_sum<M: Multiply>(
             total = total.plus(*d.compensation.cast::<<M::Vector as Vector>::Lane>().add(row));
         }
         *to = if d.accumulate { total.plus(*to) } else { total };
-    }
-}
-
-/// As [`dots`], for exactly `ROWS` rows of operands that are words already and lie in a cache. It
-/// prefetches nothing, and writes four accumulators at a time.
-#[inline(always)]
-pub unsafe fn cached_dots<V: Vector, const ROWS: usize>(d: &Dots) {
-    let (width, lane) = (size_of::<V>(), size_of::<V::Lane>());
-    let (whole, tail) = (d.depth / V::LANES * width, d.depth % V::LANES * lane);
-    let mut column = 0;
-    while column < d.columns {
-        let count = (d.columns - column).min(4);
-        // SAFETY: columns are clamped to those that `d` describes, and the partial loads stop at
-        // `depth`.
-        unsafe {
-            let mut b = [d.b.offset(column as isize * d.b_line); 4];
-            for c in 1..4 {
-                b[c] = b[c - 1].offset(if c < count { d.b_line } else { 0 });
-            }
-            let mut acc = [[V::zero(); 4]; ROWS];
-            macro_rules! step {
-                ($offset:expr, $load:path $(, $bytes:expr)?) => {{
-                    let mut words = [V::zero(); ROWS];
-                    for r in 0..ROWS {
-                        words[r] = $load(d.a.offset(r as isize * d.a_row).add($offset) $(, $bytes)?);
-                    }
-                    for c in 0..4 {
-                        let b = $load(b[c].add($offset) $(, $bytes)?);
-                        for r in 0..ROWS {
-                            acc[r][c] = words[r].mul_add(b, acc[r][c]);
-                        }
-                    }
-                }};
-            }
-            let mut offset = 0;
-            while offset < whole {
-                step!(offset, V::load);
-                offset += width;
-            }
-            if tail > 0 {
-                step!(whole, V::load_bytes, tail);
-            }
-            for r in 0..ROWS {
-                let (totals, to) =
-                    (V::sum_each(acc[r]), d.acc.add(r * d.acc_row).cast::<V::Lane>().add(column));
-                if count == 4 && !d.accumulate {
-                    to.cast::<[V::Lane; 4]>().write(totals);
-                    continue;
-                }
-                for c in 0..4 {
-                    if c < count {
-                        *to.add(c) =
-                            if d.accumulate { totals[c].plus(*to.add(c)) } else { totals[c] };
-                    }
-                }
-            }
-        }
-        column += 4;
     }
 }

@@ -8,9 +8,14 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod activation;
+pub mod aligned;
 pub mod axpy;
+pub mod cached;
 pub mod dot;
 pub mod epilogue;
 pub mod pack;
 pub mod scaled;
+pub mod shallow;
+pub mod stepped;
 pub mod tile;
+pub mod underflow;

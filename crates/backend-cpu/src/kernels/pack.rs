@@ -33,7 +33,7 @@ impl Pack {
 /// words and `stride` within one; of the last (or, if `each`, of every) word only `valid`
 /// elements exist.
 #[inline(always)]
-unsafe fn gather<S: Source>(
+pub unsafe fn gather<S: Source>(
     from: *const u8,
     word_stride: isize,
     stride: isize,
@@ -44,13 +44,7 @@ unsafe fn gather<S: Source>(
     // SAFETY: only the caller's elements are read, and a vector's bytes hold any source's load.
     unsafe {
         if S::K_GROUP == 1 && words == S::Vector::LANES {
-            // Of a fixed length, this is put together in registers.
-            let mut elements = [S::Element::default(); MAX_LANES];
-            for i in 0..S::Vector::LANES {
-                elements[i] =
-                    from.offset(i as isize * word_stride).cast::<S::Element>().read_unaligned();
-            }
-            return S::load(elements.as_ptr().cast());
+            return S::gather(from, word_stride);
         }
         let mut raw = MaybeUninit::<S::Vector>::zeroed();
         let elements = raw.as_mut_ptr().cast::<S::Element>();

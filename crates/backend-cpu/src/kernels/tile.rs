@@ -28,7 +28,7 @@ pub struct Tile {
     pub stream: isize,
     /// What to prefetch for later tiles. If it is null, not even this tile's C is prefetched.
     pub ahead: *mut Prefetch,
-    /// Where a [`PACKING`] kernel leaves its panel of B.
+    /// Where a [`PACKING`] kernel leaves its panel of B, and an [`INTERLEAVING`] one its strip of A.
     pub copy: *mut u8,
     /// The tiles side by side that a [`REPEATED`] kernel computes, and the bytes between their B.
     pub repeat: (usize, usize),
@@ -89,11 +89,19 @@ pub const FULL: u8 = 0;
 /// One that stops reading B inside its last vector, and never prefetches.
 pub const MASKED: u8 = 1;
 /// One for exactly its own width that never prefetches, which makes its start and end short.
+#[cfg(target_arch = "x86_64")]
 pub const EXACT: u8 = 2;
 /// One for exactly its own width that also packs the B that it reads, behind its arithmetic.
 pub const PACKING: u8 = 3;
 /// One for a row of shallow tiles of exactly its own width, where calls would cost much.
 pub const REPEATED: u8 = 4;
+/// One for exactly its own width that also copies the A that it reads: each word of k for all its
+/// rows, then the next.
+pub const INTERLEAVING: u8 = 5;
+/// One for exactly its own width that reads such a copy, as a single stream.
+pub const INTERLEAVED: u8 = 6;
+/// [`MASKED`], on the half-width vectors of an instruction set that has fast masked stores.
+pub const HALF: u8 = 7;
 
 const UNROLL: usize = 4;
 
@@ -146,6 +154,8 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
 {
     let lanes = M::Vector::LANES;
     let width = size_of::<M::Vector>();
+    let masked = matches!(FORM, MASKED | HALF);
+    let interleaves = matches!(FORM, INTERLEAVING | INTERLEAVED);
     // SAFETY: `t` describes `ROWS` rows of `depth` words of A, `depth` rows of B and the tile of
     // C. Lanes past `last_lanes` are never touched in C, nor in a `MASKED` B.
     unsafe {
@@ -166,7 +176,7 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                 let mut b_vectors = [M::Vector::zero(); VECTORS];
                 for v in 0..VECTORS {
                     let from = b.add(v * lanes * S::K_GROUP * S::SIZE);
-                    b_vectors[v] = if FORM == MASKED && v + 1 == VECTORS {
+                    b_vectors[v] = if masked && v + 1 == VECTORS {
                         S::load_part(from, last_lanes)
                     } else {
                         S::load(from)
@@ -176,7 +186,13 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                     }
                 }
                 for r in 0..ROWS {
-                    let word = M::Vector::splat(a[r].add($k).read_unaligned());
+                    let place = $k * ROWS + r;
+                    let word = if FORM == INTERLEAVED { a[0].add(place) } else { a[r].add($k) };
+                    let word = word.read_unaligned();
+                    if FORM == INTERLEAVING {
+                        copy.cast::<<M::Vector as Vector>::Lane>().add(place).write(word);
+                    }
+                    let word = M::Vector::splat(word);
                     for v in 0..VECTORS {
                         acc[r][v] = M::accumulate(acc[r][v], word, b_vectors[v]);
                     }
@@ -186,8 +202,8 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
         }
 
         // Tiles that only ever lie on an edge are not worth long code.
-        let long = !matches!(FORM, PACKING | REPEATED) && (VECTORS == 1 || FORM != MASKED);
-        let ahead = if FORM == FULL { t.ahead } else { std::ptr::null_mut() };
+        let long = !matches!(FORM, PACKING | REPEATED) && (VECTORS == 1 || !masked);
+        let ahead = if FORM == FULL || interleaves { t.ahead } else { std::ptr::null_mut() };
         if !ahead.is_null() && depth >= 32 {
             for r in 0..ROWS {
                 let row = c.offset(r as isize * t.c_row);
@@ -197,7 +213,7 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
                 prefetch(row.wrapping_add(VECTORS * width - 1));
             }
         }
-        let stream = if FORM == MASKED || VECTORS == 1 { 0 } else { t.stream };
+        let stream = if masked || interleaves || VECTORS == 1 { 0 } else { t.stream };
         let (mut k, whole) = (0, if long && stream == 0 { depth / UNROLL * UNROLL } else { 0 });
         while k < whole {
             // The arithmetic has a loop of its own. In one body with the branches of the prefetch,
@@ -235,8 +251,7 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
 
         let c_row = t.c_row;
         let last_bytes = last_lanes * (width / lanes);
-        let whole =
-            matches!(FORM, EXACT | PACKING | REPEATED) || (FORM == FULL && last_lanes == lanes);
+        let whole = !masked && (FORM != FULL || last_lanes == lanes);
         if t.alpha != 1.0 {
             let alpha = M::Vector::constant(t.alpha);
             for r in 0..ROWS {
@@ -281,7 +296,10 @@ unsafe fn one<M, S, const ROWS: usize, const VECTORS: usize, const FORM: u8>(
             }
         }
         for r in 0..ROWS {
-            last[r].store_bytes(place(r, VECTORS - 1), last_bytes);
+            match FORM {
+                HALF => last[r].store_masked(place(r, VECTORS - 1), last_bytes),
+                _ => last[r].store_bytes(place(r, VECTORS - 1), last_bytes),
+            }
         }
     }
 }

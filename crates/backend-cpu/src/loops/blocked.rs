@@ -2,12 +2,16 @@
 
 use std::ops::Range;
 
+use super::flushing::Watch;
 use super::macro_kernel::{Block, block_of_b};
 use super::prefetch::{PrefetchQueue, Runs};
-use super::{Task, apply_epilogue, pieces};
+use super::symmetric::apply_epilogue;
+use super::tiny::try_dots_with_copy_of_b;
+use super::{Task, pieces};
 use crate::job::Job;
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::tile::Tile;
+use crate::plan::tiny::stragglers;
 
 /// What a k block reads of B, and of the first mc rows of A.
 #[inline]
@@ -21,9 +25,11 @@ fn inputs(task: &Task, k_block: Range<usize>) -> (Runs, Runs) {
             columns.len(),
         ),
         Some(step) => {
-            let first =
-                job.b.at(set.words(k_block.start), 0).wrapping_add(columns.start / set.nr() * step);
-            let bytes = set.words(k_block.len()) * job.b.row as usize;
+            let first = job
+                .b
+                .at(set.packed_rows(k_block.start), 0)
+                .wrapping_add(columns.start / set.nr() * step);
+            let bytes = set.packed_rows(k_block.len()) * job.b.row as usize;
             Runs::new(first, step as isize, bytes, columns.len().div_ceil(set.nr()))
         }
     };
@@ -82,8 +88,35 @@ fn prefetch_for(
     )
 }
 
+/// Takes the task's [`stragglers`] as dot products if it can, and returns how many they were.
+#[inline]
+unsafe fn try_stragglers(task: &Task) -> usize {
+    let Task { set, job, plan, rows, columns, k_range, .. } = task;
+    let left = stragglers(set, rows.len(), columns.len(), k_range.len());
+    let is_plain = !(plan.pack_a || plan.buffered || job.epilogue.is_fused() || job.symmetric);
+    // The dots read A once more, so it had better be near.
+    if left == 0 || !is_plain || job.b_panel.is_some() || plan.prefetch {
+        return 0;
+    }
+    let (a, c) = (
+        job.a.starting_at(rows.start, k_range.start),
+        job.c.starting_at(rows.start, columns.end - left),
+    );
+    let mut tile = Tile::new(a, c, k_range.len(), job.epilogue.alpha, job.epilogue.beta);
+    (tile.b, tile.b_row) = (job.b.at(k_range.start, columns.end - left), job.b.row);
+    // SAFETY: the module's contract. A is read in place, so the set is a direct one.
+    if unsafe { try_dots_with_copy_of_b(set, &tile, job.b.column, rows.len(), left) } {
+        left
+    } else {
+        0
+    }
+}
+
 /// `following` is the task that this thread runs next, if that is known.
 pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b: bool) {
+    // SAFETY: the module's contract.
+    let columns = task.columns.start..task.columns.end - unsafe { try_stragglers(task) };
+    let task = &Task { columns, rows: task.rows.clone(), k_range: task.k_range.clone(), ..*task };
     let Task { set, job, plan, rows, columns, k_range, .. } = task;
     let (alpha, beta) =
         if plan.buffered { (1.0, 0.0) } else { (job.epilogue.alpha, job.epilogue.beta) };
@@ -102,8 +135,11 @@ pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b:
         // of the task, or of mc rows if there is one k block.
         unsafe {
             let mut block = block_of_b(task, &k_block, vectors, pack_b);
+            let watch = Watch::new(task, vectors, set.words(k_block.len()));
             for m_block in pieces(rows, plan.mc) {
                 let a = task.words_of_a(m_block.clone(), &k_block);
+                let mut careful = watch.as_ref().and_then(|it| it.careful_block(a, m_block.len()));
+                let block = careful.as_mut().unwrap_or(&mut block);
                 let acc = match plan.buffered {
                     true if first && last => task.acc(),
                     true => task.acc().starting_at(m_block.start - rows.start, 0),
@@ -114,11 +150,20 @@ pub unsafe fn run(task: &Task, following: Option<&Task>, vectors: usize, pack_b:
                 let beta = if first || by_block { beta } else { 1.0 };
                 let mut tile = Tile::new(a, sums, set.words(k_block.len()), alpha, beta);
                 (tile.compensation, tile.stream) = (task.compensation(), plan.stream as isize);
+                let below = m_block.start as isize - columns.start as isize;
+                block.below_diagonal = job.symmetric.then_some(below);
                 let left = m_block.len() - block.pack_with_strip(&mut tile);
-                if plan.prefetch {
-                    let mut fetch = prefetch_for(task, &block, &k_block, &m_block, &mut next);
+                if plan.interleaves {
+                    let mut fetch = match plan.prefetch {
+                        true => prefetch_for(task, block, &k_block, &m_block, &mut next),
+                        false => PrefetchQueue::new([Runs::NONE; 4], 1, 0),
+                    };
+                    let copy = task.memory.add(task.layout.interleaved);
+                    block.sweep_interleaving(copy, &mut tile, left, &mut fetch);
+                } else if plan.prefetch {
+                    let mut fetch = prefetch_for(task, block, &k_block, &m_block, &mut next);
                     block.sweep(&mut tile, left, Some(&mut fetch));
-                } else if block.panels() == 1 || (!pack_b && tile.depth >= 16) {
+                } else if block.panels() == 1 || (!pack_b && tile.depth >= 16 && !job.symmetric) {
                     block.sweep_by_panels(&mut tile, left);
                 } else {
                     block.sweep(&mut tile, left, None);

@@ -4,9 +4,10 @@ use super::{Task, apply_epilogue, pieces};
 use crate::kernel_set::DotFn;
 use crate::kernels::dot::Dots;
 use crate::kernels::scaled::ScaledDots;
+use crate::strided::Strided;
 
-/// The lines of B, as the kernel reads them, are `b_line` bytes apart.
-pub unsafe fn run(task: &Task, kernel: DotFn, b_line: isize) {
+/// The lines of B, as the kernel reads them, are the rows of `lines`.
+pub unsafe fn run(task: &Task, kernel: DotFn, lines: Strided) {
     let Task { set, job, plan, rows, columns, k_range, layout, .. } = task;
     // SAFETY: the module's contract. The task has no more than mc rows, and the scratch memory
     // holds their accumulators.
@@ -17,7 +18,8 @@ pub unsafe fn run(task: &Task, kernel: DotFn, b_line: isize) {
                 a: a.origin,
                 a_row: a.row,
                 b: job.b.at(k_block.start, columns.start),
-                b_line,
+                b_line: lines.row,
+                b_step: lines.column,
                 acc: task.acc().origin,
                 acc_row: layout.acc_row,
                 rows: rows.len(),

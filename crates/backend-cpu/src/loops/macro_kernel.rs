@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use super::prefetch::PrefetchQueue;
-use super::{Task, pieces};
+use super::{Task, pieces, symmetric};
 use crate::kernel_set::{KernelSet, TileFn, TileKernels};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
@@ -20,14 +20,18 @@ struct Panels<'a> {
     row: isize,
     step: usize,
     c_step: usize,
+    columns: usize,
     last_lanes: usize,
 }
 
 /// A block of B: its whole panels, then perhaps a narrower one.
 pub struct Block<'a> {
+    set: &'a KernelSet,
     runs: [Panels<'a>; 2],
     /// Rows of the tallest tile that both have.
     pub mr: usize,
+    /// In a symmetric job, by how much the next row to sweep exceeds the block's first column.
+    pub below_diagonal: Option<isize>,
     /// Set until the whole panels are packed.
     unpacked: Option<Unpacked>,
 }
@@ -62,6 +66,7 @@ impl<'a> Block<'a> {
             row: b.row,
             step,
             c_step,
+            columns: vectors * set.lanes,
             last_lanes: set.lanes,
         };
         let mut narrow =
@@ -74,11 +79,68 @@ impl<'a> Block<'a> {
                 exact
             };
         }
-        Self { runs: [whole, narrow], mr: set.mr[vectors - 1], unpacked: None }
+        Self {
+            set,
+            runs: [whole, narrow],
+            mr: set.mr[vectors - 1],
+            below_diagonal: None,
+            unpacked: None,
+        }
+    }
+
+    /// The task's columns as they are packed in its scratch memory, for the tiles of `set`.
+    #[inline(always)]
+    pub fn packed(task: &Task, set: &'a KernelSet, vectors: usize) -> Self {
+        let words = Strided::rows(task.memory, vectors * set.vector_bytes(), set.acc_size);
+        Self::of_words(set, vectors, task.columns.len(), words, task.layout.b_panel, true)
     }
 
     pub fn panels(&self) -> usize {
         self.runs[0].count + self.runs[1].count
+    }
+
+    /// The columns that lie left of the triangle, so many rows down.
+    #[inline(always)]
+    fn outside(&self, down: usize) -> usize {
+        let Some(first) = self.below_diagonal else { return 0 };
+        let (left, step) = ((first + down as isize).max(0) as usize, symmetric::STEP);
+        // Unless panels start on the triangle's steps, a row's step may start before the block's do.
+        match self.runs[0].columns.is_multiple_of(step) {
+            true => left / step * step,
+            false => left.saturating_sub(step),
+        }
+    }
+
+    /// Computes what a strip of `height` rows, so many rows down, has of the panel that the diagonal
+    /// cuts. Returns the whole panels that the strip has then no more need of.
+    #[inline(always)]
+    unsafe fn sweep_diagonal(&self, tile: &Tile, down: usize, height: usize) -> usize {
+        let (outside, whole, set) = (self.outside(down), self.runs[0], self.set);
+        if outside == 0 {
+            return 0;
+        }
+        let (panel, unwanted) = (outside / whole.columns, outside % whole.columns / set.lanes);
+        if panel >= whole.count || unwanted == 0 || set.widens() {
+            return panel.min(whole.count);
+        }
+        let (vectors, bytes) =
+            (whole.columns / set.lanes - unwanted, unwanted * set.vector_bytes());
+        let (b, c) = (
+            whole.first.wrapping_add(panel * whole.step + bytes),
+            tile.c.wrapping_add(panel * whole.c_step + bytes),
+        );
+        let mut part =
+            Tile { b, b_row: whole.row, c, last_lanes: set.lanes, ahead: null_mut(), ..*tile };
+        // SAFETY: as for `sweep`. Narrower tiles are no shorter, and the panel holds words.
+        unsafe { set.tiles[vectors - 1].of(height)(&mut part) };
+        panel + 1
+    }
+
+    /// Its narrower panel alone.
+    #[inline(always)]
+    fn narrow(&self) -> Self {
+        let [whole, narrow] = self.runs;
+        Self { runs: [Panels { count: 0, ..whole }, narrow], below_diagonal: None, ..*self }
     }
 
     /// Multiplies a strip of the tallest tiles that packs the panels, unless they are packed
@@ -86,7 +148,7 @@ impl<'a> Block<'a> {
     #[inline(always)]
     pub unsafe fn pack_with_strip(&mut self, tile: &mut Tile) -> usize {
         let Some(Unpacked { kernel, first, step, stream }) = self.unpacked.take() else { return 0 };
-        let ([whole, narrow], c) = (self.runs, tile.c);
+        let (whole, c) = (self.runs[0], tile.c);
         (tile.b_row, tile.stream) = (first.row, stream);
         // SAFETY: as for `sweep`; the panels are scratch memory, and the task has a whole strip.
         unsafe {
@@ -97,9 +159,9 @@ impl<'a> Block<'a> {
                 tile.c = tile.c.wrapping_add(whole.c_step);
             }
             tile.stream = 0;
-            let rest = Self { runs: [Panels { count: 0, ..whole }, narrow], ..*self };
-            rest.sweep(tile, self.mr, None);
+            self.narrow().sweep(tile, self.mr, None);
         }
+        self.below_diagonal = self.below_diagonal.map(|first| first + self.mr as isize);
         tile.c = c.wrapping_offset(tile.c_row.wrapping_mul(self.mr as isize));
         self.mr
     }
@@ -119,30 +181,76 @@ impl<'a> Block<'a> {
         }
     }
 
+    /// As `sweep_by_panels`. Each strip's first tile interleaves its A in `copy`, for the others.
+    pub unsafe fn sweep_interleaving(
+        &self,
+        copy: *mut u8,
+        tile: &mut Tile,
+        rows: usize,
+        fetch: &mut PrefetchQueue,
+    ) {
+        let [interleaving, interleaved] = self.set.interleaving.expect("the plan has asked");
+        let (whole, mr, first) = (self.runs[0], self.mr, Tile { ..*tile });
+        let (tall, word) = (rows / mr * mr, whole.c_step / whole.columns);
+        let c_at = |row: usize, panel: usize| {
+            first.c.wrapping_offset(row as isize * first.c_row).wrapping_add(panel * whole.c_step)
+        };
+        tile.b_row = whole.row;
+        // SAFETY: as for `sweep`; `copy` has room for the rows' words.
+        unsafe {
+            for panel in 0..whole.count {
+                tile.b = whole.first.add(panel * whole.step);
+                for top in (0..tall).step_by(mr) {
+                    let strip = copy.add(top * first.depth * word);
+                    (tile.c, tile.ahead) = (c_at(top, panel), fetch.current());
+                    if panel == 0 {
+                        (tile.a, tile.copy) = (first.a.offset(top as isize * first.a_row), strip);
+                        interleaving(tile);
+                    } else {
+                        tile.a = strip;
+                        interleaved(tile);
+                    }
+                }
+            }
+            (tile.a, tile.c) = (first.a, c_at(0, whole.count));
+            self.narrow().sweep(tile, tall, Some(fetch));
+            tile.c = c_at(tall, 0);
+            self.sweep(tile, rows - tall, Some(fetch));
+        }
+    }
+
     /// Multiplies `rows` rows of A by the block. `tile` holds what all the tiles share.
     #[inline(always)]
     pub unsafe fn sweep(
         &self,
         tile: &mut Tile,
-        mut rows: usize,
+        rows: usize,
         mut fetch: Option<&mut PrefetchQueue>,
     ) {
         let shallow = tile.depth <= 32 && tile.stream == 0 && fetch.is_none();
-        while rows > 0 {
-            let (height, c) = (height(rows, self.mr), tile.c);
-            for panels in self.runs.iter().filter(|panels| panels.count > 0) {
-                let kernel = panels.kernels.of(height);
-                (tile.b, tile.b_row, tile.last_lanes) =
-                    (panels.first, panels.row, panels.last_lanes);
-                let repeats = shallow && height == self.mr && panels.count > 1;
-                if let Some(kernel) = panels.kernels.repeated.filter(|_| repeats) {
-                    tile.repeat = (panels.count, panels.step);
-                    // SAFETY: as below.
-                    unsafe { kernel(tile) };
-                    tile.c = tile.c.wrapping_add(panels.count * panels.c_step);
+        let mut top = 0;
+        while top < rows {
+            let (height, c) = (height(rows - top, self.mr), tile.c);
+            // SAFETY: the module's contract; the strip lies within the caller's rows.
+            let skipped = unsafe { self.sweep_diagonal(tile, top, height) };
+            for (panels, skipped) in self.runs.iter().zip([skipped, 0]) {
+                let count = panels.count - skipped;
+                tile.c = tile.c.wrapping_add(skipped * panels.c_step);
+                if count == 0 {
                     continue;
                 }
-                for _ in 0..panels.count {
+                let kernel = panels.kernels.of(height);
+                tile.b = panels.first.wrapping_add(skipped * panels.step);
+                (tile.b_row, tile.last_lanes) = (panels.row, panels.last_lanes);
+                let repeats = shallow && height == self.mr && count > 1;
+                if let Some(kernel) = panels.kernels.repeated.filter(|_| repeats) {
+                    tile.repeat = (count, panels.step);
+                    // SAFETY: as below.
+                    unsafe { kernel(tile) };
+                    tile.c = tile.c.wrapping_add(count * panels.c_step);
+                    continue;
+                }
+                for _ in 0..count {
                     tile.ahead = fetch.as_mut().map_or(null_mut(), |fetch| fetch.current());
                     // SAFETY: the module's contract; the tile lies within the caller's rows and
                     // the block's columns.
@@ -153,7 +261,7 @@ impl<'a> Block<'a> {
             }
             tile.c = c;
             tile.descend(height);
-            rows -= height;
+            top += height;
         }
     }
 }
@@ -196,7 +304,7 @@ pub unsafe fn block_of_b<'a>(
     let (source, step) = match job.b_panel {
         Some(step) => {
             let panels = job.b.shifted((task.columns.start / panel * step) as isize);
-            (panels.starting_at(set.words(k_block.start), 0), step)
+            (panels.starting_at(set.packed_rows(k_block.start), 0), step)
         }
         None => (job.b.starting_at(k_block.start, task.columns.start), panel * set.b_size),
     };
@@ -221,7 +329,7 @@ pub unsafe fn block_of_b<'a>(
         // From afar, each tile fetches the next one's panel.
         let stream = if task.plan.b_in_dram { step.max(256) as isize } else { 0 };
         let unpacked = Some(Unpacked { kernel, first: source, step, stream });
-        Block { unpacked, ..Block::of_words(set, vectors, columns, packed, to_panel, true) }
+        Block { unpacked, ..Block::packed(task, set, vectors) }
     } else if pack_b {
         if job.b_panel.is_some() {
             for (index, lines) in pieces(&(0..columns), panel).enumerate() {
@@ -230,7 +338,7 @@ pub unsafe fn block_of_b<'a>(
         } else {
             pack(0, columns, 0);
         }
-        Block::of_words(set, vectors, columns, packed, to_panel, true)
+        Block::packed(task, set, vectors)
     } else if set.widens() {
         let (count, left) = (columns / panel, columns % panel);
         if left > 0 {

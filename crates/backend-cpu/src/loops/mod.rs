@@ -5,9 +5,12 @@
 //! it.
 
 mod blocked;
+mod flushing;
 mod gemv;
 mod macro_kernel;
 mod prefetch;
+mod shallow;
+mod symmetric;
 pub mod tiny;
 
 use std::ops::Range;
@@ -41,11 +44,17 @@ pub unsafe fn multiply(
     unsafe {
         if job.k == 0 {
             scale(set, job);
+        } else if let Some(outcome) = shallow::try_run(set, job, thread_limit) {
+            return outcome;
         } else if let Some(outcome) = tiny::try_staged(set, job, thread_limit) {
             return outcome;
         } else {
+            job.symmetric = job.is_symmetric(set);
             let plan = Plan::new(set, caches, job, thread_limit);
-            return run(set, spec, job, &plan);
+            run(set, spec, job, &plan)?;
+            if job.symmetric {
+                return symmetric::mirror(set, job, plan.threads);
+            }
         }
     }
     Ok(())
@@ -74,9 +83,9 @@ unsafe fn run(set: &KernelSet, spec: &Spec, job: &Job, plan: &Plan) -> Result<()
                 let total = Job { epilogue: adding, ..partial.item(item) };
                 for split in 1..k_splits {
                     let acc = total.c.shifted((split * split_bytes) as isize);
-                    apply_epilogue(&total, acc, 0..job.m, 0..job.n);
+                    symmetric::apply_epilogue(&total, acc, 0..job.m, 0..job.n);
                 }
-                apply_epilogue(&job.item(item), total.c, 0..job.m, 0..job.n);
+                symmetric::apply_epilogue(&job.item(item), total.c, 0..job.m, 0..job.n);
             }
         }
     })?;
@@ -122,7 +131,12 @@ unsafe fn run_tasks(
         let piece = |index: usize, size: usize, length: usize| {
             index * size..length.min(index * size + size)
         };
-        let (rows, mut columns) = (piece(i, plan.task_m, job.m), piece(j, plan.nc, job.n));
+        // In a triangle the last columns are the most work, so they go first.
+        let j = if job.symmetric { across - 1 - j } else { j };
+        let (mut rows, mut columns) = (piece(i, plan.task_m, job.m), piece(j, plan.nc, job.n));
+        if job.symmetric {
+            rows.end = columns.end.next_multiple_of(symmetric::STEP).clamp(rows.start, rows.end);
+        }
         let mut one = job.item(item);
         if halves == 2 {
             let up = Strided::rows(memory.wrapping_add(layout.up), layout.acc_row, set.acc_size);
@@ -158,7 +172,7 @@ unsafe fn run_tasks(
                     memory,
                 })
             });
-            let Some(task) = task else { continue };
+            let Some(task) = task.filter(|task| !task.rows.is_empty()) else { continue };
             // SAFETY: the module's contract. Tasks write disjoint blocks, and each runs once.
             unsafe {
                 match plan.method {
@@ -166,8 +180,8 @@ unsafe fn run_tasks(
                     Method::Tiles { vectors, pack_b } => {
                         blocked::run(&task, following.as_ref(), vectors, pack_b)
                     }
-                    Method::Dots(kernel) => gemv::run(&task, kernel.run, job.b.column),
-                    Method::Axpys => gemv::run(&task, set.axpys[task.rows.len() - 1], job.b.row),
+                    Method::Dots(kernel) => gemv::run(&task, kernel.run, job.b.transposed()),
+                    Method::Axpys(kernel) => gemv::run(&task, kernel, job.b),
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Products so small that planning would show in their time. Each is one block.
 
 use crossgemm_api::backend::{Memory, Operand, Problem};
-use crossgemm_api::{Activation, Result};
+use crossgemm_api::{Activation, Result, float_mode};
 
 use super::parallel_for;
 use crate::job::{Job, locate};
@@ -10,7 +10,10 @@ use crate::kernels::dot::Dots;
 use crate::kernels::epilogue::{EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
-use crate::plan::tiny::{is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b};
+use crate::plan::tiny::{
+    is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b, shallow_rows,
+    stragglers,
+};
 use crate::scratch::ON_STACK;
 use crate::strided::Strided;
 use crate::{plan, scratch};
@@ -43,6 +46,9 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let (dense_b, size) = (dense(b), set.b_size as isize);
     let matrix = |operand| locate(operand, set.b_size).0;
     let (a, b, c) = (matrix(a), matrix(b), matrix(c));
+    if shallow_rows(set, [m, n, k], a, c).is_some() {
+        return false;
+    }
     let mut tile = Tile::new(a, c, k, problem.alpha(), problem.beta());
     (tile.b, tile.b_row) = (b.origin, b.row);
     // SAFETY: the module's contract.
@@ -56,17 +62,54 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
             return try_dots(set, &tile, b.column, m, n);
         } else if dense_b
             && pays_to_transpose_b(m, n, k)
-            && try_dots_with_copy_of_b(set, &tile, m, n)
+            && try_dots_with_copy_of_b(set, &tile, size, m, n)
         {
             return true;
         } else if is_narrow(m, n, k) {
             return false;
+        } else if m * n * k > 1 << 14 {
+            return try_with_stragglers(set, &mut tile, b.column, m, n);
         } else if !dense_b {
             return try_with_copy_of_b(set, &mut tile, b.column, m, n);
         }
         cover(set, &mut tile, m, n);
     }
     true
+}
+
+/// Tiles for most columns, and dot products for any [`stragglers`]. Such a product also has time for a
+/// look at the floating-point mode.
+#[inline(never)]
+unsafe fn try_with_stragglers(
+    set: &KernelSet,
+    tile: &mut Tile,
+    b_column: isize,
+    m: usize,
+    n: usize,
+) -> bool {
+    let left = if can_take_dots(tile) { stragglers(set, m, n, tile.depth) } else { 0 };
+    let (b, c) = (
+        tile.b.wrapping_offset((n - left) as isize * b_column),
+        tile.c.wrapping_add((n - left) * set.acc_size),
+    );
+    let last = Tile { b, c, ..*tile };
+    // SAFETY: the module's contract; the two parts share no column.
+    float_mode::with_default(|| unsafe {
+        if b_column == set.b_size as isize {
+            cover_many(set, tile, m, n - left);
+        } else if !try_with_copy_of_b(set, tile, b_column, m, n - left) {
+            return false;
+        }
+        let is_done = left == 0 || try_dots_with_copy_of_b(set, &last, b_column, m, left);
+        assert!(is_done, "the copy of stragglers fits the stack");
+        true
+    })
+}
+
+/// The dot kernels write C themselves, but scale nothing.
+#[inline(always)]
+fn can_take_dots(tile: &Tile) -> bool {
+    tile.alpha == 1.0 && (tile.beta == 0.0 || tile.beta == 1.0) && tile.c_row >= 0
 }
 
 #[inline(never)]
@@ -94,7 +137,13 @@ unsafe fn try_with_copy_of_b(
 }
 
 #[inline(never)]
-unsafe fn try_dots_with_copy_of_b(set: &KernelSet, tile: &Tile, m: usize, n: usize) -> bool {
+pub unsafe fn try_dots_with_copy_of_b(
+    set: &KernelSet,
+    tile: &Tile,
+    b_column: isize,
+    m: usize,
+    n: usize,
+) -> bool {
     let line = (tile.depth * set.b_size).next_multiple_of(64);
     if n * line > ON_STACK {
         return false;
@@ -106,7 +155,7 @@ unsafe fn try_dots_with_copy_of_b(set: &KernelSet, tile: &Tile, m: usize, n: usi
     unsafe {
         for column in 0..n {
             copy(
-                tile.b.add(column * set.b_size),
+                tile.b.offset(column as isize * b_column),
                 tile.b_row,
                 to.add(column * line),
                 size,
@@ -117,7 +166,6 @@ unsafe fn try_dots_with_copy_of_b(set: &KernelSet, tile: &Tile, m: usize, n: usi
     }
 }
 
-/// The dot kernels write C themselves if nothing is scaled.
 #[inline(never)]
 unsafe fn try_dots(
     set: &KernelSet,
@@ -127,9 +175,8 @@ unsafe fn try_dots(
     columns: usize,
 ) -> bool {
     let Tile { a, a_row, b, c: acc, depth, compensation, .. } = *tile;
-    let unscaled = tile.alpha == 1.0 && (tile.beta == 0.0 || tile.beta == 1.0);
-    let (kernels, Ok(acc_row)) = (set.cached_dots, tile.c_row.try_into()) else { return false };
-    let able = unscaled && tile.b_row == set.b_size as isize;
+    let (Some(kernels), acc_row) = (&set.in_place, tile.c_row as usize) else { return false };
+    let able = can_take_dots(tile) && tile.b_row == set.b_size as isize;
     if able {
         let accumulate = tile.beta == 1.0;
         let mut dots = Dots {
@@ -137,6 +184,7 @@ unsafe fn try_dots(
             a_row,
             b,
             b_line,
+            b_step: tile.b_row,
             acc,
             acc_row,
             rows,
@@ -146,6 +194,17 @@ unsafe fn try_dots(
             compensation,
             in_dram: false,
         };
+        let whole = match (rows, columns) {
+            (1, _) if depth * set.b_size > 512 => Some(kernels.aligned_dots),
+            (4.., 1..=4) => Some(kernels.few_columns[columns - 1]),
+            _ => None,
+        };
+        if let Some(kernel) = whole {
+            // SAFETY: as below.
+            unsafe { kernel(&dots) };
+            return true;
+        }
+        let kernels = kernels.few_rows;
         for left in (1..=rows).rev().step_by(kernels.len()) {
             dots.rows = left.min(kernels.len());
             // SAFETY: the module's contract; A and B are consecutive along k, and C along its rows.
@@ -171,7 +230,10 @@ unsafe fn cover(set: &KernelSet, tile: &mut Tile, m: usize, n: usize) {
 unsafe fn cover_many(set: &KernelSet, tile: &mut Tile, m: usize, mut columns: usize) {
     let (a, compensation, mut c) = (tile.a, tile.compensation, tile.c);
     while columns > 0 {
-        let (kernels, mr, width) = set.tiles_for(columns, &mut tile.last_lanes);
+        // A last panel of one or two vectors would be too narrow to keep both units busy.
+        let is_split = set.nr_vectors == 4 && matches!(set.vectors_for(columns), 5 | 6 | 9);
+        let (kernels, mr, width) =
+            set.tiles_for(if is_split { 3 * set.lanes } else { columns }, &mut tile.last_lanes);
         (tile.a, tile.compensation, tile.c) = (a, compensation, c);
         // SAFETY: as for `cover`.
         unsafe { super::macro_kernel::down(kernels, mr, tile, m) };

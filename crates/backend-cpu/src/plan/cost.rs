@@ -10,6 +10,8 @@ use crate::strided::Strided;
 /// Cycles for a vector that is copied, and for one that is transposed on its way.
 const COPY: f32 = 1.5;
 const TRANSPOSE: f32 = 4.0;
+/// Cycles for a vector that is gathered and multiplied.
+const GATHER: f32 = 3.0;
 /// Cycles to add up the lanes of a vector and store the sum.
 const REDUCE: f32 = 5.0;
 
@@ -17,11 +19,18 @@ const REDUCE: f32 = 5.0;
 pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let tiles = tiles(set, caches, job);
     // Tiles of every shape add along k in order. The other kernels add in orders of their own.
-    if job.batch_invariant {
+    if job.batch_invariant || set.dots.is_empty() {
         return tiles;
     }
     if suits_axpys(set, caches, job) {
-        return (Method::Axpys, tiles.1);
+        let kernel = match set.in_place {
+            Some(it) if job.m == 1 && !b_in_dram(set, caches, job) => it.aligned_axpys,
+            _ => set.axpys[job.m - 1],
+        };
+        return (Method::Axpys(kernel), tiles.1);
+    }
+    if let Some(stepped) = stepped(set, job).filter(|it| it.1 < tiles.1) {
+        return stepped;
     }
     if job.b_panel.is_some() || job.b.row != set.b_size as isize {
         return tiles;
@@ -44,12 +53,32 @@ pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
 /// for each write of their accumulators, or can keep several rows busy from L2.
 #[inline]
 fn suits_axpys(set: &KernelSet, caches: Caches, job: &Job) -> bool {
-    let wide = job.b.column == set.b_size as isize && job.n >= 1024 / set.b_size;
+    let least = if job.m == 1 && set.direct { 512 } else { 1024 };
+    let wide = job.b.column == set.b_size as isize && job.n >= least / set.b_size;
     let deep = job.k >= 128 && (job.m <= 2 || b_exceeds(set, job, caches.l2));
     job.m <= set.axpys.len()
         && wide
         && job.b_panel.is_none()
         && (deep || (job.k >= 32 && b_in_dram(set, caches, job)))
+}
+
+/// The kernels that gather B, if it has no consecutive elements and meets only a few rows.
+#[inline]
+fn stepped(set: &KernelSet, job: &Job) -> Option<(Method, f32)> {
+    let (size, [dots, axpys]) = (set.b_size as isize, set.stepped?);
+    // The stride of an axis of one element means nothing.
+    let step = |stride: isize, length: usize| if length > 1 { stride } else { isize::MAX };
+    let (down, across) = (step(job.b.row, job.k), step(job.b.column, job.n));
+    if job.m > 4 || job.b_panel.is_some() || down == size || across == size {
+        return None;
+    }
+    let (method, lines, length) = match down.unsigned_abs() <= across.unsigned_abs() {
+        true => (Method::Dots(DotKernel { rows: 1, columns: 4, run: dots }), job.n, job.k),
+        false => (Method::Axpys(axpys), job.k, job.n),
+    };
+    let each = GATHER * set.vectors_for(length) as f32 + 4.0 * REDUCE;
+    let cycles = each * job.m as f32 * lines as f32;
+    Some((method, cycles + packing_a(set, job) + epilogue_cycles(set, job)))
 }
 
 /// Moving `lines` lines of `vectors` vectors between registers and the rows of `matrix`.
@@ -81,7 +110,7 @@ fn packing_a(set: &KernelSet, job: &Job) -> f32 {
 #[inline]
 fn tile_method(set: &KernelSet, caches: Caches, job: &Job) -> Method {
     let pack_b = if job.b_panel.is_some() {
-        set.widens() && job.m > few_rows(set)
+        set.flushing.is_some() || (set.widens() && job.m > few_rows(set))
     } else {
         let readable = set.reads_in_place() && job.b.column == set.b_size as isize;
         let small = set.direct && b_fits_l1(set, caches, job) && job.m <= 256;
@@ -118,7 +147,9 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     // With fewer than eight accumulators in flight, the latency of the multiply-add sets the pace.
     let per_word =
         (0.5 * job.m as f32 * vectors as f32).max(4.0) * if vectors == 1 { 1.25 } else { 1.0 };
-    let mut cycles = per_word * words as f32 + packing_a(set, job) * (1.0 + vectors as f32 / 16.0);
+    let share = if job.symmetric { 0.5 + set.nr() as f32 / job.n as f32 / 1.5 } else { 1.0 };
+    let mut cycles =
+        share * per_word * words as f32 + packing_a(set, job) * (1.0 + vectors as f32 / 16.0);
     if let Method::Tiles { pack_b: true, .. } = method {
         cycles += moving(set, job.b, set.b_size, words, vectors);
     }
@@ -130,10 +161,15 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
 
 #[inline]
 fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
-    let kernel = match set.cached_dots.get(job.m - 1) {
-        _ if job.m == 1 && job.k > 512 / set.b_size => set.long_dots,
-        Some(&run) if (job.m > 2 || job.k <= 512 / set.b_size) && !b_in_dram(set, caches, job) => {
-            DotKernel { rows: job.m, columns: 4, run }
+    let (is_long, in_dram) = (job.k > 512 / set.b_size, b_in_dram(set, caches, job));
+    let kernel = match set.in_place {
+        // Two columns at a time would read a single one twice.
+        Some(it) if job.m == 1 && is_long && (job.n == 1 || !in_dram) => {
+            DotKernel { rows: 1, columns: job.n.min(4), run: it.aligned_dots }
+        }
+        _ if job.m == 1 && is_long => set.long_dots,
+        Some(it) if job.m <= it.few_rows.len() && (job.m > 2 || !is_long) && !in_dram => {
+            DotKernel { rows: job.m, columns: 4, run: it.few_rows[job.m - 1] }
         }
         _ => set.dot_kernel(job.m),
     };

@@ -1,5 +1,5 @@
-//! Chooses the method, the blocks and the share of each thread. It reads no operand and no
-//! address, so the same call always gets the same plan, and with it the same bits.
+//! Chooses the method, the blocks and the share of each thread. It reads no operand, and of their
+//! addresses knows only whether B is A's, so the same call always gets the same plan and bits.
 
 mod cost;
 mod split;
@@ -11,7 +11,7 @@ pub use split::{seconds_for, threads_for};
 
 use crate::caches::Caches;
 use crate::job::Job;
-use crate::kernel_set::{DotKernel, KernelSet};
+use crate::kernel_set::{DotFn, DotKernel, KernelSet};
 use crate::kernels::scaled::SCALE_BLOCK;
 use crate::scratch::SMALL;
 
@@ -23,7 +23,7 @@ pub enum Method {
     /// Dot products along k, with B read in place.
     Dots(DotKernel),
     /// Multiples of the rows of B, read in place, added to a few rows of accumulators.
-    Axpys,
+    Axpys(DotFn),
 }
 
 /// How a job runs. A task is one block of C, and one range of k under split-K.
@@ -32,6 +32,9 @@ pub struct Plan {
     pub method: Method,
     pub transposed: bool,
     pub pack_a: bool,
+    /// Tiles go down a panel of B at a time, on an interleaved copy of A that stays in L2. The block of
+    /// B can then be far wider, since it need only be in L3.
+    pub interleaves: bool,
     /// Accumulators are kept in scratch memory instead of C.
     pub buffered: bool,
     /// And so are those of a gated job's second half, for the whole task.
@@ -62,6 +65,7 @@ pub struct Scratch {
     pub b_panel: usize,
     pub a: usize,
     pub a_row: usize,
+    pub interleaved: usize,
     pub compensation: usize,
     pub acc: usize,
     pub acc_row: usize,
@@ -83,6 +87,22 @@ fn few_rows(set: &KernelSet) -> usize {
     if set.direct { 48 } else { 24 }
 }
 
+/// Whether a job of bf16 has enough work for each element to pay for packing both operands in pairs.
+/// Those add in an order of their own, so a batch-invariant job cannot have them for only some m.
+#[inline]
+pub fn suits_bf16_dots(job: &Job) -> bool {
+    job.m.min(job.n).min(job.k) >= 64 && !tiny::is_tiny(job.m, job.n, job.k) && !job.batch_invariant
+}
+
+/// Whether A is so far beyond L2, and is read so often, that an interleaved copy of it pays.
+#[inline]
+fn is_large(set: &KernelSet, caches: Caches, job: &Job) -> bool {
+    let bytes = [job.m, job.k].into_iter().fold(set.a_size, usize::saturating_mul);
+    bytes > 4 * caches.l2
+        && job.m.min(job.n).min(job.k.saturating_mul(2)) >= (caches.l2 / 2048).max(64)
+        && !job.symmetric
+}
+
 #[inline]
 fn b_fits_l1(set: &KernelSet, caches: Caches, job: &Job) -> bool {
     !b_exceeds(set, job, caches.l1)
@@ -98,8 +118,12 @@ fn b_exceeds(set: &KernelSet, job: &Job, bytes: usize) -> bool {
 #[inline]
 fn b_in_dram(set: &KernelSet, caches: Caches, job: &Job) -> bool {
     let items = if job.steps[1] == [0; 2] { 1 } else { job.batch };
-    let bytes =
-        [job.halves(), job.k, job.n, set.b_size].into_iter().fold(items, usize::saturating_mul);
+    // What lies between the elements is read with them.
+    let step = match job.b_panel {
+        Some(_) => set.b_size,
+        None => job.b.row.unsigned_abs().min(job.b.column.unsigned_abs()).clamp(set.b_size, 64),
+    };
+    let bytes = [job.halves(), job.k, job.n, step].into_iter().fold(items, usize::saturating_mul);
     bytes > 8 * caches.l2
 }
 
@@ -111,6 +135,8 @@ impl Plan {
         job: &mut Job,
         thread_limit: &dyn Fn() -> usize,
     ) -> Self {
+        // Mirroring takes about a cycle for each element, and a small triangle is most of its square.
+        job.symmetric &= job.n >= 4 * set.lanes.max(8) && job.k >= 4 * set.lanes * set.k_group;
         let (mut method, mut cycles) = cost::cheapest(set, caches, job);
         let mut transposed = false;
         if job.can_transpose() {
@@ -120,6 +146,7 @@ impl Plan {
                 (*job, method, cycles, transposed) = (other, other_method, other_cycles, true);
             }
         }
+        job.symmetric &= matches!(method, Method::Tiles { .. });
         let mut plan = Self::blocked(set, caches, job, method);
         plan.transposed = transposed;
         plan.split(set, job, cycles * job.halves() as f32, thread_limit);
@@ -132,6 +159,7 @@ impl Plan {
             method,
             transposed: false,
             pack_a: !set.direct || job.a.column != set.a_size as isize,
+            interleaves: false,
             buffered: !job.can_accumulate_in_c(set),
             gated: job.up.is_some(),
             alternates: job.alternates,
@@ -149,7 +177,7 @@ impl Plan {
         };
         match method {
             Method::Dots(kernel) => plan.block_dots(set, caches, job, kernel),
-            Method::Axpys => plan.block_axpys(set, caches, job),
+            Method::Axpys(_) => plan.block_axpys(set, caches, job),
             Method::Tiles { vectors, pack_b } => {
                 plan.block_tiles(set, caches, job, vectors, pack_b)
             }
@@ -198,6 +226,18 @@ impl Plan {
             let (least, most) = (if job.m > 2 { 32 } else { 8 }, if set.direct { 512 } else { 64 });
             let rows = if self.b_in_dram { caches.l1 / (set.b_size * self.nc) } else { most };
             self.kc = fixed_kc.unwrap_or_else(|| block_size(job.k, rows.clamp(least, most), 8));
+        } else if set.interleaving.is_some()
+            && (pack_b || job.b_panel.is_some())
+            && vectors == set.nr_vectors
+            && is_large(set, caches, job)
+        {
+            self.interleaves = true;
+            let words = (2048 / set.acc_size).min(caches.l1 / 64);
+            self.kc =
+                fixed_kc.unwrap_or_else(|| block_size(job.k, words * set.k_group, job.k_unit(set)));
+            let bytes = caches.l3 / if self.buffered { 4 } else { 2 };
+            let most = (bytes / set.acc_size / set.words(self.kc)).min(1024);
+            self.nc = block_size(job.n, most >> u8::from(self.alternates), panel);
         } else {
             // A block of B fills half of L2, and every row of A passes over it.
             let lanes = caches.l2 / 2 / set.acc_size;
@@ -259,7 +299,7 @@ impl Plan {
         // An odd number of cache lines between rows spreads them over the sets of L1.
         let pitch = |lanes: usize| ((lanes * set.acc_size).div_ceil(64) | 1) * 64;
         let (b_panel, b_bytes) = match self.method {
-            Method::Dots(_) | Method::Axpys => (0, 0),
+            Method::Dots(_) | Method::Axpys(_) => (0, 0),
             Method::Tiles { vectors, pack_b } => {
                 let panel = words * vectors * set.vector_bytes();
                 // A B of narrower floats that is read in place still has its last, partial panel copied.
@@ -269,25 +309,26 @@ impl Plan {
             }
         };
         let (a, a_row, acc_row) = (b_bytes.next_multiple_of(64), pitch(words), pitch(nc));
-        let compensation = a + if self.pack_a { self.mc * a_row } else { 0 };
+        let interleaved = a + if self.pack_a { self.mc * a_row } else { 0 };
+        let compensation = interleaved + if self.interleaves { self.mc * a_row } else { 0 };
         let acc = compensation + (self.mc * set.acc_size).next_multiple_of(64);
         let acc_rows = if self.kc < self.task_k { self.task_m } else { self.mc };
         let up = acc + if self.buffered { acc_rows * acc_row } else { 0 };
         let sums = up + if self.gated { self.task_m * acc_row } else { 0 };
         let bytes = sums + if self.scales_by_block { self.mc * acc_row } else { 0 };
-        Scratch { b_panel, a, a_row, compensation, acc, acc_row, up, sums, bytes }
+        Scratch { b_panel, a, a_row, interleaved, compensation, acc, acc_row, up, sums, bytes }
     }
 
     pub fn describe(&self, set: &KernelSet, facts: Facts) -> Facts {
         let (method, tile, pack_b) = match self.method {
             Method::Dots(kernel) => ("dots", (kernel.rows, kernel.columns), false),
-            Method::Axpys => ("axpys", (self.task_m, set.lanes), false),
+            Method::Axpys(_) => ("axpys", (self.task_m, set.lanes), false),
             Method::Tiles { vectors, pack_b } => {
                 ("tiles", (set.mr[vectors - 1], vectors * set.lanes), pack_b)
             }
         };
         facts
-            .with("method", method)
+            .with("method", if set.flushing.is_some() { "tiles of bf16 pairs" } else { method })
             .with("transposed", self.transposed)
             .with("tile_m", tile.0)
             .with("tile_n", tile.1)

@@ -44,7 +44,7 @@ impl Plan {
     ) {
         let (computing, bytes) = (job.batch as f32 * cycles, job.bytes(set));
         // What is read by a product small enough for this to matter is likely in a cache.
-        self.threads = threads_for(computing.max(bytes / BYTES_PER_CYCLE / 4.0), thread_limit);
+        self.threads = threads_for(computing.max(bytes / BYTES_PER_CYCLE / 3.0), thread_limit);
         if self.threads > 1 {
             self.share(set, job);
             if computing > LONG_SHARE * self.threads as f32 {
@@ -62,11 +62,11 @@ impl Plan {
                 (4, vectors * set.lanes, if pack_b { 12.0 } else { 4.0 })
             }
             Method::Dots(kernel) => (kernel.rows, kernel.columns, 4.0),
-            Method::Axpys => (job.m, 64, 4.0),
+            Method::Axpys(_) => (job.m, 64, 4.0),
         };
         let extra_columns = match self.method {
             // Memory is slow to start each run.
-            Method::Axpys => 128.0,
+            Method::Axpys(_) => 128.0,
             _ if self.pack_a => 12.0,
             _ => 6.0,
         };
@@ -114,10 +114,16 @@ impl Plan {
             && job.up.is_none()
             && !job.batch_invariant
             && partials <= MAX_PARTIAL_BYTES
-            && time(self.task_m, self.nc, k_splits) < best.0
+            && time(self.task_m, self.nc, k_splits) < best.0 * if job.symmetric { 1.2 } else { 1.0 }
         {
             self.task_k = cut(job.k, k_splits, job.k_unit(set));
             self.kc = super::block_size(self.task_k, self.kc, job.k_unit(set));
+        } else if job.symmetric {
+            // Twice as many blocks of a triangle as threads can be paired, long with short.
+            let blocks = (2 * threads).div_ceil(job.batch);
+            self.nc = cut(job.n, blocks, column_unit).max(2 * column_unit).min(self.nc);
+            let down = blocks.div_ceil(job.n.div_ceil(self.nc));
+            self.task_m = cut(job.m, down, self.mc).min(self.task_m);
         } else {
             (_, self.task_m, self.nc) = best;
             self.mc = self.mc.min(self.task_m);
@@ -130,10 +136,12 @@ impl Plan {
     fn refine(&mut self, set: &KernelSet, job: &Job) {
         let Method::Tiles { vectors, pack_b: true } = self.method else { return };
         let panel = vectors * set.lanes;
+        // An interleaved copy of A must serve many columns, and its wide block of B many rows.
+        let (columns, rows) = if self.interleaves { (256, 768) } else { (3 * panel, 8 * self.mc) };
         while self.tasks(job) < 4 * self.threads {
-            if !self.pack_a && self.nc > 3 * panel {
+            if !self.pack_a && self.nc > columns {
                 self.nc = self.nc.div_ceil(2).next_multiple_of(panel);
-            } else if self.task_m >= 8 * self.mc {
+            } else if self.task_m >= rows {
                 self.task_m = self.task_m.div_ceil(2).next_multiple_of(set.mr[vectors - 1]);
             } else {
                 break;

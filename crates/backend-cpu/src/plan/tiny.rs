@@ -1,6 +1,13 @@
 //! Which products are too small for a plan to pay, and the few choices that they get instead.
 
+use crossgemm_api::Precision;
+use crossgemm_api::backend::Spec;
+
+use super::seconds_for;
 use crate::kernel_set::KernelSet;
+use crate::kernels::shallow::MAX_DEPTH;
+use crate::scratch::ON_STACK;
+use crate::strided::Strided;
 
 /// Whether one product runs without a plan. `dense_b` says that B has consecutive columns.
 #[inline(always)]
@@ -29,7 +36,23 @@ fn is_thin(m: usize, n: usize, k: usize) -> bool {
 /// that a plan would do no better than tiles in place.
 #[inline(always)]
 fn is_small(set: &KernelSet, m: usize, n: usize, k: usize) -> bool {
-    [m, n, k].iter().all(|side| (32..=128).contains(side)) && m * set.vectors_for(n) * k < 60_000
+    // Beyond 128, B must still fit L1.
+    [m, n, k].iter().all(|side| (32..=256).contains(side))
+        && m * set.vectors_for(n) * k < 60_000
+        && (n.max(k) <= 128 || n * k * set.b_size <= 40 << 10)
+}
+
+/// The time of such a product, which a plan made only for an estimate would add much to.
+#[inline]
+pub fn small_seconds(set: &KernelSet, spec: &Spec) -> Option<f64> {
+    let [outer, batch, m, n] = spec.extent();
+    let is_plain = set.direct
+        && outer == 1
+        && batch == 1
+        && spec.operand_count() == 3
+        && spec.precision() == Precision::Native;
+    (is_plain && is_small(set, m, n, spec.k()))
+        .then(|| seconds_for((m * set.vectors_for(n) * spec.k() / 2) as f32, 0.0, 1))
 }
 
 /// Whether so many lanes of a tile would be idle that a plan finds something faster.
@@ -61,4 +84,42 @@ pub fn pays_to_copy_b(set: &KernelSet, m: usize, n: usize, k: usize) -> bool {
 fn is_long(set: &KernelSet, m: usize, n: usize, k: usize) -> bool {
     let work = m.max(4).saturating_mul(n.max(4)).saturating_mul(k);
     k > 256 && m > 1 && n > 1 && work <= 1 << 18 && !pays_to_copy_b(set, m, n, k)
+}
+
+/// The last columns of a product that are better taken as dot products than in a nearly empty vector.
+#[inline(always)]
+pub fn stragglers(set: &KernelSet, m: usize, n: usize, k: usize) -> usize {
+    // In half cycles. A dot product ends by adding up its lanes, and its column may need a copy.
+    let left = n & (set.lanes - 1);
+    let dots = left * (m * (set.vectors_for(k) + 6) + 2 * k) + 200;
+    if left <= 4 && n > left && k * set.b_size <= ON_STACK / 4 && dots < m * k { left } else { 0 }
+}
+
+/// The rows of C in a product of few terms, which has a kernel for each kind.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rows {
+    Short,
+    Long,
+}
+
+/// Which shallow kernel is faster than tiles, if either is.
+#[inline(always)]
+pub fn shallow_rows(
+    set: &KernelSet,
+    [m, n, k]: [usize; 3],
+    a: Strided,
+    c: Strided,
+) -> Option<Rows> {
+    if k > MAX_DEPTH || m < 16 {
+        return None;
+    }
+    let size = set.acc_size as isize;
+    let has_no_gaps = |it: Strided, columns: usize| {
+        it.row == size * columns as isize && (it.column == size || columns == 1)
+    };
+    if k == 1 && n >= 16 * set.lanes {
+        return Some(Rows::Long);
+    }
+    let fits = 2 * n.max(k) <= set.lanes && set.in_place.as_ref()?.short_rows.is_some();
+    (fits && m >= 256 && has_no_gaps(a, k) && has_no_gaps(c, n)).then_some(Rows::Short)
 }

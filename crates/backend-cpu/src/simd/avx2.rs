@@ -21,10 +21,43 @@ unsafe fn mask(bytes: usize) -> __m256i {
     }
 }
 
-/// Masked moves work in whole 32-bit lanes; other lengths go through memory.
+/// Stores the first `bytes` bytes, which are whole 32-bit lanes.
+#[inline(always)]
+unsafe fn store_pieces(raw: __m256i, mut to: *mut u8, bytes: usize) {
+    // SAFETY: the module's contract gives AVX2, and the pieces add up to `bytes`.
+    unsafe {
+        let mut rest = _mm256_castsi256_si128(raw);
+        if bytes >= 16 {
+            if bytes == 32 {
+                return raw.store(to);
+            }
+            _mm_storeu_si128(to.cast(), rest);
+            (rest, to) = (_mm256_extracti128_si256::<1>(raw), to.add(16));
+        }
+        if bytes & 8 != 0 {
+            _mm_storeu_si64(to, rest);
+            (rest, to) = (_mm_unpackhi_epi64(rest, rest), to.add(8));
+        }
+        if bytes & 4 != 0 {
+            _mm_storeu_si32(to, rest);
+        }
+    }
+}
+
+/// Masked moves work in whole 32-bit lanes; other lengths go through memory. A masked store takes
+/// AMD's cores some 20 cycles, so `store_bytes` stores up to three pieces instead.
 macro_rules! masked_moves {
     () => {
+        const SHUFFLES: bool = true;
         methods! {
+            fn load_after(from: *const u8, skipped: usize) -> Self {
+                let raw = _mm256_maskload_epi32(from.cast(), _mm256_xor_si256(mask(skipped), __m256i::splat(-1)));
+                Self::load((&raw const raw).cast())
+            }
+            fn permute(self, places: Self) -> Self {
+                let raw = _mm256_permutevar8x32_ps(__m256::load((&raw const self).cast()), __m256i::load((&raw const places).cast()));
+                Self::load((&raw const raw).cast())
+            }
             fn load_bytes(from: *const u8, bytes: usize) -> Self {
                 if bytes.is_multiple_of(4) {
                     let raw = _mm256_maskload_epi32(from.cast(), mask(bytes));
@@ -36,10 +69,13 @@ macro_rules! masked_moves {
             fn store_bytes(self, to: *mut u8, bytes: usize) {
                 let raw = __m256i::load((&raw const self).cast());
                 if bytes.is_multiple_of(4) {
-                    _mm256_maskstore_epi32(to.cast(), mask(bytes), raw)
+                    store_pieces(raw, to, bytes)
                 } else {
                     to.copy_from_nonoverlapping((&raw const raw).cast(), bytes)
                 }
+            }
+            fn store_masked(self, to: *mut u8, bytes: usize) {
+                _mm256_maskstore_epi32(to.cast(), mask(bytes), __m256i::load((&raw const self).cast()))
             }
         }
     };
@@ -49,6 +85,12 @@ impl Vector for __m256 {
     type Lane = f32;
     masked_moves!();
     methods! {
+        fn every_second(from: *const u8) -> Self {
+            let even = _mm256_set1_epi64x(0xffff_ffff);
+            let [low, high] = [_mm256_maskload_ps(from.cast(), even), _mm256_maskload_ps(from.add(32).cast(), even)];
+            let pairs = _mm256_castps_pd(_mm256_shuffle_ps::<0x88>(low, high));
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(pairs))
+        }
         fn splat(value: f32) -> Self { _mm256_set1_ps(value) }
         fn add(self, other: Self) -> Self { _mm256_add_ps(self, other) }
         fn mul(self, other: Self) -> Self { _mm256_mul_ps(self, other) }
@@ -87,6 +129,11 @@ impl Vector for __m256d {
     type Lane = f64;
     masked_moves!();
     methods! {
+        fn every_second(from: *const u8) -> Self {
+            let even = _mm256_setr_epi64x(-1, 0, -1, 0);
+            let [low, high] = [_mm256_maskload_pd(from.cast(), even), _mm256_maskload_pd(from.add(32).cast(), even)];
+            _mm256_permute4x64_pd::<0xd8>(_mm256_unpacklo_pd(low, high))
+        }
         fn splat(value: f64) -> Self { _mm256_set1_pd(value) }
         fn add(self, other: Self) -> Self { _mm256_add_pd(self, other) }
         fn mul(self, other: Self) -> Self { _mm256_mul_pd(self, other) }

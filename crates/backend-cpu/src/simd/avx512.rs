@@ -1,8 +1,9 @@
-//! AVX-512 F, BW, DQ and VL, and the VNNI extension.
+//! AVX-512 F, BW, DQ and VL, and the VNNI and BF16 extensions.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use super::bf16_pairs::PairDot;
 use super::{
     Bf16, ByteDot, Codes, E4M3, E5M2, F16, Float, MAX_LANES, Multiply, Pairs, Quads, Sink, Source,
     Vector,
@@ -11,7 +12,22 @@ use super::{
 /// Masked moves do not touch the bytes that the mask leaves out.
 macro_rules! masked_moves {
     () => {
+        const SHUFFLES: bool = true;
+        const JOINS: bool = true;
         methods! {
+            fn join(self, next: Self, places: Self) -> Self {
+                let [low, high] = [__m512::load((&raw const self).cast()), __m512::load((&raw const next).cast())];
+                let raw = _mm512_permutex2var_ps(low, __m512i::load((&raw const places).cast()), high);
+                Self::load((&raw const raw).cast())
+            }
+            fn load_after(from: *const u8, skipped: usize) -> Self {
+                let raw = _mm512_maskz_loadu_epi8(!0 << skipped, from.cast());
+                Self::load((&raw const raw).cast())
+            }
+            fn permute(self, places: Self) -> Self {
+                let raw = _mm512_permutexvar_ps(__m512i::load((&raw const places).cast()), __m512::load((&raw const self).cast()));
+                Self::load((&raw const raw).cast())
+            }
             fn load_bytes(from: *const u8, bytes: usize) -> Self {
                 let raw = _mm512_maskz_loadu_epi8(_bzhi_u64(!0, bytes as u32), from.cast());
                 Self::load((&raw const raw).cast())
@@ -46,6 +62,10 @@ impl Vector for __m512 {
     type Lane = f32;
     masked_moves!();
     methods! {
+        fn every_second(from: *const u8) -> Self {
+            let (low, high) = (_mm512_maskz_loadu_ps(0x5555, from.cast()), _mm512_maskz_loadu_ps(0x5555, from.add(64).cast()));
+            _mm512_permutex2var_ps(low, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30), high)
+        }
         fn splat(value: f32) -> Self { _mm512_set1_ps(value) }
         fn add(self, other: Self) -> Self { _mm512_add_ps(self, other) }
         fn mul(self, other: Self) -> Self { _mm512_mul_ps(self, other) }
@@ -83,6 +103,10 @@ impl Vector for __m512d {
     type Lane = f64;
     masked_moves!();
     methods! {
+        fn every_second(from: *const u8) -> Self {
+            let (low, high) = (_mm512_maskz_loadu_pd(0x55, from.cast()), _mm512_maskz_loadu_pd(0x55, from.add(64).cast()));
+            _mm512_permutex2var_pd(low, _mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14), high)
+        }
         fn splat(value: f64) -> Self { _mm512_set1_pd(value) }
         fn add(self, other: Self) -> Self { _mm512_add_pd(self, other) }
         fn mul(self, other: Self) -> Self { _mm512_mul_pd(self, other) }
@@ -156,7 +180,12 @@ impl Float for __m512d {
 impl Source for F16<__m512> {
     type Vector = __m512;
     type Element = u16;
-    methods! { fn load(from: *const u8) -> __m512 { _mm512_cvtph_ps(__m256i::load(from)) } }
+    methods! {
+        fn load(from: *const u8) -> __m512 { _mm512_cvtph_ps(__m256i::load(from)) }
+        fn every_second(from: *const u8) -> __m512 {
+            _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_maskz_loadu_epi16(0x5555_5555, from.cast())))
+        }
+    }
 }
 
 impl Sink for F16<__m512> {
@@ -174,6 +203,9 @@ impl Source for Bf16<__m512> {
         fn load(from: *const u8) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(__m256i::load(from))))
         }
+        fn every_second(from: *const u8) -> __m512 {
+            _mm512_maskz_loadu_epi16(0x5555_5555, from.cast()).shift_left(16).as_floats()
+        }
     }
 }
 
@@ -187,6 +219,22 @@ impl Sink for Bf16<__m512> {
             let nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(vector, vector);
             let result = _mm512_mask_or_epi32(rounded, nan, bits, __m512i::splat(0x40_0000));
             _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(result)).store(to)
+        }
+    }
+}
+
+impl PairDot for __m512 {
+    methods! {
+        fn interleave(first: *const u8, second: *const u8) -> Self {
+            let (low, high) = (_mm512_cvtepu16_epi32(__m256i::load(first)), _mm512_cvtepu16_epi32(__m256i::load(second)));
+            low.or(high.shift_left(16)).as_floats()
+        }
+        fn unpair(self) -> [Self; 2] {
+            let words = _mm512_castps_si512(self);
+            [words.shift_left(16).as_floats(), words.and(__m512i::splat(!0xffff)).as_floats()]
+        }
+        fn dot(acc: Self, a: Self, b: Self) -> Self {
+            _mm512_dpbf16_ps(acc, transmute::<Self, __m512bh>(a), transmute::<Self, __m512bh>(b))
         }
     }
 }

@@ -24,6 +24,8 @@ macro_rules! methods {
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_endian = "little")))]
+pub mod bf16_pairs;
 #[cfg(all(target_arch = "aarch64", target_endian = "little"))]
 pub mod neon;
 pub mod portable;
@@ -59,6 +61,12 @@ pub trait Vector: Copy {
     type Lane: Lane;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Lane>();
 
+    /// Whether it has the methods that take lanes apart, `load_after` and `permute`, and a `sum` that
+    /// adds one half to the other again and again, so that rotating the lanes changes no bit.
+    const SHUFFLES: bool = false;
+    /// Whether it has `join` too.
+    const JOINS: bool = false;
+
     unsafe fn splat(value: Self::Lane) -> Self;
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn mul(self, other: Self) -> Self;
@@ -75,6 +83,26 @@ pub trait Vector: Copy {
         fn constant(value: f64) -> Self { Self::splat(Self::Lane::from_f64(value)) }
         fn load(from: *const u8) -> Self { from.cast::<Self>().read_unaligned() }
         fn store(self, to: *mut u8) { to.cast::<Self>().write_unaligned(self) }
+        fn every_second(from: *const u8) -> Self { Plain::<Self>::gather(from, 2 * size_of::<Self::Lane>() as isize) }
+        fn store_masked(self, to: *mut u8, bytes: usize) { self.store_bytes(to, bytes) }
+    }
+
+    /// `load`, with zeros in place of the first `skipped` bytes, which are whole lanes and are not read.
+    #[inline(always)]
+    unsafe fn load_after(from: *const u8, skipped: usize) -> Self {
+        assert!(skipped == 0, "these vectors have no masks");
+        // SAFETY: the whole vector is the caller's.
+        unsafe { Self::load(from) }
+    }
+
+    /// Each 32 bits are those of `self` that the same 32 bits of `places` count to.
+    unsafe fn permute(self, _places: Self) -> Self {
+        unreachable!("these vectors have no shuffles")
+    }
+
+    /// `permute`, from `self` followed by `next`.
+    unsafe fn join(self, _next: Self, _places: Self) -> Self {
+        unreachable!("these vectors have no shuffle of two")
     }
 
     /// Loads `bytes` bytes, at most a vector's, and zeroes the rest.
@@ -181,6 +209,27 @@ pub trait Source {
         unsafe { Self::load(from) }
     }
 
+    /// Reads `LANES` elements that lie `step` bytes apart, and nothing between them.
+    #[inline(always)]
+    unsafe fn gather(from: *const u8, step: isize) -> Self::Vector {
+        // Of a fixed length, this is put together in registers.
+        let mut elements = [Self::Element::default(); MAX_LANES];
+        // SAFETY: only the caller's elements are read, and the array holds any source's load.
+        unsafe {
+            for (i, element) in elements[..Self::Vector::LANES].iter_mut().enumerate() {
+                *element = from.offset(i as isize * step).cast::<Self::Element>().read_unaligned();
+            }
+            Self::load(elements.as_ptr().cast())
+        }
+    }
+
+    /// `gather`, of every second element.
+    #[inline(always)]
+    unsafe fn every_second(from: *const u8) -> Self::Vector {
+        // SAFETY: the same elements are read.
+        unsafe { Self::gather(from, 2 * Self::SIZE as isize) }
+    }
+
     /// As `load`, of only `count` elements, with zeros after them.
     #[inline(always)]
     unsafe fn load_part(from: *const u8, count: usize) -> Self::Vector {
@@ -256,7 +305,10 @@ pub struct Quads<V>(PhantomData<V>);
 impl<V: Vector> Source for Plain<V> {
     type Vector = V;
     type Element = V::Lane;
-    methods! { fn load(from: *const u8) -> V { V::load(from) } }
+    methods! {
+        fn load(from: *const u8) -> V { V::load(from) }
+        fn every_second(from: *const u8) -> V { V::every_second(from) }
+    }
 }
 
 impl<S: Source, const FACTOR: u32> Source for Times<S, FACTOR> {

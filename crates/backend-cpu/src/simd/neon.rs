@@ -1,8 +1,9 @@
-//! Armv8 NEON, and its dot-product extension.
+//! Armv8 NEON, and its dot-product and BF16 extensions.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
+use super::bf16_pairs::PairDot;
 use super::{
     Bf16, ByteDot, Codes, E4M3, E5M2, F16, Float, MAX_LANES, Multiply, Quads, Singles, Sink,
     Source, Vector,
@@ -146,6 +147,35 @@ impl Sink for Bf16<float32x4_t> {
             let result = vbslq_u32(vceqq_f32(vector, vector), rounded, vorrq_u32(bits, vdupq_n_u32(0x40_0000)));
             vst1_u8(to, vreinterpret_u8_u16(vshrn_n_u32::<16>(result)))
         }
+    }
+}
+
+/// `bfdot`, whose intrinsic is not stable.
+#[inline]
+#[target_feature(enable = "bf16")]
+fn bf16_dot(mut acc: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    // SAFETY: the instruction is enabled and works on registers alone.
+    unsafe {
+        asm!(
+            "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
+            inout(vreg) acc, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    acc
+}
+
+impl PairDot for float32x4_t {
+    methods! {
+        fn interleave(first: *const u8, second: *const u8) -> Self {
+            let (low, high) = (vreinterpret_u16_u8(vld1_u8(first)), vreinterpret_u16_u8(vld1_u8(second)));
+            vreinterpretq_f32_u16(vcombine_u16(vzip1_u16(low, high), vzip2_u16(low, high)))
+        }
+        fn unpair(self) -> [Self; 2] {
+            let words = vreinterpretq_s32_f32(self);
+            [words.shift_left(16).as_floats(), words.and(int32x4_t::splat(!0xffff)).as_floats()]
+        }
+        fn dot(acc: Self, a: Self, b: Self) -> Self { bf16_dot(acc, a, b) }
     }
 }
 

@@ -36,6 +36,12 @@ pub fn placements() -> impl Strategy<Value = Placement> {
 }
 
 impl Placement {
+    /// By rows or by columns, with a `step` that may be negative, and against the page after it.
+    pub fn stepped(by_columns: bool, step: isize) -> Self {
+        let reversed = [false, step < 0 && by_columns, step < 0 && !by_columns];
+        Self { by_columns, step: step.abs(), gap: 0, reversed, at_end: true, skew: 0 }
+    }
+
     pub fn aligned(self) -> Self {
         Self { skew: 0, ..self }
     }

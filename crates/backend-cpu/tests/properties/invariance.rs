@@ -1,6 +1,6 @@
 //! With `batch_invariant`, a row's bits do not depend on the other rows of its call.
 
-use crossgemm_api::{Activation, Element, MatRef, Matrix, Product, bf16};
+use crossgemm_api::{Activation, Element, Layout, MatRef, Matrix, Precision, Product, bf16};
 
 use crate::DEVICES;
 
@@ -70,4 +70,49 @@ fn a_scaled_row_has_the_same_bits_in_any_batch() {
             assert!(run(b, 3..3 + m, 1) == whole[3 * n..][..m * n], "{m} rows");
         }
     }
+}
+
+#[test]
+fn mirroring_a_product_with_a_transpose_changes_no_bit() {
+    let a = waves(150, 700, |x| x as f32);
+    let copy = a.clone();
+    for (precision, threads) in
+        [(Precision::Native, 1), (Precision::Native, 3), (Precision::Reproducible, 2)]
+    {
+        let [mirrored, whole] = [&a, &copy].map(|b| {
+            let mut c = Matrix::<f32>::zeros(150, 150).unwrap();
+            let product = Product::new(&a, b.t(), &mut c).alpha(0.3).precision(precision);
+            DEVICES[0].execute(product.batch_invariant(true).threads(threads)).unwrap();
+            c.into_vec()
+        });
+        assert!(mirrored == whole, "{precision}, {threads} threads");
+    }
+}
+
+/// One row reads B in aligned vectors, so its terms reach other lanes when B moves.
+fn moving_the_operands_changes_no_bit<T: Element + PartialEq>(convert: fn(f64) -> T) {
+    let sides = [(1, 4003), (1, 131), (150, 333), (333, 150)];
+    for ((n, k), by_columns) in sides.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (a, b) = (waves(1, k, convert), waves(n, k, convert));
+        let layout = if by_columns { Layout::row_major(n, k).t() } else { Layout::row_major(k, n) };
+        for kernel in DEVICES[0].kernels().unwrap().iter().filter(|it| !it.contains('-')) {
+            let moved = |shift: usize| {
+                let padded = |it: &Matrix<T>, by| [&vec![convert(9.0); by], it.as_slice()].concat();
+                let (skips, mut c) = ([shift * 3 % 7, shift], Matrix::<T>::zeros(1, n).unwrap());
+                let (a, b) = (padded(&a, skips[0]), padded(&b, skips[1]));
+                let a = MatRef::new(&a[skips[0]..], Layout::row_major(1, k)).unwrap();
+                let b = MatRef::new(&b[skips[1]..], layout).unwrap();
+                DEVICES[0].execute(Product::new(a, b, &mut c).kernel(kernel)).unwrap();
+                c.into_vec()
+            };
+            let first = moved(0);
+            assert!((1..20).all(|shift| moved(shift) == first), "{kernel}, 1×{n}×{k}, {layout:?}");
+        }
+    }
+}
+
+#[test]
+fn a_product_has_the_same_bits_at_any_address() {
+    moving_the_operands_changes_no_bit(|x| x as f32);
+    moving_the_operands_changes_no_bit(|x| x);
 }

@@ -4,6 +4,8 @@
 
 mod fenced;
 mod invariance;
+mod paths;
+mod subnormals;
 
 use std::sync::LazyLock;
 
@@ -69,6 +71,8 @@ struct Case {
     residual: Residual,
     precision: Precision,
     batch_invariant: bool,
+    /// B is A's own memory, transposed.
+    gram: bool,
     threads: usize,
     device: usize,
     seed: u64,
@@ -147,6 +151,7 @@ fn cases() -> impl Strategy<Value = Case> {
                 residual,
                 precision,
                 batch_invariant,
+                gram: false,
                 threads,
                 device,
                 seed,
@@ -187,6 +192,11 @@ fn check(case: &Case) {
     let bits = if output == DType::I32 { 8 } else { 3 };
     let [mut a_values, mut b_values] =
         [&mut a, &mut b].map(|it| it.fill_with_bits(&mut seed, bits));
+    if case.gram {
+        let at = |index: usize| index / (k * n) * m * k + index % n * k + index / n % k;
+        b_values = (0..a_values.len()).map(|index| a_values[at(index)]).collect();
+    }
+    let b = if case.gram { a.view().t() } else { b.view() };
     let bias_values = bias.fill(&mut seed);
     let scales = (input.size() == 1 && output != DType::I32).then(|| {
         let [of_a, [columns, rows]] = case.scale_blocks;
@@ -217,10 +227,9 @@ fn check(case: &Case) {
         }
         Residual::None | Residual::InC => None,
     };
-    let weights = device.pack(b.view()).unwrap();
+    let weights = device.pack(b).unwrap();
     let kernels = device.kernels().unwrap();
-    let runs =
-        kernels.iter().map(|kernel| (kernel.as_str(), b.view())).chain([("", (&weights).into())]);
+    let runs = kernels.iter().map(|kernel| (kernel.as_str(), b)).chain([("", (&weights).into())]);
     let mut wanted = None;
     for (kernel, b) in runs {
         let mut c = Fenced::new(output, [outer, batch, m, n], case.placements[2].aligned());
@@ -293,19 +302,23 @@ fn check(case: &Case) {
     }
 }
 
-#[test]
-fn every_kernel_is_exact_and_stays_inside_its_operands() {
+/// Checks `count` cases, scaled by `PROPTEST_CASES` over 1500 if that is set.
+fn check_many(cases: impl Strategy<Value = Case>, count: u32) {
     let mut config =
         Config { failure_persistence: None, max_shrink_iters: 300, ..Config::default() };
-    if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = 1500;
-    }
+    let usual = if std::env::var_os("PROPTEST_CASES").is_none() { 1500 } else { config.cases };
+    config.cases = (u64::from(count) * u64::from(usual)).div_ceil(1500) as u32;
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(1);
     }
-    let outcome = TestRunner::new(config).run(&cases(), |case| {
+    let outcome = TestRunner::new(config).run(&cases, |case| {
         check(&case);
         Ok(())
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
+fn every_kernel_is_exact_and_stays_inside_its_operands() {
+    check_many(cases(), 1500);
 }

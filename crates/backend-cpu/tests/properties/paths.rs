@@ -1,0 +1,100 @@
+//! Cases for the paths that random shapes and layouts seldom reach.
+
+use crossgemm_api::{DType, Precision};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::fenced::Placement;
+use crate::{Case, Residual, cases, check_many};
+
+/// Any case, with nothing but alpha and an activation applied to its product.
+fn plain() -> impl Strategy<Value = Case> {
+    cases().prop_map(|case| Case {
+        scalars: (case.scalars.0, 0.0),
+        bias: false,
+        gated: false,
+        residual: Residual::None,
+        precision: Precision::Native,
+        outer_batch: 1,
+        ..case
+    })
+}
+
+/// Where something is added to the product, C is not symmetric and must not be mirrored.
+#[test]
+fn a_matrix_times_its_own_transpose() {
+    let shapes = prop_oneof![
+        4 => (Just(1), 30..150usize, 10..140usize),
+        1 => (2..4usize, 30..80usize, 30..100usize),
+        1 => (Just(1), 32..60usize, 600..1500usize),
+    ];
+    let unscaled = |case: &Case| case.types[0].size() > 1 || case.types[2] == DType::I32;
+    let any = prop_oneof![3 => plain(), 1 => cases()].prop_filter("scaled", unscaled);
+    let grams = (any, shapes).prop_map(|(case, (batch, side, k))| Case {
+        shape: [batch, side, side, k],
+        outer_batch: 1,
+        broadcast: [case.broadcast[0]; 2],
+        gated: false,
+        gram: true,
+        ..case
+    });
+    check_many(grams, 100);
+}
+
+#[test]
+fn a_matrix_with_a_step_times_a_few_vectors() {
+    let rows = prop_oneof![3 => Just(1), 1 => 2..5usize];
+    let forms = (any::<bool>(), any::<bool>(), select(&[2, 2, -1, -1, 3, -2]));
+    let stepped = (cases(), (rows, 1..300usize, 1..400usize), forms).prop_map(
+        |(mut case, (few, many, k), (is_b, by_columns, step))| {
+            case.placements[usize::from(is_b)] = Placement::stepped(by_columns, step);
+            let shape = if is_b { [1, few, many, k] } else { [1, many, few, k] };
+            Case { shape, outer_batch: 1, ..case }
+        },
+    );
+    check_many(stepped, 150);
+}
+
+#[test]
+fn long_products_with_short_sides() {
+    let (long, short) = (|| 200..3000usize, || 1..9usize);
+    let shapes = prop_oneof![
+        (long(), short(), short()),
+        (long(), 1..5usize, 1..5usize),
+        (short(), long(), short()),
+        (Just(1), Just(1), 100..20_000usize),
+        (20..200usize, 20..300usize, 1..5usize),
+        (16..40usize, prop_oneof![60..600usize, 4090..4120usize], Just(1)),
+        (20..120usize, 17..200usize, 20..200usize),
+        (Just(1), 30..300usize, 30..300usize),
+        (30..300usize, 1..5usize, 30..300usize),
+    ];
+    let dense = (plain(), shapes, select(&[DType::F32, DType::F64]), any::<[bool; 3]>()).prop_map(
+        |(mut case, (m, n, k), dtype, [is_dense, b_by_columns, adds])| {
+            if is_dense {
+                case.placements[..3].fill(Placement::stepped(false, 1));
+                case.placements[1] = Placement::stepped(b_by_columns, 1);
+            }
+            let scalars = (case.scalars.0, if adds { -3.0 } else { 0.0 });
+            Case { shape: [1, m, n, k], types: [dtype; 4], scalars, ..case }
+        },
+    );
+    check_many(dense, 400);
+}
+
+/// In the cramped device's caches these are large enough for an interleaved copy of A. They are also
+/// large enough for bf16 in pairs.
+#[test]
+fn products_of_many_whole_tiles() {
+    let types = select(&[DType::F32, DType::F64, DType::BF16, DType::BF16, DType::F16]);
+    let large = (cases(), types, 64..200usize, 64..150usize, 64..600usize).prop_map(
+        |(case, dtype, m, n, k)| Case {
+            shape: [1, m, n, k],
+            types: [dtype; 4],
+            outer_batch: 1,
+            precision: Precision::Native,
+            ..case
+        },
+    );
+    check_many(large, 40);
+}
