@@ -35,7 +35,7 @@ macro_rules! bf16_set {
         #[$enable]
         unsafe fn least_exponent(rows: &Rows) -> u16 {
             // SAFETY: the kernel's contract is the caller's.
-            unsafe { underflow::least_exponent::<{ size_of::<$vector>() / 2 }>(rows) }
+            unsafe { underflow::least_exponent(rows) }
         }
         static CAREFUL: KernelSet = bf16_pairs::<$base, $base, $vector, Unpaired<$vector>>(None);
         static SET: KernelSet = bf16_pairs::<Extended, $base, $vector, Bf16Pairs<$vector>>(Some(

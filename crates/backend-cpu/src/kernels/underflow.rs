@@ -8,24 +8,22 @@ pub struct Rows {
     pub stride: usize,
 }
 
-/// A bound from below on the exponent fields of the elements that are not zero. A vector has `ELEMENTS`.
+/// A bound from below on the exponent fields of the elements that are not zero.
 #[inline(always)]
-pub unsafe fn least_exponent<const ELEMENTS: usize>(rows: &Rows) -> u16 {
-    let mut least = [u16::MAX; ELEMENTS];
+pub unsafe fn least_exponent(rows: &Rows) -> u16 {
+    let mut least = u16::MAX;
     for row in 0..rows.count {
         // SAFETY: the caller's rows have been written, and are aligned.
-        let vectors = unsafe {
-            let first = rows.first.add(row * rows.stride).cast::<[u16; ELEMENTS]>();
-            std::slice::from_raw_parts(first, rows.bytes / (2 * ELEMENTS))
+        let elements: &[u16] = unsafe {
+            std::slice::from_raw_parts(rows.first.add(row * rows.stride).cast(), rows.bytes / 2)
         };
-        for vector in vectors {
-            for i in 0..ELEMENTS {
-                // Without its sign and less one, a zero is the greatest of all.
-                least[i] = least[i].min((vector[i] << 1).wrapping_sub(1));
-            }
+        // Without its sign and less one, a zero is the greatest of all. Without an early exit, this
+        // loop is vectorised.
+        for element in elements {
+            least = least.min((element << 1).wrapping_sub(1));
         }
     }
-    least.into_iter().fold(u16::MAX, u16::min) >> 8
+    least >> 8
 }
 
 /// Whether no element, product or sum is subnormal, given the [`least_exponent`] of each operand.
