@@ -54,8 +54,9 @@ impl<'a> Launcher<'a> {
         params: &RowsParams,
     ) -> Result<()> {
         let [from, to] = maths.map(Math::dtype);
-        let warps =
-            (params.k as usize * from.size()).div_ceil(32 * HELD_BYTES).clamp(1, MOST_WARPS);
+        // A thread that only copies gets one vector, so that a few rows wait for memory only once.
+        let each = if from == to { 16 } else { HELD_BYTES };
+        let warps = (params.k as usize * from.size()).div_ceil(32 * each).clamp(1, MOST_WARPS);
         let geometry = Geometry::plain(rows as u32, 32 * warps as u32);
         // SAFETY: the caller's promise, and the kernel takes a row in each block of so many warps.
         unsafe { self.run(Variant::Rows { from, to }, geometry, params) }
