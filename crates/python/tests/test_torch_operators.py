@@ -230,7 +230,9 @@ def test_matmul_follows_autocast_only_in_training(device):
             torch.testing.assert_close(multiply(a, leaf), half, rtol=0, atol=0)
             with torch.no_grad():
                 torch.testing.assert_close(multiply(a, leaf), plain, rtol=0, atol=0)
-        torch.testing.assert_close(torch.ops.crossgemm.matmul(a, b, *[None] * 5), half, rtol=0, atol=0)
+        torch.testing.assert_close(
+            torch.ops.crossgemm.matmul(a, b, *[None] * 5), half, rtol=0, atol=0
+        )
 
 
 @on_each_device
