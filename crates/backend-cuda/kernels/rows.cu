@@ -6,8 +6,7 @@
 #include "linear_params.cuh"
 #include "common.cuh"
 
-// The host gives a row enough threads for each to hold HELD runs, up to MOST_THREADS.
-constexpr int MOST_THREADS = 512, RUN = 16, HELD = 4 / sizeof(T);
+constexpr int MOST_THREADS = 512, RUN = 16;
 
 // Four values in a word, to nearest and saturating.
 DEVICE u32 round_quad(i8, const float (&x)[4]) {
@@ -74,6 +73,8 @@ template <class Source> DEVICE void copy_row(const RowsParams& p, const Source& 
 }
 
 template <class Source, class Target> DEVICE void copy_row(const RowsParams& p, const Source& row, Target) {
+    // The host gives a row enough threads for each to hold so many runs, up to MOST_THREADS.
+    constexpr int HELD = 4 / sizeof(T);
     // Calls `body(run, first)` for the thread's runs. It keeps the first ones, and reads the others anew.
     Vector<T, RUN> held[HELD];
     u32 stride = blockDim.x * RUN;
@@ -108,7 +109,8 @@ template <class Source, class Target> DEVICE void copy_row(const RowsParams& p, 
     });
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) rows(const __grid_constant__ RowsParams p) {
+// Before Hopper, the registers of two such blocks on an SM are too few.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, __CUDA_ARCH__ >= 900 ? 2 : 1) rows(const __grid_constant__ RowsParams p) {
     follow_earlier_kernels();
     if (!p.order && p.from.vectors && p.from.k_stride == 1 && p.k % RUN == 0) copy_row(p, Row<true>(p), TARGET());
     else copy_row(p, Row<false>(p), TARGET());
