@@ -14,7 +14,7 @@ struct Loader {
 
     DEVICE Loader(const LinearParams& p, u32 warp) : Loader(p.weights, Lines(p, warp)) {}
     DEVICE Loader(const Weights& w, const Lines& lines) : codes{{w, lines.at[0]}, {w, lines.at[1]}} {
-        for (int i = 0; i < 2; ++i) scale_places[i] = pinned(lines.at[i] / PANEL * w.tile_bytes + Places::of(w.numbers[SCALES], lines.at[i] % PANEL, 0));
+        for (int i = 0; i < 2; ++i) scale_places[i] = Places::pinned_in_stage(w, lines.at[i], 0).at[SCALES];
     }
 
     DEVICE void load(const Pipeline& pipe, Fragments& fragments) const {
@@ -34,11 +34,7 @@ struct Loader {
     }
     DEVICE float2 scales_in(const LinearParams& p, float2 words) const {
         u32 kind = p.weights.numbers[SCALES].kind;
-        auto scale = [&](float word, u32 place) {
-            u16 half = __float_as_uint(word) >> place % 4 * 8;
-            return kind == SCALE_F32 ? word : kind == SCALE_F16 ? widen(f16{half}) : widen(bf16{half});
-        };
-        return {scale(words.x, scale_places[0]), scale(words.y, scale_places[1])};
+        return {packed_scale(kind, __float_as_uint(words.x), scale_places[0] % 4), packed_scale(kind, __float_as_uint(words.y), scale_places[1] % 4)};
     }
 };
 #else

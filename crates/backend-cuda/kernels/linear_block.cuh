@@ -16,6 +16,14 @@ DEVICE u32 descriptor(u32 address) { return address / 16 & 0x3fff; }
 // False, which the compiler cannot tell. ptxas would serialise `wgmma` if it knew that a sum starts from 0.
 DEVICE bool opaque_false(const LinearParams& p) { return TMA && p.width == 0; }
 
+// The scale of packed 8-bit weights that starts at a `byte` of a word. It has no branch.
+DEVICE float packed_scale(u32 kind, u32 word, u32 byte) {
+    u16 half = word >> 8 * byte;
+    float of_f16 = widen(f16{half}), other = kind == SCALE_F32 ? __uint_as_float(word) : widen(bf16{half});
+    fence_register(of_f16);
+    return kind == SCALE_F16 ? of_f16 : other;
+}
+
 // How a warp tells the blocks that load for its own that it has finished with a stage. Every lane arrives for
 // its own reads, which is as fast as one lane for all. In the other block of a cluster one lane counts for 32.
 struct Release {

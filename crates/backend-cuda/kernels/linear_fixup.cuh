@@ -50,7 +50,7 @@ struct StreamKFixup {
     // Turns this cluster's sums into the whole ones. The first two terms may change places, and so one of
     // them can stay in the accumulators. As many loads are in flight as the other registers can take.
     DEVICE void complete(const LinearParams& p, Accumulators& acc, u32 rows) const {
-        constexpr int ALL = MAX_WIDTH / 8, DOWN = ALL < 8 ? ALL : 8, ABREAST = ALL == 4 ? 3 : 1;
+        constexpr int ALL = MAX_WIDTH / 8, DOWN = ALL < 8 ? ALL : 8, ABREAST = ALL <= 4 ? 3 : 1;
         u32 kept = before < 2 ? before : ~0u;
         if (before >= 2)
             for (float& sum : acc) sum = 0;

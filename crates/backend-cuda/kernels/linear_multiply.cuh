@@ -1,8 +1,8 @@
 // The matrix instruction of a warp that holds 16 rows of the weights in registers: `wgmma` or `mma.sync`. The
 // other operand is a run-time number of rows of A, in shared memory.
 //
-// Configuration: LEAST_WIDTH and CHUNK, the fewest and the most of those in an instruction; and either MULTIPLY and
-// ACCUMULATORS, the text of `wgmma` from `src/kernel/ptx.rs`, or MMA, the name of `mma.sync`, and WEIGHT, the type of
+// Configuration: LEAST_WIDTH and CHUNK, the fewest and the most of those in an instruction; with WGMMA, MULTIPLY and
+// ACCUMULATORS, its text from `src/kernel/ptx.rs`; or else MMA, the name of `mma.sync`, and WEIGHT, the type of
 // its first operand.
 #pragma once
 #include "linear_block.cuh"
@@ -15,7 +15,7 @@ typedef Accumulator<T> Sums[CHUNK / 2];
 
 // `multiply` starts acc += weights A for one step of A at `address`, or acc = weights A unless `keep`. Its
 // `width` is that of so many rows. `await_steps` waits until at most PENDING of those are unfinished.
-#if TMA
+#if WGMMA
 constexpr float SUM_FACTOR = 1;
 
 DEVICE u32 width_of(int rows) { return warp_uniform(max(min(rows, CHUNK) - LEAST_WIDTH + 15, 0) / 16); }
@@ -62,10 +62,13 @@ template <class S> DEVICE void multiply_run(S* d, const u32 (&a)[4], const u32* 
 
 DEVICE u32 width_of(int rows) { return warp_uniform(rows); }
 
+// Where a lane points `ldmatrix` for the first two runs of 8 rows of A.
+DEVICE u32 own_line() { return threadIdx.x % 8 * LINE + (threadIdx.x % 32 / 8 ^ threadIdx.x % 8) * 16; }
+
 DEVICE void multiply(Sums& acc, u32 width, const Fragments& a, u32 address, bool keep) {
     if (!keep)
         for (auto& sum : acc) sum = 0;
-    u32 lane = threadIdx.x % 32, own = lane % 8 * LINE + (lane / 8 ^ lane % 8) * 16;
+    u32 own = own_line();
 #pragma unroll
     for (int j = 0; j < MAX_WIDTH / 8 && 8 * j < width; ++j) {
         u32 b[2 * RUNS];

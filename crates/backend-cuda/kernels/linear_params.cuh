@@ -70,6 +70,8 @@ struct LinearParams {
     u32 stores_pairs;    // whether the epilogue suits `PairStore`
     u32 is_staged;   // and `store_staged`
     u32 shares_scales;  // whether the lines of a panel have the same scale
+    u32 b_scales_vary;  // whether that changes along k
+    u32 grouping;  // the weights' number among those of `quantised_skinny.cu`
     u32 weights_start, staging_start, scales_start, barriers_start, schedule_start;  // in shared memory
     u32 scale_bytes;  // there: a stage's scales, or a warp's for the groups of a quantised k tile
     u32 read_once;    // whether the weights are

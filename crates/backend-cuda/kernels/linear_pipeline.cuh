@@ -81,7 +81,7 @@ DEVICE u32 stored_bytes(const Weights& w, u32 k_tile) { return w.tile_bytes - (k
 
 // Whether A, and the weights, have scales for each k tile. Others are applied at the end of a segment.
 DEVICE bool a_scales_vary(const LinearParams& p) { return !PACKED && p.scales.a.col_stride != 0; }
-DEVICE bool b_scales_vary(const LinearParams& p) { return PACKED ? !TALL || p.shares_scales : p.scales.b.row_stride != 0; }
+DEVICE bool b_scales_vary(const LinearParams& p) { return (PACKED && !TALL) || p.b_scales_vary; }
 
 // A tile, and how a warp copies the scales that one of its stages needs. Those of the rows lie as a lane's
 // accumulators have them, in fours: of neighbouring rows, or in a tall tile of rows 0, 8, 128 and 136 from its first.

@@ -3,7 +3,8 @@
 // The weights are the instruction's rows, and A's rows its columns, in tiles of 8 (n8). Accumulators 4j to 4j + 3
 // of a lane are rows 8j + 2 (lane % 4) and the next of A, for its first row of the weights and then for its
 // second. Those two are neighbours in C, or the gate and up of one column.
-// Configuration: STAGES_STORES, whether there is a `store_staged`.
+// Configuration: STAGES_STORES, whether there is a `store_staged`, and the BOXES of BOX_ROWS that it fills;
+// and SKINNY, which has only `PairStore`.
 #pragma once
 #include "linear_fixup.cuh"
 
@@ -116,7 +117,7 @@ DEVICE float scale_sum(float sum, float alpha, float bias) {
 // Stores the whole patches of so many `rows`, and tells how many rows those have. A warpgroup rounds each into
 // the next of its three buffers, which TMA then copies. It has alpha and a bias, and if GATED a sigmoid unit.
 template <bool GATED> DEVICE int store_staged(const LinearParams& p, const TileCoord& coord, u32 warp, Accumulators& acc, const float (&biases)[2]) {
-    constexpr int BUFFERS = 3, ROWS = 8 * N8_TILES, BYTES = LINE >> GATED;
+    constexpr int BUFFERS = BOXES / 2, ROWS = 8 * N8_TILES, BYTES = LINE >> GATED;
     const Epilogue& e = p.epilogue;
     u32 lane = thread_index() % 32, group = warp / 4, buffers = shared_address(shared_memory) + p.staging_start + group * BUFFERS * ROWS * LINE;
     // Pieces of 16 bytes are swizzled by their row, or with short rows by their pair of rows.
@@ -185,12 +186,12 @@ struct Output {
                 body(values, top);
             }
         };
-        if (p.stores_pairs) {
+        if (SKINNY || p.stores_pairs) {
             float alpha = e.alpha;
             auto scale = [&](float& value, float sum, int second) { value = scale_sum(sum, alpha, pairs.biases[second]); };
             return each_patch(Constant<N8_TILES>(), scale, [&](float (&values)[PATCH], int top) { e.gated ? pairs.store<true>(e, values, own_rows - top) : pairs.store<false>(e, values, own_rows - top); });
         }
-        each_patch(Constant<GENERAL_N8_TILES>(), [](float& value, float sum, int) { copy_register(value, sum); }, [&](float (&sums)[GENERAL_PATCH], int top) {
+        if constexpr (!SKINNY) each_patch(Constant<GENERAL_N8_TILES>(), [](float& value, float sum, int) { copy_register(value, sum); }, [&](float (&sums)[GENERAL_PATCH], int top) {
             Patch patch = first_patch(p, TileCoord(p, opaque(segment.tile)), warp);
             patch.row += top, patch.rows -= top;
             finish<float, GENERAL_PATCH>(e, patch, 0, [&](float (&values)[GENERAL_PATCH], int is_up) {

@@ -5,8 +5,8 @@
 // Sums 4j to 4j + 3 of an instruction are rows 8j + 2 (lane % 4) and the next of the weights, for the lane's first
 // row of A and then for the one 8 below. If the weights' scales change along k, a panel has one for each k tile.
 // The epilogue is alpha, a bias and gating with a sigmoid unit, into 16 bits.
-// Configuration: ELEMENT; MULTIPLY and ACCUMULATORS, the text of `wgmma` from `src/kernel/ptx.rs`; BOX_ROWS, a warp's
-// rows of a strip; and that of `linear_block.cuh`.
+// Configuration: ELEMENT; MULTIPLY and ACCUMULATORS, the text of `wgmma` from `src/kernel/ptx.rs`;
+// BOX_ROWS, a warp's rows of a strip; and that of `linear_block.cuh`.
 #include "linear_block.cuh"
 
 constexpr int STRIP_ROWS = CONSUMER_WARPS * BOX_ROWS, STRIPS = MAX_WIDTH / STRIP_ROWS, STRIP_SUMS = 64;
@@ -17,7 +17,7 @@ struct StageScales {
 
     DEVICE StageScales(const LinearParams& p, u32 warp) : own_rows(sizeof(Four) * (8 * warp + thread_index() % 32 / 4)) {
         u32 size = p.weights.numbers[SCALES].size;
-        kind = PACKED ? p.weights.numbers[SCALES].kind : SCALE_F32;
+        kind = p.weights.numbers[SCALES].kind;
         if (PACKED) first = 4 * STEP_BYTES, row_step = size, panel_step = PANEL * size;
         else first = 4 * MAX_WIDTH, row_step = p.shares_scales ? 0 : 4 << p.epilogue.gated, panel_step = p.shares_scales || p.epilogue.gated ? 4 : 4 * PANEL;
     }
@@ -25,17 +25,12 @@ struct StageScales {
     // Those of the lane's two rows in each strip.
     DEVICE Four of_a(const Pipeline& stage) const { return *reinterpret_cast<const Four*>(in_shared(stage.scales + own_rows)); }
 
-    // The word that holds the scale of a row of the weights, and that scale, with no branch.
+    // The word that holds the scale of a row of the weights, and that scale.
     DEVICE u32 word_of(const Pipeline& stage, int panel, u32 row) const {
         u32 at = (PACKED ? stage.weights : stage.scales) + first + panel * panel_step + row * row_step;
         return *reinterpret_cast<const u32*>(in_shared(PACKED ? at & ~3 : at));
     }
-    DEVICE float scale_in(u32 word, int row) const {
-        u16 half = word >> row % 2 * 16;
-        float of_f16 = widen(f16{half}), other = kind == SCALE_F32 ? __uint_as_float(word) : widen(bf16{half});
-        if (PACKED) fence_register(of_f16);
-        return kind == SCALE_F16 ? of_f16 : other;
-    }
+    DEVICE float scale_in(u32 word, int row) const { return PACKED ? packed_scale(kind, word, row % 2 * 2) : __uint_as_float(word); }
 };
 
 // Neighbours change places, so that a sum and its accumulator are in different banks of the registers.

@@ -46,7 +46,7 @@ DEVICE void consume(const LinearParams& p, u32 warp) {
                     for (int i = 0; i < 4; ++i) fragments[run][i] = decoder.pair(w, words[step][i % 2], i % 2, run, i / 2);
                 }
                 if (step == 0 && TMA && WORKS_AHEAD) load(1);
-                if (DECODER::SCALES_SUMS && step == 0) add_part(), decoder.get_scales(scales);
+                if (DECODER::SCALES_SUMS && step == 0) add_part(), scales[0] = decoder.scale(0), scales[1] = decoder.scale(1);
                 multiply(DECODER::SCALES_SUMS ? part : acc, width, fragments, pipe.activations + step * p.step_bytes, step || !DECODER::SCALES_SUMS || opaque_false(p));
                 await_steps<1>();
                 if (step == 0 && !(TMA && WORKS_AHEAD)) load(1);

@@ -98,6 +98,14 @@ struct Places {
 
     static DEVICE u32 of(const Numbers& numbers, u32 row, u32 run) { return numbers.start + ((row * 2 * RUNS + run) << numbers.each_log2 >> 3) * numbers.size; }
 
+    // For a line of both panels, from the start of a stage's weights. No decoder takes both super-scales and zero
+    // points, so those share a register.
+    static DEVICE Places pinned_in_stage(const Weights& w, u32 line, u32 run) {
+        auto place = [&](int index) { return line / PANEL * w.tile_bytes + of(w.numbers[index], line % PANEL, run); };
+        u32 second = pinned(w.has_zero_points ? place(ZERO_POINTS) : place(SUPER_SCALES));
+        return {pinned(place(SCALES)), second, second};
+    }
+
     template <class E> DEVICE E read(const u8* tile, int index, u32 bytes_on = 0) const { return *reinterpret_cast<const E*>(tile + bytes_on + at[index]); }
 };
 
@@ -120,6 +128,19 @@ struct Group {
     }
 };
 
+// The integer codes of columns 2t + 8 `pair` and the next, in 16 bits each; `word(i)` gives the lane's words. Those
+// of 4 bits are 16 times too great in an odd run.
+template <class Word> DEVICE u32 integer_pair(Word word, int run, int pair) {
+    u32 own = word(WORDS == 4 ? run : run / 2), low = run % 2 * 4, bits;
+    if constexpr (CODES == INT6) {
+        u32 tops = run < 3 ? word(2) << (4 - 2 * run) : word(2) >> 2;
+        asm("lop3.b32 %0, %1, 0x0f0f0f0f, %2, 0xe2;" : "=r"(bits) : "r"(own >> low), "r"(tops));
+        return bits >> 8 * pair & 0x003f003f;
+    } else {
+        return CODES == INT8 ? widen_pair<false>(own, pair) : own >> 8 * pair & 0x000f000f << low;
+    }
+}
+
 // What a lane's codes stand for, before any zero point. Those of integers and FP8 come through f16 without
 // arithmetic, as subnormal numbers if need be, and so are smaller by the `factor` of their run.
 struct Codebook {
@@ -129,18 +150,11 @@ struct Codebook {
         return CODES == TABLE ? 1 : CODES == FP8 ? (w.is_e4m3 ? 256 : 1) : CODES == INT4 && run % 2 ? 1 << 20 : 1 << 24;
     }
 
-    // Columns 2t + 8 `pair` and the next; `word(i)` gives the lane's words. All lanes must call this.
+    // As `integer_pair`. All lanes must call this.
     template <class Word> DEVICE float2 pair(const Weights& w, Word word, int run, int pair) const {
-        u32 own = word(WORDS == 4 ? run : run / 2), low = run % 2 * 4, bits = 0;
+        u32 own = word(WORDS == 4 ? run : run / 2), low = run % 2 * 4;
         if constexpr (CODES == TABLE) return {__shfl_sync(~0u, entry, own >> (low + 8 * pair)), __shfl_sync(~0u, entry, own >> (low + 8 * pair + 16))};
-        if constexpr (CODES == FP8) bits = fp8_pair(own, pair, w.is_e4m3);
-        if constexpr (CODES == INT8) bits = widen_pair<false>(own, pair);
-        if constexpr (CODES == INT4) bits = own >> 8 * pair & 0x000f000f << low;
-        if constexpr (CODES == INT6) {
-            u32 tops = run < 3 ? word(2) << (4 - 2 * run) : word(2) >> 2;
-            asm("lop3.b32 %0, %1, 0x0f0f0f0f, %2, 0xe2;" : "=r"(bits) : "r"(own >> low), "r"(tops));
-            bits = bits >> 8 * pair & 0x003f003f;
-        }
+        u32 bits = CODES == FP8 ? fp8_pair(own, pair, w.is_e4m3) : integer_pair(word, run, pair);
         return {widen(f16{u16(bits)}), widen(f16{u16(bits >> 16)})};
     }
 };

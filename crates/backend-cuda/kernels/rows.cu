@@ -1,12 +1,12 @@
 // Copies the rows of A for a linear kernel, one in each block: gathers them or their columns, or quantises
-// them. Configuration: ELEMENT, and TARGET, which is the same or else i8 or f8e4m3.
+// them. Configuration: ELEMENT; TARGET, which is the same or else i8 or f8e4m3; MOST_THREADS and HELD_BYTES.
 //
 // A quantised row has one scale, which takes its greatest magnitude to the greatest code. It is NaN if the row
 // is not finite. The codes of each run lie as `quantised_layout.cuh` has those of the weights.
 #include "linear_params.cuh"
 #include "common.cuh"
 
-constexpr int MOST_THREADS = 512, RUN = 16;
+constexpr int RUN = 16;
 
 // Four values in a word, to nearest and saturating.
 DEVICE u32 round_quad(i8, const float (&x)[4]) {
@@ -74,7 +74,7 @@ template <class Source> DEVICE void copy_row(const RowsParams& p, const Source& 
 
 template <class Source, class Target> DEVICE void copy_row(const RowsParams& p, const Source& row, Target) {
     // The host gives a row enough threads for each to hold so many runs, up to MOST_THREADS.
-    constexpr int HELD = 4 / sizeof(T);
+    constexpr int HELD = HELD_BYTES / RUN / sizeof(T);
     // Calls `body(run, first)` for the thread's runs. It keeps the first ones, and reads the others anew.
     Vector<T, RUN> held[HELD];
     u32 stride = blockDim.x * RUN;

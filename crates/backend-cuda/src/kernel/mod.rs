@@ -1,18 +1,24 @@
 //! The finite set of kernels: which exist, and the source and configuration of each.
 
+mod decoder;
 mod linear;
 mod ptx;
 mod source;
 mod tiles;
 
 use crossgemm_api::{DType, Error, Result};
-pub(crate) use linear::{Codes, Decoder, FORMS, Form};
+pub(crate) use decoder::{Codes, Decoder, Grouping};
+pub(crate) use linear::{FORMS, Form};
 #[cfg(test)]
 pub(crate) use source::HEADERS;
 pub(crate) use source::Source;
 pub(crate) use tiles::{Family, Instruction, Multistage, TILES, Tile, Wgmma};
 
 use crate::chip::{Arch, Chip};
+
+/// The most threads that `rows.cu` has for a row, and the bytes that each can hold while it quantises.
+pub(crate) const ROW_THREADS: usize = 512;
+pub(crate) const ROW_HELD_BYTES: usize = 64;
 
 /// The arithmetic of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,8 +65,8 @@ impl Math {
 }
 
 /// How the `wgmma` kernel gets its accumulators to C; see `wgmma_epilogue.cuh`. The other kernels
-/// all have the general way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// all have the general way. Each does more than the one before, and more slowly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum StorePath {
     /// Only rounds.
     Plain,
@@ -176,7 +182,9 @@ impl Variant {
     /// Whether a call that forces no kernel may need it.
     pub fn is_chosen(self, chip: &Chip) -> bool {
         match self {
-            Self::Tiled { tile, math, .. } => tile.is_chosen(chip, math),
+            Self::Tiled { tile, math, store, .. } => {
+                store <= tile.last_store && tile.is_chosen(chip, math)
+            }
             Self::Linear { form, .. } => form.is_chosen(chip),
             _ => true,
         }
@@ -222,16 +230,12 @@ impl Variant {
         for store in [Some(store), plain].into_iter().flatten() {
             for k_major in [[a, b], [b, a]] {
                 let tiles = TILES.iter().filter(|tile| tile.instruction() == own.instruction());
-                for tile in tiles.filter(|tile| tile.is_chosen(chip, math)) {
-                    let sibling = Self::Tiled {
-                        tile,
-                        math,
-                        k_major,
-                        store: tile.store_for(store, math, k_major),
-                    };
-                    siblings.extend(
-                        (sibling != self && !siblings.contains(&sibling)).then_some(sibling),
-                    );
+                for tile in tiles {
+                    let store = tile.store_for(store, math, k_major);
+                    let sibling = Self::Tiled { tile, math, k_major, store };
+                    if sibling != self && sibling.is_chosen(chip) && !siblings.contains(&sibling) {
+                        siblings.push(sibling);
+                    }
                 }
             }
         }

@@ -5,8 +5,8 @@ use super::{Form, Math, Wgmma};
 
 /// The high half of a matrix descriptor, for lines of 128 bytes and of 64: how far apart groups of 8
 /// lines are, and the swizzle.
-const WIDE: u32 = (1024 / 16) | (1 << 30);
-const NARROW: u32 = (512 / 16) | (2 << 30);
+const SWIZZLE_128: u32 = (1024 / 16) | (1 << 30);
+const SWIZZLE_64: u32 = (512 / 16) | (2 << 30);
 
 /// The names of the inputs' type and of the accumulators'.
 pub(super) fn types(math: Math) -> (&'static str, &'static str) {
@@ -40,7 +40,7 @@ pub(super) fn accumulators(strips: u32, max_width: u32, math: Math) -> String {
 
 /// The product of one k tile, as a C string. After the accumulators, its operands are the index of
 /// the tile's width, the low halves of A's and B's descriptors, and whether to keep the accumulators.
-pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2]) -> String {
+pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2], width_step: u32) -> String {
     let each = form.max_width / 2;
     let [width, a, b, keep] = [0, 1, 2, 3].map(|index| form.strips * each + index);
     // A step is 32 bytes along a line, or 16 lines.
@@ -52,10 +52,17 @@ pub(super) fn multiply(form: &Wgmma, math: Math, k_major: [bool; 2]) -> String {
         Math::Tf32 | Math::E4M3 | Math::E5M2 => ", 1, 1".to_owned(),
         Math::I8 | Math::F32 | Math::F64 => String::new(),
     };
-    by_width(form.widths(math), [width, keep], |n, step, lines| {
+    by_width(form.widths(width_step), [width, keep], |n, step, lines| {
         for strip in 0..form.strips {
-            lines.push(descriptor("a", a, step * step_bytes[0] + strip * 64 * Wgmma::LINE, WIDE));
-            lines.extend((strip == 0).then(|| descriptor("b", b, step * step_bytes[1], WIDE)));
+            lines.push(descriptor(
+                "a",
+                a,
+                step * step_bytes[0] + strip * 64 * Wgmma::LINE,
+                SWIZZLE_128,
+            ));
+            lines.extend(
+                (strip == 0).then(|| descriptor("b", b, step * step_bytes[1], SWIZZLE_128)),
+            );
             lines.push(wgmma([math; 2], n, strip * each, "a", step, &signs_and_transposes));
         }
     })
@@ -73,7 +80,7 @@ pub(super) fn multiply_registers(form: &Form, maths: [Math; 2]) -> String {
         _ => ", 1, 1, 0",
     };
     by_width(widths, [width, keep], |n, step, lines| {
-        lines.push(descriptor("b", b, step * 32, WIDE));
+        lines.push(descriptor("b", b, step * 32, SWIZZLE_128));
         lines.push(wgmma(maths, n, 0, &registers(a + 4 * step, 4), step, signs_and_transposes));
     })
 }
@@ -83,10 +90,10 @@ pub(super) fn multiply_registers(form: &Form, maths: [Math; 2]) -> String {
 pub(super) fn multiply_tall(maths: [Math; 2], is_packed: bool) -> String {
     let ([a, b, keep], signs) = ([64, 65, 66], if maths[0] == Math::I8 { "" } else { ", 1, 1" });
     by_width([128].into_iter(), [0, keep], |n, step, lines| {
-        lines.push(descriptor("a", a, step * 32, WIDE));
+        lines.push(descriptor("a", a, step * 32, SWIZZLE_128));
         lines.push(match is_packed {
-            true => descriptor("b", b, step / 2 * n * 64 + step % 2 * 32, NARROW),
-            false => descriptor("b", b, step * 32, WIDE),
+            true => descriptor("b", b, step / 2 * n * 64 + step % 2 * 32, SWIZZLE_64),
+            false => descriptor("b", b, step * 32, SWIZZLE_128),
         });
         lines.push(wgmma(maths, n, 0, "a", step, signs));
     })

@@ -4,7 +4,10 @@ use std::fmt::{Display, Write};
 
 use crossgemm_api::DType;
 
-use super::{Decoder, Family, Form, Instruction, Math, Multistage, Tile, Variant, Wgmma, ptx};
+use super::{
+    Decoder, Family, Form, Grouping, Instruction, Math, Multistage, ROW_HELD_BYTES, ROW_THREADS,
+    Tile, Variant, Wgmma, ptx,
+};
 
 macro_rules! embedded {
     ($name:literal, $ending:literal) => {
@@ -107,7 +110,8 @@ impl Variant {
                 let source = match tile.family {
                     Family::Wgmma(form) => {
                         let label = format!("{label}-{}", format!("{store:?}").to_lowercase());
-                        wgmma(label, &form.with_store(store), math, k_major)
+                        let step = Wgmma::instruction_step(math, k_major, store);
+                        wgmma(label, &form.with_store(store), math, k_major, step)
                             .define("EPILOGUE", format!("{store:?}"))
                     }
                     Family::Multistage(form) => multistage(label, tile, &form, math),
@@ -125,7 +129,9 @@ impl Variant {
             }
             Self::Rows { from, to } => source!("rows", format!("rows-{from}-{to}"))
                 .element(from)
-                .define("TARGET", type_name(to)),
+                .define("TARGET", type_name(to))
+                .define("MOST_THREADS", ROW_THREADS)
+                .define("HELD_BYTES", ROW_HELD_BYTES),
             Self::MoeSort => source!("moe_sort", "moe-sort".to_owned()).element(DType::I32),
             Self::MoeSum(dtype) => source!("moe_sum", format!("moe-sum-{dtype}")).element(dtype),
             Self::Survey => source!("survey", "survey".to_owned()).element(DType::I32),
@@ -189,9 +195,9 @@ fn multistage(label: String, tile: &Tile, form: &Multistage, math: Math) -> Sour
         .define("BLOCKS_PER_SM", form.blocks)
 }
 
-fn wgmma(label: String, form: &Wgmma, math: Math, k_major: [bool; 2]) -> Source {
+fn wgmma(label: String, form: &Wgmma, math: Math, k_major: [bool; 2], step: u32) -> Source {
     source!("wgmma", label)
-        .define("MULTIPLY", ptx::multiply(form, math, k_major))
+        .define("MULTIPLY", ptx::multiply(form, math, k_major, step))
         .define("ACCUMULATORS(acc)", ptx::accumulators(form.strips, form.max_width, math))
         .define("CONSUMERS", form.consumers)
         .define("STRIPS", form.strips)
@@ -203,6 +209,9 @@ fn wgmma(label: String, form: &Wgmma, math: Math, k_major: [bool; 2]) -> Source 
 
 fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
     let (name, own_type) = match decoder {
+        Decoder::Widening(_) | Decoder::Int4(..) if form.is_skinny() => {
+            (format!("{:?}", decoder.codes()), "Summing".to_owned())
+        }
         Decoder::Widening(codes) => (format!("{codes:?}"), "Widening".to_owned()),
         Decoder::Int4(it, groups) => {
             (format!("int4-{}x{groups}", it.name()), format!("Int4<{}, {groups}>", it.name()))
@@ -216,8 +225,11 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
     };
     let label = format!("{}-{}-{}-{name}", form.name, form.max_width(), math.name()).to_lowercase();
     let source = match decoder.undecoded() {
-        Some(_) if form.is_tall => source!("linear_tall", label).define("BOX_ROWS", Form::BOX_ROWS),
+        Some(_) if form.is_tall => source!("linear_tall", label),
         Some(_) => source!("linear", label),
+        None if form.is_skinny() => source!("quantised_skinny", label)
+            .define("DECODER", own_type)
+            .define("GROUPINGS", groupings(decoder)),
         None => source!("quantised", label).define("DECODER", own_type),
     };
     let (maths, widths) =
@@ -229,15 +241,19 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
         .define("CODES", format!("{:?}", decoder.codes()).to_uppercase())
         .define("PACKED", u8::from(is_packed))
         .define("TALL", u8::from(form.is_tall))
+        .define("SKINNY", u8::from(form.is_skinny()))
         .define("STEPS", decoder.steps())
         .define("TMA", u8::from(form.is_hopper))
+        .define("WGMMA", u8::from(form.instruction == Instruction::Wgmma))
+        .define("BOX_ROWS", form.box_rows)
+        .define("BOXES", form.boxes)
         .define("LEAST_WIDTH", widths.clone().next().unwrap_or(0))
         .define("MOST_GROUPED_PARTS", Form::MOST_GROUPED_PARTS)
         .define("CHUNK", chunk)
         .define("MAX_WIDTH", form.max_width())
         .define("STAGES_STORES", form.stages_stores(decoder))
         .define("BLOCKS_PER_SM", form.blocks);
-    if !form.is_hopper {
+    if form.instruction == Instruction::Mma {
         return source.define("MMA", ptx::mma(maths)).define("WEIGHT", maths[0].name());
     }
     let multiply = match form.is_tall {
@@ -247,4 +263,12 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
     source
         .define("MULTIPLY", multiply)
         .define("ACCUMULATORS(acc)", ptx::accumulators(1, chunk, math))
+}
+
+fn groupings(decoder: Decoder) -> String {
+    let spell = |Grouping { scales, runs, shift, is_fp4 }| {
+        let shift = format!("{shift:?}").to_uppercase();
+        format!("{{SCALE_{scales:?}, {runs}, SHIFT_{shift}, {is_fp4}}}")
+    };
+    Vec::from_iter(Grouping::all(decoder).into_iter().map(spell)).join(", ")
 }

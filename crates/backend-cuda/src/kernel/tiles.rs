@@ -17,6 +17,8 @@ pub(crate) struct Tile {
     pub family: Family,
     /// Whether the planner may choose it unasked.
     pub automatic: bool,
+    /// The last epilogue with which it may. Rare calls get fewer tiles, so that fewer are compiled.
+    pub last_store: StorePath,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +59,7 @@ pub(crate) struct Multistage {
 }
 
 /// What multiplies. Kernels with the same one add the terms of k alike, whatever their tiles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Instruction {
     Wgmma,
     Mma,
@@ -73,8 +75,7 @@ const WIDE: &[Math] = &[F32, F64];
 const ANY_FLOAT: &[Math] = &[F32, F64, BF16, Tf32];
 
 const fn wgmma(name: &'static str, height: u32, maths: &'static [Math], form: Wgmma) -> Tile {
-    let sides = [height, form.max_width];
-    Tile { name, sides, maths, family: Family::Wgmma(form), automatic: true }
+    Tile { family: Family::Wgmma(form), ..tile(name, [height, form.max_width], maths, MMA) }
 }
 
 const fn tile(
@@ -83,7 +84,12 @@ const fn tile(
     maths: &'static [Math],
     form: Multistage,
 ) -> Tile {
-    Tile { name, sides, maths, family: Family::Multistage(form), automatic: true }
+    let family = Family::Multistage(form);
+    Tile { name, sides, maths, family, automatic: true, last_store: StorePath::General }
+}
+
+const fn up_to(last_store: StorePath, tile: Tile) -> Tile {
+    Tile { last_store, ..tile }
 }
 
 const fn unchosen(tile: Tile) -> Tile {
@@ -125,10 +131,10 @@ const SIMT: Multistage = Multistage { instruction: Instruction::Simt, unroll: 16
 /// accumulators, or 96 if there are three consumers, which bounds the widths.
 #[rustfmt::skip]
 pub(crate) static TILES: &[Tile] = &[
-    wgmma("wgmma-128xN-pingpong", 128, TENSOR, Wgmma { strips: 2, min_width: 112, max_width: 192, ..PING_PONG }),
-    wgmma("wgmma-64xN-pingpong", 64, HALVES, Wgmma { min_width: 128, ..PING_PONG }),
+    up_to(StorePath::Fused, wgmma("wgmma-128xN-pingpong", 128, TENSOR, Wgmma { strips: 2, min_width: 112, max_width: 192, ..PING_PONG })),
+    up_to(StorePath::Activated, wgmma("wgmma-64xN-pingpong", 64, HALVES, Wgmma { min_width: 128, ..PING_PONG })),
     wgmma("wgmma-128xN", 128, TENSOR, SHARED),
-    wgmma("wgmma-192xN", 192, HALVES, Wgmma { consumers: 3, min_width: 16, max_width: 192, ..SHARED }),
+    up_to(StorePath::Activated, wgmma("wgmma-192xN", 192, HALVES, Wgmma { consumers: 3, min_width: 16, max_width: 192, ..SHARED })),
     wgmma("wgmma-64xN", 64, TENSOR, Wgmma { consumers: 1, max_width: 224, ..SHARED }),
     // A swap makes these tiles of those above. They remain because their names are released.
     unchosen(wgmma("wgmma-192xN-pingpong", 192, HALVES, Wgmma { strips: 3, min_width: 96, max_width: 128, ..PING_PONG })),
@@ -206,7 +212,11 @@ impl Tile {
             Instruction::Dmma => !chip.has_fast_f64,
             // The narrow ones still serve small products that TMA cannot address.
             Instruction::Mma => chip.arch == Arch::HOPPER && self.sides[1] > 64,
-            Instruction::Wgmma | Instruction::Simt => false,
+            // Likewise beside f32 on the f64 Tensor Cores.
+            Instruction::Simt => {
+                chip.arch == Arch::HOPPER && chip.has_fast_f64 && self.sides[0] > 64
+            }
+            Instruction::Wgmma => false,
         };
         self.automatic && !is_superseded && self.runs(chip, math)
     }
@@ -214,7 +224,7 @@ impl Tile {
     /// The widths that its tile can have.
     pub fn widths(&self, math: Math) -> impl Iterator<Item = u32> + Clone + use<> {
         match self.family {
-            Family::Wgmma(form) => form.widths(math),
+            Family::Wgmma(form) => form.widths(Wgmma::width_step(math)),
             Family::Multistage(_) => (self.sides[1]..=self.sides[1]).step_by(1),
         }
     }
@@ -297,9 +307,16 @@ impl Wgmma {
         if math.size() == 2 { 8 } else { 16 }
     }
 
-    pub fn widths(&self, math: Math) -> std::iter::StepBy<std::ops::RangeInclusive<u32>> {
-        let step = Self::width_step(math);
+    pub fn widths(&self, step: u32) -> std::iter::StepBy<std::ops::RangeInclusive<u32>> {
         (self.min_width.next_multiple_of(step)..=self.max_width).step_by(step as usize)
+    }
+
+    /// The step between the widths of a kernel's instructions, of which a tile takes the first that
+    /// covers it. Compiling takes time with the square of their number, so only the kernels of a
+    /// model's layers have one for each width.
+    pub fn instruction_step(math: Math, k_major: [bool; 2], store: StorePath) -> u32 {
+        let is_layer = k_major == [true; 2] && store <= StorePath::Activated;
+        if is_layer { Self::width_step(math) } else { 16 }
     }
 
     /// The form with this epilogue. Some need so many registers that tiles are narrower.

@@ -27,6 +27,7 @@ pub(super) fn prepare<'a>(
 ) -> Result<(Geometry, WgmmaParams, Option<Scratch<'a>>)> {
     let (map_a, load_a) = load(call, store, tiling, 0)?;
     let (map_b, load_b) = load(call, store, tiling, 1)?;
+    let step = Wgmma::instruction_step(call.math, tiling.k_major, store.path);
     let (map_addend, store) = staged_store(call, params, store, tiling)?;
     let (cluster, width) = (tiling.cluster_size(), tiling.sides[1]);
     let shared = tiling.stream_k().map_or(0, |[shared, _]| shared);
@@ -63,7 +64,7 @@ pub(super) fn prepare<'a>(
         stages: Divisor::new(tiling.stages),
         stage_bytes: lines * Wgmma::LINE,
         width,
-        width_index: form.widths(call.math).take_while(|&other| other < width).count() as u32,
+        width_index: form.widths(step).take_while(|&other| other < width).count() as u32,
         cluster_log2: [0, 1].map(|axis| tiling.cluster[axis].ilog2()),
         cluster_splits: tiling.cluster[2],
         block_depth: tiling.k_tiles as u32 * tiling.tile.depth(call.math),

@@ -31,6 +31,11 @@ impl Work {
         if self.math.size() == 1 {
             return waiting + 380.0 + 6.0 * self.rows(tiling);
         }
+        if tiling.form.is_skinny() {
+            let has_groups = !matches!(tiling.decoder, Decoder::Int4Sums(_) | Decoder::Mxfp4);
+            let (reading, each_row) = if has_groups { (600.0, 22.0) } else { (440.0, 11.0) };
+            return waiting + reading + each_row * self.rows(tiling);
+        }
         let reading: f64 = match tiling.decoder {
             Decoder::Strided(_) | Decoder::Packed(_) => 500.0,
             Decoder::Int4Sums(_) | Decoder::Mxfp4 => 675.0,

@@ -16,10 +16,6 @@ use crate::launch::tensor_map::{self, Options, batch_axis, batch_masks};
 use crate::params::linear::{self as params, LinearParams, Schedule};
 use crate::params::{Divisor, Input, Raster, TensorMap};
 
-/// The rows of tiles that go across the weights together. A tile's activations outweigh its weights.
-const GROUP_ROWS: u32 = 4;
-const TALL_GROUP_ROWS: u32 = 8;
-
 /// The weights as the kernel finds them: packed, or else the gate and up, or twice the whole.
 struct Source {
     packed: params::Weights,
@@ -177,7 +173,6 @@ impl<'a> Launcher<'a> {
         let partials = scratch.as_ref().map_or(0, |scratch| scratch.address);
 
         let (memory, panels) = (work.shared_memory(tiling), Panels::new(call, source, form));
-        let group_rows = if form.is_tall { TALL_GROUP_ROWS } else { GROUP_ROWS };
         let params = LinearParams {
             maps: maps(call, &panels, form, box_lines, work.is_staged(tiling))?,
             a,
@@ -186,7 +181,7 @@ impl<'a> Launcher<'a> {
             scales,
             groups: call.groups,
             epilogue,
-            raster: Raster::new(call, [tiles[0], tiles[1]], group_rows.min(tiles[0]), 1),
+            raster: Raster::new(call, [tiles[0], tiles[1]], form.raster_rows.min(tiles[0]), 1),
             schedule: Schedule {
                 work_tiles: tiles[2],
                 shared_tiles,
@@ -218,6 +213,8 @@ impl<'a> Launcher<'a> {
             stores_pairs: work.stores_pairs.into(),
             is_staged: work.is_staged(tiling).into(),
             shares_scales: work.shares_scales.into(),
+            b_scales_vary: work.b_scales_vary.into(),
+            grouping: work.grouping.unwrap_or(0),
             weights_start: memory.weights,
             staging_start: memory.staging,
             scales_start: memory.scales,
@@ -267,17 +264,9 @@ fn maps(
     if is_staged {
         let (c, [m, n]) = (call.epilogue.c, call.epilogue.sides);
         let is_narrow = call.epilogue.gated != 0 && !form.is_tall;
-        let (options, rows) = (
-            Options { is_narrow, ..Options::default() },
-            if form.is_tall { Form::BOX_ROWS as usize } else { 32 },
-        );
-        maps[3] = tensor_map::encode(
-            2,
-            options,
-            c.data,
-            n as u64,
-            axes(m, c.row_stride, rows, c.batch_strides),
-        )?;
+        let options = Options { is_narrow, ..Options::default() };
+        let axes = axes(m, c.row_stride, form.box_rows as usize, c.batch_strides);
+        maps[3] = tensor_map::encode(2, options, c.data, n as u64, axes)?;
     }
     Ok(maps)
 }

@@ -11,7 +11,7 @@ use crate::kernel::{Decoder, FORMS, Form, Wgmma};
 use crate::plan::{self, DIRECT, LIMIT};
 
 /// Routes that small products would not take by themselves, for the conformance suite.
-const ROUTES: [&str; 11] = [
+const ROUTES: [&str; 14] = [
     "linear-wgmma/width=32/cluster=2/split=3",
     "linear-wgmma/width=32/cluster-split=3",
     "linear-wgmma/width=64/blocks=2/split=0",
@@ -19,6 +19,9 @@ const ROUTES: [&str; 11] = [
     "linear-wgmma/width=112/cluster=2/split=0",
     "linear-wgmma/width=208/cluster=1/split=1",
     "linear-wgmma/width=256/cluster=2/split=1",
+    "linear-skinny/width=8/cluster=1/split=0",
+    "linear-skinny/width=16/cluster=2/split=3",
+    "linear-skinny/width=16/cluster-split=4",
     "linear-tall/width=128/cluster=1/split=0",
     "linear-tall/width=256/cluster=2/split=2",
     "linear-mma/width=16/split=0",
@@ -93,7 +96,8 @@ pub(super) fn forms_named(text: &str) -> impl Iterator<Item = &'static Form> {
 }
 
 pub(crate) fn kernel_names(chip: &Chip) -> impl Iterator<Item = &'static str> {
-    let names = ["linear-wgmma", "linear-tall", "linear-mma"].into_iter().chain(ROUTES);
+    let names =
+        ["linear-wgmma", "linear-skinny", "linear-tall", "linear-mma"].into_iter().chain(ROUTES);
     names.filter(|name| forms_named(name).any(|form| form.runs(chip)))
 }
 
@@ -103,7 +107,7 @@ impl Work {
         let request = forced.map_or(Ok(Request::default()), Request::parse)?;
         let allows = |wanted: Option<u32>, own: u32| wanted.is_none_or(|wanted| wanted == own);
         let mut best: Option<Tiling> = None;
-        let forms = FORMS.iter().filter(|form| self.may_be_tall || !form.is_tall);
+        let forms = FORMS.iter().filter(|form| self.suits(form));
         for form in forms.filter(|form| match forced {
             Some(name) => form.runs(chip) && forms_named(name).any(|named| named == *form),
             None => form.is_chosen(chip),
@@ -297,12 +301,14 @@ mod tests {
             stores_pairs: true,
             may_stage: true,
             shares_scales: false,
+            b_scales_vary: true,
             may_be_tall: false,
+            grouping: (!batch_invariant).then_some(0),
             m,
             across,
             k_tiles,
             tile_bytes: 4288,
-            group_bytes: 0,
+            tile_groups: 4,
             batch_invariant,
             scratch: true,
             clusters: true,

@@ -2,18 +2,13 @@
 
 use crossgemm_api::Result;
 
+use super::weights::RUN;
 use crate::call::Call;
 use crate::driver::{Geometry, Scratch};
-use crate::kernel::{Math, Variant};
+use crate::kernel::{Math, ROW_HELD_BYTES, ROW_THREADS, Variant};
 use crate::launch::{Launcher, pitch_of};
 use crate::params::linear::RowsParams;
 use crate::params::{Input, Matrix};
-
-/// The elements that a thread of `rows.cu` quantises at a time, the bytes that it can hold, and the
-/// most warps for a row.
-const RUN: usize = 16;
-const HELD_BYTES: usize = 64;
-const MOST_WARPS: usize = 16;
 
 /// The pitch of rows of `length` elements in scratch memory.
 pub(super) fn row_pitch(length: usize, math: Math) -> usize {
@@ -55,8 +50,9 @@ impl<'a> Launcher<'a> {
     ) -> Result<()> {
         let [from, to] = maths.map(Math::dtype);
         // A thread that only copies gets one vector, so that a few rows wait for memory only once.
-        let each = if from == to { 16 } else { HELD_BYTES };
-        let warps = (params.k as usize * from.size()).div_ceil(32 * each).clamp(1, MOST_WARPS);
+        let each = if from == to { 16 } else { ROW_HELD_BYTES };
+        let warps =
+            (params.k as usize * from.size()).div_ceil(32 * each).clamp(1, ROW_THREADS / 32);
         let geometry = Geometry::plain(rows as u32, 32 * warps as u32);
         // SAFETY: the caller's promise, and the kernel takes a row in each block of so many warps.
         unsafe { self.run(Variant::Rows { from, to }, geometry, params) }

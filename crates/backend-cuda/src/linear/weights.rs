@@ -2,16 +2,16 @@
 
 use crossgemm_api::backend::Buffer;
 use crossgemm_api::quant::{Codebook, Reader, Rows, ScaleType, Scheme, Shift, words};
-use crossgemm_api::{Error, Result};
+use crossgemm_api::{Error, Result, f16};
 
-use crate::kernel::{Codes, Decoder, Math};
+use crate::kernel::{Codes, Decoder, Grouping, Math};
 use crate::params::linear::{self as params, Numbers};
 
 /// The rows of a panel, and the columns of a k tile, of a step and of a run.
 pub(super) const PANEL: usize = 64;
 pub(super) const K_TILE: usize = 128;
 pub(super) const STEP: usize = 64;
-const RUN: usize = 16;
+pub(super) const RUN: usize = 16;
 
 /// The kernels count a panel's bytes and a weight's rows in 31 bits.
 const MAX_K: usize = 1 << 24;
@@ -38,7 +38,8 @@ pub(super) struct Layout {
     arrays: [usize; 4],
     /// The greatest biased exponent of a scale.
     exponent: u32,
-    /// Whether the rows of each panel have the same scales, as in blocks of 128×128.
+    /// Whether the codes are FP8 and the rows of each panel have the same scales, as in blocks of
+    /// 128×128.
     pub shares_scales: bool,
 }
 
@@ -110,7 +111,8 @@ impl Layout {
             zero: -scheme.value(0),
             table: std::array::from_fn(|code| scheme.value(code as u8)),
         };
-        Ok(Self { scheme, n, matrices: 1, codes, params, arrays, exponent: 0, shares_scales: true })
+        let shares_scales = codes == Codes::Fp8;
+        Ok(Self { scheme, n, matrices: 1, codes, params, arrays, exponent: 0, shares_scales })
     }
 
     /// So many matrices from number `first` on, if it has those.
@@ -151,8 +153,6 @@ impl Layout {
         use ScaleType::{BF16, E4M3, E8M0, F16, F32, I8, U8};
         let Scheme { scale_type, shift, super_groups, .. } = self.scheme;
         let [groups, supers, _] = self.params.numbers.map(|it| 1 << it.each_log2);
-        let fp4 = [0., 0.5, 1., 1.5, 2., 3., 4., 6.].into_iter();
-        let is_fp4 = fp4.clone().chain(fp4.map(|it: f32| -it)).eq(self.params.table);
         let scales = if scale_type == F16 { Math::F16 } else { Math::BF16 };
         let in_pairs = groups <= 4 && shift != Shift::Offset;
         let second = super_groups.map(|level| (level.scale_type, level.divides));
@@ -169,7 +169,7 @@ impl Layout {
                 Decoder::Int4(scales, 4)
             }
             (Codes::Table, E8M0, None)
-                if (is_fp4, groups, math) == (true, 4, Math::BF16)
+                if (self.is_fp4(), groups, math) == (true, 4, Math::BF16)
                     && self.params.boost <= MOST_BOOST =>
             {
                 Decoder::Mxfp4
@@ -183,6 +183,31 @@ impl Layout {
             | (Codes::Table, E4M3, Some((F32, _))) => Decoder::Widening(self.codes),
             _ => return None,
         })
+    }
+
+    fn is_fp4(&self) -> bool {
+        let magnitudes = [0., 0.5, 1., 1.5, 2., 3., 4., 6.].into_iter();
+        let values = magnitudes.clone().chain(magnitudes.map(|it: f32| -it));
+        self.codes == Codes::Table && values.eq(self.params.table)
+    }
+
+    /// Its place in [`Grouping::all`]. A table goes to the instruction without its scales, so its
+    /// entries must be in the range of f16.
+    pub fn grouping(&self, decoder: Decoder) -> Option<u32> {
+        let runs = match decoder {
+            Decoder::Int4Sums(_) | Decoder::Mxfp4 => 8,
+            _ if self.params.numbers[0].each_log2 == 3 => 1,
+            _ => 2,
+        };
+        let Scheme { scale_type: scales, shift, .. } = self.scheme;
+        let own = Grouping { scales, runs, shift, is_fp4: self.is_fp4() };
+        let centred = Grouping { shift: Shift::ZeroPoint, ..own };
+        let normal = f16::MIN_POSITIVE.to_f32()..=f16::MAX.to_f32();
+        let fits = self.params.table.iter().all(|&it| it == 0.0 || normal.contains(&it.abs()));
+        let place = Grouping::all(decoder)
+            .into_iter()
+            .position(|it| it == own || (it == centred && shift == Shift::None))?;
+        (fits || self.codes != Codes::Table).then_some(place as u32)
     }
 
     /// Puts one of the `rows` in its place of a `panel`. Past k, the last code and super-group go on,
@@ -272,7 +297,8 @@ impl Weights {
                 layout.exponent = exponents.fold(layout.exponent, u32::max);
                 let mut of_rows = rows.numbers[0].chunks(scheme.numbers(k)[0].1.max(1));
                 let of_first = of_rows.next();
-                layout.shares_scales &= of_rows.take(rows.count - 1).all(|it| Some(it) == of_first);
+                layout.shares_scales = layout.shares_scales
+                    && of_rows.take(rows.count - 1).all(|it| Some(it) == of_first);
                 staged.resize(start + panel_bytes, 0);
                 (0..rows.count).for_each(|row| layout.pack_row(&rows, row, &mut staged[start..]));
                 if staged.len() >= UPLOAD_BYTES || sent + staged.len() == all_panels {

@@ -31,16 +31,20 @@ pub(crate) struct Work {
     pub(super) across: usize,
     pub(super) k_tiles: u32,
     pub(super) tile_bytes: u32,
-    /// A warp's shared memory for the groups of a quantised k tile.
-    pub(super) group_bytes: u32,
+    /// The groups of a quantised k tile, counting long ones as several of 32.
+    pub(super) tile_groups: u32,
     /// Whether a tile's panels come from the two halves of packed weights.
     pub(super) has_halves: bool,
     /// Whether `PairStore` in `linear_store.cuh` can do the epilogue, and `store_staged`.
     pub(super) stores_pairs: bool,
     pub(super) may_stage: bool,
-    /// Whether the rows of a panel have the same scales, and whether `linear_tall.cu` can do the call.
+    /// Whether the rows of a panel have the same scales, and whether those change along k.
     pub(super) shares_scales: bool,
+    pub(super) b_scales_vary: bool,
+    /// Whether `linear_tall.cu` can do the call.
     pub(super) may_be_tall: bool,
+    /// Which of its main loops `quantised_skinny.cu` would use, if it can do the call.
+    pub(super) grouping: Option<u32>,
     pub(super) batch_invariant: bool,
     /// Whether it may use scratch memory for partial sums, and clusters.
     pub(super) scratch: bool,
@@ -123,11 +127,6 @@ impl Work {
         };
         let Some((math, decoder)) = inputs else { return Ok(None) };
 
-        let entry_bytes = match decoder.in_form(&FORMS[1], math) {
-            Decoder::Widening(Codes::Table | Codes::Fp8) => 8,
-            Decoder::Widening(_) => 16,
-            _ => 0,
-        };
         let weights = layout.map(|layout| &layout.params);
         let depth = weights.map_or(Wgmma::LINE as usize / math.size(), |_| K_TILE);
         let has_pairs = |matrix: Matrix| {
@@ -152,8 +151,8 @@ impl Work {
             && e.c.batch_strides.iter().all(|&stride| stride == 0 || suits_tma(stride, 2));
         let may_stage = stores_pairs && has_its_activation && is_mapped && e.residual.dtype == 0;
         let shares_scales = layout.map_or_else(|| shares_scales(call), |it| it.shares_scales);
-        let is_same_along_k =
-            layout.map_or(call.scales.b.row_stride == 0, |it| it.scheme.group >= call.k);
+        let b_scales_vary =
+            layout.map_or(call.scales.b.row_stride != 0, |it| it.scheme.group < call.k);
         let suits_tall = match decoder {
             Decoder::Strided(weights) => weights.size() == 1,
             Decoder::Packed(weights) => weights != Math::I8 && has_halves == (e.gated != 0),
@@ -168,21 +167,29 @@ impl Work {
             across: (n << e.gated).div_ceil(2 * PANEL),
             k_tiles: call.k.div_ceil(depth) as u32,
             tile_bytes: weights.map_or(PANEL as u32 * Wgmma::LINE, |it| it.tile_bytes),
-            group_bytes: weights
-                .map_or(0, |it| (8 * entry_bytes) << it.numbers[0].each_log2.max(2)),
+            tile_groups: weights.map_or(0, |it| 1 << it.numbers[0].each_log2.max(2)),
             has_halves,
             stores_pairs,
             may_stage,
             shares_scales,
-            // It rounds in other steps than the kernel for few rows.
+            b_scales_vary,
+            // These two round in other steps than the kernels for other numbers of rows.
+            grouping: layout
+                .filter(|_| stores_pairs && !spec.batch_invariant())
+                .and_then(|it| it.grouping(decoder)),
             may_be_tall: suits_tall
                 && may_stage
-                && (shares_scales || is_same_along_k)
+                && (shares_scales || !b_scales_vary)
                 && !spec.batch_invariant(),
             batch_invariant: spec.batch_invariant(),
             scratch: true,
             clusters: true,
         }))
+    }
+
+    /// Whether kernels of this form can do it.
+    pub(super) fn suits(&self, form: &Form) -> bool {
+        (self.may_be_tall || !form.is_tall) && (self.grouping.is_some() || !form.is_skinny())
     }
 
     /// Whether C goes through shared memory.
@@ -193,15 +200,10 @@ impl Work {
     pub(super) fn shared_memory(&self, tiling: &Tiling) -> SharedMemory {
         let Tiling { form, width, stages, cluster_splits, .. } = *tiling;
         let weights = stages * self.decoder.steps() * width * Wgmma::LINE;
-        // A swizzle of 64 bytes repeats after 512.
-        let panels_bytes =
-            (2 * self.tile_bytes).next_multiple_of(if form.is_tall { 512 } else { 1 });
+        let panels_bytes = (2 * self.tile_bytes).next_multiple_of(form.stage_alignment);
         let (mut staging, mut staging_bytes) = (weights + stages * panels_bytes, 0);
         if self.is_staged(tiling) {
-            let lines = match form.is_tall {
-                true => Form::CONSUMER_WARPS * Form::BOX_ROWS,
-                false => 2 * 3 * 32,
-            };
+            let lines = form.boxes * form.box_rows;
             (staging, staging_bytes) = (staging.next_multiple_of(1024), lines * Wgmma::LINE);
         } else if cluster_splits > 1 {
             let slots = Form::CONSUMER_WARPS.div_ceil(cluster_splits) * (cluster_splits - 1);
@@ -209,7 +211,7 @@ impl Work {
         }
         let (scale_bytes, count) = match self.math.size() {
             1 => (4 * (form.max_width() + 2 * PANEL as u32), stages),
-            _ => (self.group_bytes, Form::CONSUMER_WARPS),
+            _ => (self.tile_groups * tiling.decoder.group_bytes(form), Form::CONSUMER_WARPS),
         };
         let scales = staging + staging_bytes;
         let barriers = scales + count * scale_bytes + 16;

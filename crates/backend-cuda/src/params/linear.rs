@@ -62,6 +62,8 @@ twins! {
         stores_pairs: u32,
         is_staged: u32,
         shares_scales: u32,
+        b_scales_vary: u32,
+        grouping: u32,
         weights_start: u32,
         staging_start: u32,
         scales_start: u32,

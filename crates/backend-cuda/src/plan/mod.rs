@@ -85,8 +85,12 @@ fn each_tiling(
         };
         for swapped in request::allowed(request.swap).filter(|_| is_wanted) {
             let shape = &if swapped { shape.swapped() } else { *shape };
-            Candidates { chip, shape, tile, swapped, request }
-                .each(&mut |tiling| offer(shape, tiling));
+            let is_forced = matches!(request.kernel, Kernel::Tiled { .. });
+            Candidates { chip, shape, tile, swapped, request }.each(&mut |tiling| {
+                if is_forced || (tiling.variant(shape).is_chosen(chip) && !tiling.has_idle_twin()) {
+                    offer(shape, tiling);
+                }
+            });
         }
     }
 }

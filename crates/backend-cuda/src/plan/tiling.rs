@@ -86,10 +86,21 @@ impl Tiling {
         Variant::Tiled { tile: self.tile, math: shape.math, k_major: self.k_major, store }
     }
 
+    /// The step between the widths of the instructions of its `wgmma` kernel.
+    pub fn instruction_step(&self, shape: &Shape) -> u32 {
+        Wgmma::instruction_step(shape.math, self.k_major, self.store(shape).path)
+    }
+
     /// With stream-K, the work tiles that are shared, and the clusters that help with them.
     pub fn stream_k(&self) -> Option<[u32; 2]> {
         let shared = self.work_tiles % self.slots;
         (self.head > 0).then_some([shared, self.slots - shared])
+    }
+
+    /// Whether it is ping-pong with a single tile for each block, which leaves one consumer idle.
+    pub fn has_idle_twin(&self) -> bool {
+        let is_ping_pong = matches!(self.tile.family, Family::Wgmma(form) if form.ping_pong);
+        is_ping_pong && self.work_tiles <= self.slots
     }
 
     pub fn needs_scratch(&self) -> bool {

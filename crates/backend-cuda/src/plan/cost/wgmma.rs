@@ -44,7 +44,8 @@ impl Model {
             l2_lines += own * (1.0 + self.straddled_l2 * straddled);
         }
         // A narrow instruction waits for its operands from shared memory.
-        let [m, n] = tiling.sides.map(f64::from);
+        let width = tiling.sides[1].next_multiple_of(tiling.instruction_step(shape));
+        let [m, n] = [tiling.sides[0], width].map(f64::from);
         let tensor = m / 16.0 * (n / 2.0).max(16.0 + n / 4.0);
         let arrival =
             arrivals * self.arrival + self.multicast * f64::from(tiling.sharers().ilog2()).sqrt();
