@@ -5,7 +5,7 @@
 
 use super::{Tiling, Work};
 use crate::chip::Chip;
-use crate::kernel::Decoder;
+use crate::kernel::{Codes, Decoder};
 use crate::plan::limited_by;
 
 impl Work {
@@ -32,8 +32,12 @@ impl Work {
             return waiting + 380.0 + 6.0 * self.rows(tiling);
         }
         if tiling.form.is_skinny() {
-            let has_groups = !matches!(tiling.decoder, Decoder::Int4Sums(_) | Decoder::Mxfp4);
-            let (reading, each_row) = if has_groups { (600.0, 22.0) } else { (440.0, 11.0) };
+            let (reading, each_row) = match tiling.decoder {
+                Decoder::Int4Sums(_) => (440.0, 11.0),
+                Decoder::Mxfp4 => (540.0, 14.0),
+                Decoder::Widening(Codes::Table) => (800.0, 20.0),
+                _ => (560.0, 22.0),
+            };
             return waiting + reading + each_row * self.rows(tiling);
         }
         let reading: f64 = match tiling.decoder {
@@ -77,7 +81,8 @@ impl Work {
         let is_crowded = tiling.form.blocks > 1 && 2 * busy_clusters > chip.sms;
         let crowding = if is_crowded { 0.09 * f64::from(tiling.cluster_splits - 1) } else { 0.0 };
         // Two blocks on an SM fill each other's gaps.
-        let k_tile = self.k_tile(tiling) * if is_paired { 1.74 } else { 1.0 + crowding };
+        let pairing = if tiling.form.is_skinny() { 1.6 } else { 1.74 };
+        let k_tile = self.k_tile(tiling) * if is_paired { pairing } else { 1.0 + crowding };
         let store = rows * if self.is_staged(tiling) { 10.0 } else { 44.0 };
         let waves = f64::from((tiles[2] - shared_tiles).div_ceil(clusters));
         let mut busy = waves * (k_tiles * k_tile + store);
