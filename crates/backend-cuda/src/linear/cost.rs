@@ -34,6 +34,7 @@ impl Work {
         if tiling.form.is_skinny() {
             let (reading, each_row) = match tiling.decoder {
                 Decoder::Int4Sums(_) => (440.0, 11.0),
+                Decoder::Widening(Codes::Int8) => (480.0, 12.0),
                 Decoder::Mxfp4 => (540.0, 14.0),
                 Decoder::Widening(Codes::Table) => (800.0, 20.0),
                 _ => (560.0, 22.0),
@@ -81,7 +82,8 @@ impl Work {
         let is_crowded = tiling.form.blocks > 1 && 2 * busy_clusters > chip.sms;
         let crowding = if is_crowded { 0.09 * f64::from(tiling.cluster_splits - 1) } else { 0.0 };
         // Two blocks on an SM fill each other's gaps.
-        let pairing = if tiling.form.is_skinny() { 1.6 } else { 1.74 };
+        let has_long_gaps = tiling.form.is_skinny() && self.k_tile(tiling) < 700.0;
+        let pairing = if has_long_gaps { 1.55 } else { 1.74 };
         let k_tile = self.k_tile(tiling) * if is_paired { pairing } else { 1.0 + crowding };
         let store = rows * if self.is_staged(tiling) { 10.0 } else { 44.0 };
         let waves = f64::from((tiles[2] - shared_tiles).div_ceil(clusters));
