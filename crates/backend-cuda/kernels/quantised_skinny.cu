@@ -43,19 +43,24 @@ template <class D> struct Consumer {
     template <int TILES> DEVICE void multiply(const LinearParams& p, Grouping grouping, Accumulators& acc, u32 k_tiles) {
         const Weights& w = p.weights;
         bool has_offsets = grouping.shift == SHIFT_OFFSET;
+        // Scales that only the sums need are worked out while the first instructions run.
+        int lag = IS_SAME<D, Summing> && grouping.shift != SHIFT_ZEROPOINT ? grouping.runs - 1 : -1;
         pipe.each_stage(p, k_tiles, [&]() INLINE {
             const u8* tile = in_shared(pipe.weights);
             u32 words[2][2][WORDS], rows[TILES][4];
             pipe.full().wait(pipe.parity);
             decoder.grouping = grouping;
-            decoder.begin(w, tile);
 #pragma unroll
             for (int i = 0; i < 4; ++i) codes[i % 2].load(tile, i / 2, words[i / 2][i % 2]);
             Accumulators sums = {};
             Offsets offsets[TILES];
 #pragma unroll
             for (int run = 0; run < 2 * RUNS; ++run) {
-                decoder.select(w, tile, run);
+                auto select = [&](int run) INLINE {
+                    if (run == 0) decoder.begin(w, tile);
+                    decoder.select(w, tile, run);
+                };
+                if (lag < 0) select(run);
                 u32 fragment[4];
 #pragma unroll
                 for (int i = 0; i < 4; ++i) fragment[i] = decoder.pair(w, words[run / RUNS][i % 2], i % 2, run % RUNS, i / 2);
@@ -65,6 +70,7 @@ template <class D> struct Consumer {
                     if (run % 2 == 0 && has_offsets) offsets[j].add_runs(rows[j], run, grouping.runs > 1);
                     multiply_run((D::SCALES_SUMS ? sums : acc) + 4 * j, fragment, rows[j] + run % 2 * 2);
                 }
+                if (lag >= 0 && run >= lag) select(run - lag);
 #pragma unroll
                 for (int i = 0; D::SCALES_SUMS && (run + 1) % grouping.runs == 0 && i < 4 * TILES; ++i) acc[i] = multiply_add(sums[i], decoder.scale(i / 2 % 2), acc[i]), sums[i] = 0;
             }
