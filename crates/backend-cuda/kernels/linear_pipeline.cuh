@@ -137,15 +137,49 @@ template <class Coord, class Copy> DEVICE void produce_by_copies(const LinearPar
 // One thread of each of two warps, and a warp for the scales.
 constexpr int PRODUCERS = 2 + 32 * IS_SCALED;
 
+// With a few rows of A, a block that has its SM to itself waits for these two threads, each of whose instructions
+// waits for the one before. So their usual k tile takes a short way.
+struct PackedTile {
+    const u8* panels[2];
+    u32 whole_k_tiles;
+
+    DEVICE PackedTile(const LinearParams& p, u32 tile) : PackedTile(p, TileCoord(p, tile)) {}
+    DEVICE PackedTile(const LinearParams& p, const TileCoord& coord)
+        : panels{opaque(packed_panel(p, coord, 0)), opaque(packed_panel(p, coord, 1))}, whole_k_tiles(opaque((p.weights.k + STEP - 1) / K_TILE)) {}
+};
+
+template <bool READ_ONCE> DEVICE void produce_packed(const LinearParams& p) {
+    Pipeline pipe(p);
+    u32 bytes = p.weights.tile_bytes, codes = p.weights.codes;
+    pipe.produce<PackedTile>(p, [&](const PackedTile& tile, u32 k_tile, bool) {
+        pipe.full().expect(2 * bytes);
+        auto copy = [&](u32 second, u32 first, u32 count, u32 to) { load_bytes(tile.panels[second] + k_tile * bytes + first, count, pipe.weights + to, pipe.full(), READ_ONCE); };
+        if (!TALL && __builtin_expect(k_tile < tile.whole_k_tiles, 1)) return copy(0, 0, bytes, 0), copy(1, 0, bytes, bytes);
+        u32 stored = stored_bytes(p.weights, k_tile);
+#pragma unroll
+        for (u32 second = 0; second < 2; ++second) {
+            if (TALL) {
+                // One instruction reads a step of both panels, so those lie together, and the scales come last.
+                copy(second, codes, STEP_BYTES, second * STEP_BYTES);
+                copy(second, stored - STEP_BYTES, STEP_BYTES, (2 + second) * STEP_BYTES);
+                copy(second, 0, codes, 4 * STEP_BYTES + second * codes);
+            } else {
+                copy(second, 0, stored, second * bytes), copy(second, codes, STEP_BYTES, second * bytes + stored);
+            }
+        }
+    });
+}
+
 DEVICE void produce_weights(const LinearParams& p) {
     if (!elect_one()) return;
+    if (PACKED) return p.read_once ? produce_packed<true>(p) : produce_packed<false>(p);
     Pipeline pipe(p);
     u32 bytes = p.weights.tile_bytes;
     auto box = [&](const TileCoord& coord, u32 k_tile, u32 second) {
         return coord.box(p, 1, k_tile * DEPTH, (TALL && !p.epilogue.gated ? 2 * coord.across + second : coord.across) * PANEL);
     };
     // Other weights can at least be asked of L2.
-    if (!PACKED && !p.groups.count) {
+    if (!p.groups.count) {
         Segment first(p);
         TileCoord coord(p, first.tile);
 #pragma unroll 1
@@ -155,39 +189,39 @@ DEVICE void produce_weights(const LinearParams& p) {
     pipe.produce(p, [&](const TileCoord& coord, u32 k_tile, bool) {
         pipe.full().expect(2 * bytes);
 #pragma unroll
-        for (u32 second = 0; second < 2; ++second) {
-            u32 to = pipe.weights + second * bytes, stored = stored_bytes(p.weights, k_tile);
-            const u8* from = packed_panel(p, coord, second) + k_tile * bytes;
-            auto copy = [&](u32 first, u32 count, u32 to) { load_bytes(from + first, count, to, pipe.full(), p.read_once); };
-            if (!PACKED) {
-                load_box(p.maps[1 + second], box(coord, k_tile, second), to, pipe.full(), 0, p.read_once);
-            } else if (TALL) {
-                // One instruction reads a step of both panels, so those lie together, and the scales come last.
-                copy(p.weights.codes, STEP_BYTES, pipe.weights + second * STEP_BYTES);
-                copy(stored - STEP_BYTES, STEP_BYTES, pipe.weights + (2 + second) * STEP_BYTES);
-                copy(0, p.weights.codes, pipe.weights + 4 * STEP_BYTES + second * p.weights.codes);
-            } else {
-                copy(0, stored, to);
-                if (stored < bytes) copy(p.weights.codes, STEP_BYTES, to + stored);
-            }
-        }
+        for (u32 second = 0; second < 2; ++second) load_box(p.maps[1 + second], box(coord, k_tile, second), pipe.weights + second * bytes, pipe.full(), 0, p.read_once);
     });
 }
+
+// The first line of a tile's activations, and whether they are one box for this block alone.
+struct RowsTile : TileCoord {
+    int4 first;
+    u32 is_one_box;
+
+    DEVICE RowsTile(const LinearParams& p, u32 tile) : TileCoord(p, tile), first(box(p, 0, 0, row)), is_one_box(opaque(u32(!p.cluster_log2 && rows - 1 < p.box_lines))) {
+        first.z = opaque(first.z), first.w = opaque(first.w);
+        // The wait comes after this arithmetic, and costs later tiles next to nothing.
+        follow_earlier_kernels();
+    }
+};
 
 // The blocks of a cluster take turns with the boxes.
 DEVICE void produce_activations(const LinearParams& p) {
     if (!elect_one()) return;
     prefetch_map(p.maps[0]);
     Pipeline pipe(p);
-    pipe.produce(p, [&, is_first = true](const TileCoord& coord, u32 k_tile, bool) mutable {
-        if (is_first) follow_earlier_kernels();
-        is_first = false;
-        u32 blocks = p.cluster_log2 ? 3 : 0, lines = 0;
-#pragma unroll 1
-        for (u32 turn = cluster_rank(p); lines < coord.rows; lines += p.box_lines, turn ^= p.cluster_log2)
+    pipe.produce<RowsTile>(p, [&](const RowsTile& tile, u32 k_tile, bool) {
+        auto copy = [&](u32 lines, u32 blocks) {
 #pragma unroll
-            for (u32 step = 0; step < STEPS && turn == 0; ++step)
-                load_box(p.maps[0], coord.box(p, 0, k_tile * DEPTH + step * STEP_DEPTH, coord.row + lines), pipe.activations + step * p.step_bytes + lines * LINE, pipe.full(), u16(blocks), false);
+            for (u32 step = 0; step < STEPS; ++step)
+                load_box(p.maps[0], {int(k_tile * DEPTH + step * STEP_DEPTH), tile.first.y + int(lines), tile.first.z, tile.first.w},
+                         pipe.activations + step * p.step_bytes + lines * LINE, pipe.full(), u16(blocks), false);
+        };
+        if (__builtin_expect(tile.is_one_box, 1)) return copy(0, 0), pipe.full().expect(STEPS * LINE * p.box_lines);
+        u32 lines = 0;
+#pragma unroll 1
+        for (u32 turn = cluster_rank(p); lines < tile.rows; lines += p.box_lines, turn ^= p.cluster_log2)
+            if (turn == 0) copy(lines, p.cluster_log2 ? 3 : 0);
         pipe.full().expect(STEPS * lines * LINE);
     });
     // The block must outlive the last arrivals from the rest of its cluster.

@@ -81,9 +81,12 @@ impl Work {
         // Clusters that start while the kernel before still runs are often placed two on an SM.
         let is_crowded = tiling.form.blocks > 1 && 2 * busy_clusters > chip.sms;
         let crowding = if is_crowded { 0.09 * f64::from(tiling.cluster_splits - 1) } else { 0.0 };
-        // Two blocks on an SM fill each other's gaps.
-        let has_long_gaps = tiling.form.is_skinny() && self.k_tile(tiling) < 700.0;
-        let pairing = if has_long_gaps { 1.55 } else { 1.74 };
+        // Two blocks on an SM fill each other's gaps. A long decoder leaves few.
+        let pairing = match tiling.form.is_skinny() {
+            true if self.k_tile(tiling) < 700.0 => 1.55,
+            true => 1.95,
+            false => 1.74,
+        };
         let k_tile = self.k_tile(tiling) * if is_paired { pairing } else { 1.0 + crowding };
         let store = rows * if self.is_staged(tiling) { 10.0 } else { 44.0 };
         let waves = f64::from((tiles[2] - shared_tiles).div_ceil(clusters));
