@@ -47,13 +47,17 @@ pub(crate) enum Decoder {
 impl Decoder {
     /// Those that a form has for activations of this type.
     pub fn all(form: &Form, math: Math) -> Vec<Self> {
-        let fp8 = [Math::E4M3, Math::E5M2];
+        // Wide tiles in chunks are the slowest to compile, and E5M2 is rare.
+        let has_e5m2 = form.is_tall || form.max_width() <= 64;
+        let fp8 = [Math::E4M3, Math::E5M2].into_iter().take(1 + usize::from(has_e5m2));
         match math {
             _ if form.is_skinny() && math.size() == 1 => return Vec::new(),
             Math::I8 if form.is_tall => return vec![Self::Strided(math)],
             Math::I8 => return vec![Self::Strided(math), Self::Packed(math)],
-            Math::E4M3 => return [fp8.map(Self::Strided), fp8.map(Self::Packed)].concat(),
-            Math::E5M2 => return fp8.map(Self::Strided).to_vec(),
+            Math::E4M3 => {
+                return fp8.flat_map(|it| [Self::Strided(it), Self::Packed(it)]).collect();
+            }
+            Math::E5M2 => return fp8.filter(|_| has_e5m2).map(Self::Strided).collect(),
             _ if form.is_tall => return Vec::new(),
             _ => {}
         }

@@ -108,6 +108,11 @@ impl Form {
         self.is_hopper && self.instruction == Instruction::Mma
     }
 
+    /// Whether it has a kernel for the weights of that decoder.
+    pub fn reads(&self, decoder: Decoder, math: Math) -> bool {
+        Decoder::all(self, math).contains(&decoder.in_form(self, math))
+    }
+
     pub fn max_width(&self) -> u32 {
         self.widths[1]
     }

@@ -217,9 +217,7 @@ impl Variant {
         if let Self::Linear { form: own, math, decoder } = self {
             let others = FORMS.iter().filter(|&form| form != own && form.is_chosen(chip));
             let in_form = |form| Self::Linear { form, math, decoder: decoder.in_form(form, math) };
-            let reads =
-                |form: &&Form| Decoder::all(form, math).contains(&decoder.in_form(form, math));
-            return others.filter(reads).map(in_form).collect();
+            return others.filter(|form| form.reads(decoder, math)).map(in_form).collect();
         }
         let Self::Tiled { tile: own, math, k_major: [a, b], store } = self else {
             return Vec::new();

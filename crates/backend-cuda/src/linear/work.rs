@@ -189,7 +189,9 @@ impl Work {
 
     /// Whether kernels of this form can do it.
     pub(super) fn suits(&self, form: &Form) -> bool {
-        (self.may_be_tall || !form.is_tall) && (self.grouping.is_some() || !form.is_skinny())
+        form.reads(self.decoder, self.math)
+            && (self.may_be_tall || !form.is_tall)
+            && (self.grouping.is_some() || !form.is_skinny())
     }
 
     /// Whether C goes through shared memory.
