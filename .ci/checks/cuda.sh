@@ -21,7 +21,7 @@ check() {
 failed=0
 CHECK_CODE=$tools/kernels check nvidia-cuda-nvrtc==13.0.88 \
     sm_75:sample sm_90:{sample,bf16-km-kn} sm_80:sample sm_120:sample sm_{86,89,100}:f16-mk-nk
-check nvidia-cuda-nvrtc-cu12==12.8.93 sm_90:{bf16-mk-nk,256-bf16,linear-wgmma-256-f8e4m3,tall,rows-bf16}
+check nvidia-cuda-nvrtc-cu12==12.8.93 sm_90:{bf16-mk-nk,256-bf16,linear-wgmma-256-f8e4m3,tall,skinny-16-bf16,rows-bf16}
 # This release takes up to a quarter of a minute for a `wgmma` kernel.
 check nvidia-cuda-nvrtc-cu12==12.1.105 sm_90:{bf16-mk-nk-plain,128xN-bf16-mk-nk,slice,combine,dots,bf16-mxfp4,tall-256-f8e4m3-packed} sm_80:f16-mk-nk
 exit $failed

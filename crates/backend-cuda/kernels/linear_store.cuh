@@ -4,7 +4,7 @@
 // of a lane are rows 8j + 2 (lane % 4) and the next of A, for its first row of the weights and then for its
 // second. Those two are neighbours in C, or the gate and up of one column.
 // Configuration: STAGES_STORES, whether there is a `store_staged`, and the BOXES of BOX_ROWS that it fills;
-// and SKINNY, which has only `PairStore`.
+// and STORES_ANY, whether there is more than `PairStore` beside that.
 #pragma once
 #include "linear_fixup.cuh"
 
@@ -186,12 +186,12 @@ struct Output {
                 body(values, top);
             }
         };
-        if (SKINNY || p.stores_pairs) {
+        if (!STORES_ANY || p.stores_pairs) {
             float alpha = e.alpha;
             auto scale = [&](float& value, float sum, int second) { value = scale_sum(sum, alpha, pairs.biases[second]); };
             return each_patch(Constant<N8_TILES>(), scale, [&](float (&values)[PATCH], int top) { e.gated ? pairs.store<true>(e, values, own_rows - top) : pairs.store<false>(e, values, own_rows - top); });
         }
-        if constexpr (!SKINNY) each_patch(Constant<GENERAL_N8_TILES>(), [](float& value, float sum, int) { copy_register(value, sum); }, [&](float (&sums)[GENERAL_PATCH], int top) {
+        if constexpr (STORES_ANY) each_patch(Constant<GENERAL_N8_TILES>(), [](float& value, float sum, int) { copy_register(value, sum); }, [&](float (&sums)[GENERAL_PATCH], int top) {
             Patch patch = first_patch(p, TileCoord(p, opaque(segment.tile)), warp);
             patch.row += top, patch.rows -= top;
             finish<float, GENERAL_PATCH>(e, patch, 0, [&](float (&values)[GENERAL_PATCH], int is_up) {

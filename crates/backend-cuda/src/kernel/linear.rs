@@ -122,6 +122,15 @@ impl Form {
         self.max_width() <= 32
     }
 
+    /// Whether it has the epilogue for any types and strides, beside that of a model's layers. It
+    /// takes as long to compile as all the rest.
+    pub fn stores_any(&self, decoder: Decoder) -> bool {
+        match (self.max_width(), decoder) {
+            (64, _) | (32, Decoder::Int4Sums(_)) => true,
+            (width, _) => width > 64 && decoder.undecoded().is_some(),
+        }
+    }
+
     /// Whether it can store through shared memory. Wide tiles of weights that need no decoding are done so
     /// soon that the store matters.
     pub fn stages_stores(&self, decoder: Decoder) -> bool {

@@ -182,8 +182,8 @@ impl Variant {
     /// Whether a call that forces no kernel may need it.
     pub fn is_chosen(self, chip: &Chip) -> bool {
         match self {
-            Self::Tiled { tile, math, store, .. } => {
-                store <= tile.last_store && tile.is_chosen(chip, math)
+            Self::Tiled { tile, math, k_major, store } => {
+                tile.is_chosen_with(k_major, store) && tile.is_chosen(chip, math)
             }
             Self::Linear { form, .. } => form.is_chosen(chip),
             _ => true,

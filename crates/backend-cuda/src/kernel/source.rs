@@ -241,7 +241,7 @@ fn linear(form: &Form, math: Math, decoder: Decoder) -> Source {
         .define("CODES", format!("{:?}", decoder.codes()).to_uppercase())
         .define("PACKED", u8::from(is_packed))
         .define("TALL", u8::from(form.is_tall))
-        .define("SKINNY", u8::from(form.is_skinny()))
+        .define("STORES_ANY", form.stores_any(decoder))
         .define("STEPS", decoder.steps())
         .define("TMA", u8::from(form.is_hopper))
         .define("WGMMA", u8::from(form.instruction == Instruction::Wgmma))

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use super::Math::{self, BF16, F16, F32, F64, I8, Tf32};
-use super::StorePath;
+use super::StorePath::{self, Activated, Fused, General};
 use crate::chip::{Arch, Chip};
 
 /// A kernel in which a block computes a tile of C.
@@ -15,10 +15,9 @@ pub(crate) struct Tile {
     pub sides: [u32; 2],
     pub maths: &'static [Math],
     pub family: Family,
-    /// Whether the planner may choose it unasked.
-    pub automatic: bool,
-    /// The last epilogue with which it may. Rare calls get fewer tiles, so that fewer are compiled.
-    pub last_store: StorePath,
+    /// The last epilogue with which the planner may choose it unasked: if both inputs are contiguous
+    /// along k, and otherwise. Rare calls get fewer tiles, so that fewer are compiled.
+    last_stores: [Option<StorePath>; 2],
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -84,16 +83,15 @@ const fn tile(
     maths: &'static [Math],
     form: Multistage,
 ) -> Tile {
-    let family = Family::Multistage(form);
-    Tile { name, sides, maths, family, automatic: true, last_store: StorePath::General }
+    Tile { name, sides, maths, family: Family::Multistage(form), last_stores: [Some(General); 2] }
 }
 
-const fn up_to(last_store: StorePath, tile: Tile) -> Tile {
-    Tile { last_store, ..tile }
+const fn up_to(last_stores: [Option<StorePath>; 2], tile: Tile) -> Tile {
+    Tile { last_stores, ..tile }
 }
 
 const fn unchosen(tile: Tile) -> Tile {
-    Tile { automatic: false, ..tile }
+    up_to([None; 2], tile)
 }
 
 const fn step(name: &'static str, sides: [u32; 2], form: Multistage) -> Tile {
@@ -131,11 +129,11 @@ const SIMT: Multistage = Multistage { instruction: Instruction::Simt, unroll: 16
 /// accumulators, or 96 if there are three consumers, which bounds the widths.
 #[rustfmt::skip]
 pub(crate) static TILES: &[Tile] = &[
-    up_to(StorePath::Fused, wgmma("wgmma-128xN-pingpong", 128, TENSOR, Wgmma { strips: 2, min_width: 112, max_width: 192, ..PING_PONG })),
-    up_to(StorePath::Activated, wgmma("wgmma-64xN-pingpong", 64, HALVES, Wgmma { min_width: 128, ..PING_PONG })),
+    up_to([Some(Fused), Some(Activated)], wgmma("wgmma-128xN-pingpong", 128, TENSOR, Wgmma { strips: 2, min_width: 112, max_width: 192, ..PING_PONG })),
+    up_to([Some(Activated), None], wgmma("wgmma-64xN-pingpong", 64, HALVES, Wgmma { min_width: 128, ..PING_PONG })),
     wgmma("wgmma-128xN", 128, TENSOR, SHARED),
-    up_to(StorePath::Activated, wgmma("wgmma-192xN", 192, HALVES, Wgmma { consumers: 3, min_width: 16, max_width: 192, ..SHARED })),
-    wgmma("wgmma-64xN", 64, TENSOR, Wgmma { consumers: 1, max_width: 224, ..SHARED }),
+    up_to([Some(Activated), None], wgmma("wgmma-192xN", 192, HALVES, Wgmma { consumers: 3, min_width: 16, max_width: 192, ..SHARED })),
+    up_to([Some(Fused); 2], wgmma("wgmma-64xN", 64, TENSOR, Wgmma { consumers: 1, max_width: 224, ..SHARED })),
     // A swap makes these tiles of those above. They remain because their names are released.
     unchosen(wgmma("wgmma-192xN-pingpong", 192, HALVES, Wgmma { strips: 3, min_width: 96, max_width: 128, ..PING_PONG })),
     unchosen(wgmma("wgmma-256xN", 256, HALVES, Wgmma { strips: 2, min_width: 128, max_width: 128, ..SHARED })),
@@ -207,18 +205,28 @@ impl Tile {
 
     /// Whether the planner considers it on `chip` for `math`.
     pub fn is_chosen(&self, chip: &Chip, math: Math) -> bool {
+        let (is_hopper, is_large) = (chip.arch == Arch::HOPPER, self.sides[1] > 64);
         let is_superseded = match self.instruction() {
             Instruction::Wmma => chip.arch >= Arch::AMPERE,
-            Instruction::Dmma => !chip.has_fast_f64,
+            Instruction::Dmma => !chip.has_fast_f64 || (is_hopper && is_large),
             // The narrow ones still serve small products that TMA cannot address.
-            Instruction::Mma => chip.arch == Arch::HOPPER && self.sides[1] > 64,
-            // Likewise beside f32 on the f64 Tensor Cores.
+            Instruction::Mma => is_hopper && is_large,
+            // Beside Hopper's f64 Tensor Cores, only the small tiles of f32 ever win.
             Instruction::Simt => {
-                chip.arch == Arch::HOPPER && chip.has_fast_f64 && self.sides[0] > 64
+                is_hopper && chip.has_fast_f64 && (math == F64 || is_large || self.sides[0] > 64)
             }
             Instruction::Wgmma => false,
         };
-        self.automatic && !is_superseded && self.runs(chip, math)
+        self.is_automatic() && !is_superseded && self.runs(chip, math)
+    }
+
+    fn is_automatic(&self) -> bool {
+        self.last_stores[0].is_some()
+    }
+
+    /// Whether the planner considers it with this layout and epilogue.
+    pub fn is_chosen_with(&self, k_major: [bool; 2], store: StorePath) -> bool {
+        Some(store) <= self.last_stores[usize::from(k_major != [true; 2])]
     }
 
     /// The widths that its tile can have.
@@ -238,11 +246,11 @@ impl Tile {
     /// The epilogue that it has for a call that suits `store`. Unrolled code is slow to compile, so
     /// only chosen tiles have all of it, and for the layouts of a layer.
     pub fn store_for(&self, store: StorePath, math: Math, k_major: [bool; 2]) -> StorePath {
-        let is_layer = self.automatic && k_major.contains(&true);
+        let is_layer = self.is_automatic() && k_major.contains(&true);
         match (self.family, store) {
-            (Family::Multistage(_), _) => StorePath::General,
-            (_, StorePath::Linear) if !is_layer || math == I8 => StorePath::Fused,
-            (_, StorePath::Activated) if !is_layer || !HALVES.contains(&math) => StorePath::Fused,
+            (Family::Multistage(_), _) => General,
+            (_, StorePath::Linear) if !is_layer || math == I8 => Fused,
+            (_, Activated) if !is_layer || !HALVES.contains(&math) => Fused,
             _ => store,
         }
     }
@@ -315,16 +323,16 @@ impl Wgmma {
     /// covers it. Compiling takes time with the square of their number, so only the kernels of a
     /// model's layers have one for each width.
     pub fn instruction_step(math: Math, k_major: [bool; 2], store: StorePath) -> u32 {
-        let is_layer = k_major == [true; 2] && store <= StorePath::Activated;
+        let is_layer = k_major == [true; 2] && store <= Activated;
         if is_layer { Self::width_step(math) } else { 16 }
     }
 
     /// The form with this epilogue. Some need so many registers that tiles are narrower.
     pub fn with_store(self, store: StorePath) -> Self {
         let spare = match store {
-            StorePath::Plain | StorePath::Linear | StorePath::Fused => 48,
-            StorePath::Activated => 56,
-            StorePath::General => 96,
+            StorePath::Plain | StorePath::Linear | Fused => 48,
+            Activated => 56,
+            General => 96,
         };
         Self {
             max_width: self.max_width.min((self.registers() - spare) * 2 / self.strips / 32 * 32),

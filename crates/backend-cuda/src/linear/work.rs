@@ -12,8 +12,10 @@ use crate::params::Matrix;
 use crate::plan::LIMIT;
 
 /// With more rows, a decoded panel is faster than `mma.sync` in tiles that decode for every 64, and
-/// likewise than `wgmma` with codes of 6 bits.
+/// likewise than such tiles of `wgmma`, which the general epilogue needs, and than wide ones with
+/// codes of 6 bits.
 const MOST_MMA_ROWS: usize = 256;
+const MOST_GENERAL_ROWS: usize = 512;
 const MOST_INT6_ROWS: usize = 1800;
 /// Each block keeps 8 bytes of shared memory for a group.
 const MOST_GROUPS: u32 = 2048;
@@ -72,6 +74,21 @@ fn shares_scales(call: &Call) -> bool {
     scales.b.col_stride == 0 || scales.firsts[..=gated].iter().all(in_one_block)
 }
 
+/// Whether `PairStore` can do the epilogue of a kernel that reads A in `math`.
+fn stores_pairs(spec: &Spec, call: &Call, math: Math) -> bool {
+    let (e, output) = (&call.epilogue, spec.c().dtype());
+    let has_pairs = |matrix: Matrix| {
+        let bits = matrix.address_bits(2) | (2 * e.sides[1]);
+        let is_aligned = e.gated != 0 || (matrix.col_stride == 1 && bits.is_multiple_of(4));
+        matrix.dtype == e.c.dtype && is_aligned && matrix.row_stride.abs() < 1 << 30
+    };
+    (output == math.dtype() || math.size() == 1)
+        && output.size() == 2
+        && e.beta == 0.0
+        && has_pairs(e.c)
+        && (e.residual.dtype == 0 || has_pairs(e.residual))
+}
+
 /// The type that the kernel reads A in, and how it reads the weights.
 fn inputs(
     chip: &Chip,
@@ -112,11 +129,12 @@ impl Work {
                 && groups <= MOST_GROUPS
                 && (!has_halves || n.is_multiple_of(PANEL))
         });
-        let is_wanted = |(_, decoder): &(Math, Decoder)| {
+        let is_wanted = |(math, decoder): &(Math, Decoder)| {
             let has_few = |most| m <= most || groups > 0 || spec.batch_invariant();
             FORMS.iter().filter(|form| form.is_chosen(chip)).any(|form| match decoder {
                 Decoder::Strided(_) | Decoder::Packed(_) => true,
                 _ if !form.is_hopper => has_few(MOST_MMA_ROWS),
+                _ if !stores_pairs(spec, call, *math) => has_few(MOST_GENERAL_ROWS),
                 _ => decoder.codes() != Codes::Int6 || has_few(MOST_INT6_ROWS),
             })
         };
@@ -129,17 +147,7 @@ impl Work {
 
         let weights = layout.map(|layout| &layout.params);
         let depth = weights.map_or(Wgmma::LINE as usize / math.size(), |_| K_TILE);
-        let has_pairs = |matrix: Matrix| {
-            let is_aligned = e.gated != 0
-                || (matrix.col_stride == 1 && (matrix.address_bits(2) | (2 * n)).is_multiple_of(4));
-            matrix.dtype == e.c.dtype && is_aligned && matrix.row_stride.abs() < 1 << 30
-        };
-        let output = spec.c().dtype();
-        let stores_pairs = (output == math.dtype() || math.size() == 1)
-            && output.size() == 2
-            && e.beta == 0.0
-            && has_pairs(e.c)
-            && (e.residual.dtype == 0 || has_pairs(e.residual));
+        let stores_pairs = stores_pairs(spec, call, math);
         let has_its_activation = match spec.activation() {
             Activation::Silu | Activation::GeluTanh | Activation::SwigluOai => e.gated != 0,
             other => other == Activation::None && e.gated == 0,
@@ -175,7 +183,7 @@ impl Work {
             b_scales_vary,
             // These two round in other steps than the kernels for other numbers of rows.
             grouping: layout
-                .filter(|_| stores_pairs && !spec.batch_invariant())
+                .filter(|_| !spec.batch_invariant())
                 .and_then(|it| it.grouping(decoder)),
             may_be_tall: suits_tall
                 && may_stage
@@ -190,6 +198,7 @@ impl Work {
     /// Whether kernels of this form can do it.
     pub(super) fn suits(&self, form: &Form) -> bool {
         form.reads(self.decoder, self.math)
+            && (self.stores_pairs || form.stores_any(self.decoder.in_form(form, self.math)))
             && (self.may_be_tall || !form.is_tall)
             && (self.grouping.is_some() || !form.is_skinny())
     }

@@ -22,6 +22,11 @@ pub(super) fn add(cases: &mut Vec<Case>) {
             let case = |m| Case::quantised(golden, types, [m, 65]).reals();
             cases.extend([5, 13, 30, 70].map(|m| case(m).quick_if(m == 13 && types != BF16)));
         }
+        // An even n lets a kernel store pairs, as a model's layers do.
+        for types in [F16, BF16] {
+            let case = |m| Case::quantised(golden, types, [m, 134]).reals();
+            cases.extend([1, 8, 11, 150].map(|m| case(m).quick_if(m == 11 && types == BF16)));
+        }
     }
     for label in ["Q4_K", "gptq4-v2-act-order", "fp8-block"] {
         for types in [F32, INT8, BF16, F16.to(DType::F32)] {
