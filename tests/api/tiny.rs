@@ -2,7 +2,8 @@
 
 use crossgemm::ErrorKind::{InvalidInput, Overlap};
 use crossgemm::{
-    Activation, DType, Device, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product,
+    Activation, DType, Device, Element, Gemm, Layout, MatMut, MatRef, Matrix, Precision, Product,
+    f16,
 };
 
 /// The CPU multiplies TF32 as it does f32, and `Device::execute` has no short cut for it.
@@ -98,7 +99,10 @@ fn they_are_refused_as_any_other() {
     let (gemm, square) = (Gemm::auto(), zeros(4, 4));
     let batch = |items| Matrix::<f32>::batch_zeros(items, 4, 4).unwrap();
     let wide_bias = Matrix::<f64>::zeros(1, 4).unwrap();
+    let bytes = Matrix::<i8>::zeros(4, 4).unwrap();
     let refusals = [
+        gemm.execute(Product::new(&bytes, &bytes, &mut bytes.clone())),
+        gemm.execute(Product::new(&bytes, &bytes, &mut zeros(4, 4))),
         gemm.execute(Product::new(&batch(2), &batch(3), &mut batch(3))),
         gemm.execute(Product::new(&batch(2), &batch(2), &mut zeros(4, 4))),
         gemm.execute(Product::new(&square, &square, &mut zeros(4, 4)).bias(&zeros(1, 3))),
@@ -112,4 +116,18 @@ fn they_are_refused_as_any_other() {
     for refusal in refusals {
         assert_eq!(refusal.unwrap_err().kind(), InvalidInput);
     }
+}
+
+#[test]
+fn so_do_those_that_write_their_accumulators() {
+    fn check<T: Element, C: Element + PartialEq>(from: fn(i8) -> T) {
+        let values = Vec::from_iter((0..99).map(|i| from((i * 37 % 255 - 127) as i8)));
+        let a = MatRef::new(&values, Layout::row_major(5, 9)).unwrap();
+        let b = MatRef::new(&values, Layout::col_major(9, 7)).unwrap();
+        let mut expected = Matrix::<C>::zeros(5, 7).unwrap();
+        general_way().execute(Product::new(a, b, &mut expected)).unwrap();
+        assert!(Gemm::auto().run_as::<T, C>(a, b).unwrap().as_slice() == expected.as_slice());
+    }
+    check::<i8, i32>(|x| x);
+    check::<f16, f32>(|x| f16::from_f32(f32::from(x) / 7.0));
 }

@@ -97,10 +97,6 @@ impl<T: Number> Call<T> {
             self = self.transposed();
         }
         // SAFETY: the caller's promise.
-        if let Some(outcome) = unsafe { T::run_small(&self) } {
-            return outcome;
-        }
-        // SAFETY: the caller's promise.
         unsafe { self.in_place().unwrap_or_else(|| self.in_order()) }
     }
 
@@ -182,7 +178,7 @@ impl<T: Number> Call<T> {
 
 /// The precision that the environment asks for at the first call.
 #[inline]
-pub(crate) fn precision() -> Result<Precision> {
+fn precision() -> Result<Precision> {
     const SETTING: &str = "CROSSGEMM_BLAS_PRECISION";
     static PRECISION: OnceBox<Precision> = OnceBox::new();
     let read = || {
@@ -197,13 +193,4 @@ pub(crate) fn precision() -> Result<Precision> {
         }
     };
     PRECISION.get_or_try_init(|| read().map(Box::new)).copied()
-}
-
-/// An empty vector with room for `len` elements.
-pub(crate) fn scratch<T>(len: usize) -> Result<Vec<T>> {
-    let mut scratch = Vec::new();
-    match scratch.try_reserve_exact(len) {
-        Ok(()) => Ok(scratch),
-        Err(_) => Err(Error::new(ErrorKind::OutOfMemory, "no host memory for scratch")),
-    }
 }

@@ -11,5 +11,4 @@ mod failure;
 mod gemm;
 mod gemv;
 mod number;
-mod small_complex;
 mod syrk;

@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use crossgemm::{Layout, Result, c128};
+use crossgemm::{Error, ErrorKind, Layout, Result, c128};
 
 use crate::arguments::{Op, Order, Storage, Triangle, size};
-use crate::call::{Call, Raw, scratch};
+use crate::call::{Call, Raw};
 use crate::failure::Fault;
 use crate::number::Number;
 
@@ -120,5 +120,14 @@ impl<T: Number> Update<T> {
             }
         }
         Ok(())
+    }
+}
+
+/// An empty vector with room for `len` elements.
+fn scratch<T>(len: usize) -> Result<Vec<T>> {
+    let mut scratch = Vec::new();
+    match scratch.try_reserve_exact(len) {
+        Ok(()) => Ok(scratch),
+        Err(_) => Err(Error::new(ErrorKind::OutOfMemory, "no host memory for scratch")),
     }
 }

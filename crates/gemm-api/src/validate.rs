@@ -206,11 +206,14 @@ fn halves(mut gate: Operand, role: Role, spec: &Spec) -> Result<[Operand; 2]> {
 }
 
 /// The spec of a product that these few comparisons prove valid, and that `device` may be given:
-/// no more work than a cube of 64, one floating-point type, and aligned views of host memory that do
-/// not overlap.
+/// no more work than a cube of 64, and aligned views of host memory that do not overlap. They have one
+/// floating-point type, or with `WIDENS` C may have that of the inputs' accumulators.
 // Without optimisation, each inlined copy would take over 10 KiB of the caller's stack.
 #[cfg_attr(not(debug_assertions), inline(always))]
-pub(crate) fn tiny<'a>(product: &Product<'a>, device: Device) -> Option<Spec<'a>> {
+pub(crate) fn tiny<'a, const WIDENS: bool>(
+    product: &Product<'a>,
+    device: Device,
+) -> Option<Spec<'a>> {
     // Every field is named, so a new one stops the build until it is ruled out or passed on here.
     let Product {
         a,
@@ -245,15 +248,25 @@ pub(crate) fn tiny<'a>(product: &Product<'a>, device: Device) -> Option<Spec<'a>
     let unshared = || batch == 1 || (a.layout.batch_stride() != 0 && b.layout.batch_stride() != 0);
     let small = (batch == 1 && sides < 64)
         || (sides | batch.wrapping_sub(1) < 4096 && work() <= 1 << 18 && unshared());
-    if !small || !a.dtype.is_float() || *alpha == 0.0 {
+    let widens = WIDENS && c.dtype != a.dtype;
+    let has_its_types = match a.dtype {
+        DType::F16 | DType::BF16 if widens => c.dtype == DType::F32 && bias.is_none(),
+        DType::I8 if widens => {
+            let is_plain = (*alpha, *beta, product.activation) == (1.0, 0.0, Activation::None);
+            c.dtype == DType::I32 && bias.is_none() && is_plain
+        }
+        other => other.is_float() && c.dtype == other,
+    };
+    if !small || !has_its_types || *alpha == 0.0 {
         return None;
     }
     let fits = |view: &View, batch: usize, rows: usize, cols: usize| {
         let [outer, items, its_rows, its_cols] = view.layout.shape;
         let differs = (outer ^ 1) | (items ^ batch) | (its_rows ^ rows) | (its_cols ^ cols);
-        differs == 0 && view.dtype == a.dtype
+        differs == 0
     };
-    if !(fits(a, batch, m, k) && fits(b, batch, k, n) && fits(c, batch, m, n)) {
+    if !(b.dtype == a.dtype && fits(a, batch, m, k) && fits(b, batch, k, n) && fits(c, batch, m, n))
+    {
         return None;
     }
     let is_here = |view: &View| {
@@ -265,7 +278,7 @@ pub(crate) fn tiny<'a>(product: &Product<'a>, device: Device) -> Option<Spec<'a>
     }
     let operand = |view: &View, batch, rows, cols| {
         let layout = Layout { shape: [1, batch, rows, cols], strides: view.layout.strides };
-        Operand::new(a.dtype, layout).at(view.first, Memory::Host)
+        Operand::new(if WIDENS { view.dtype } else { a.dtype }, layout).at(view.first, Memory::Host)
     };
     let mut spec = options(product, [1, batch, m, n]);
     // Neither alpha nor k is 0, which is all that `with_scalars` would look for.
@@ -274,7 +287,7 @@ pub(crate) fn tiny<'a>(product: &Product<'a>, device: Device) -> Option<Spec<'a>
     spec.set(Role::B, operand(b, batch, k, n));
     spec.set(Role::C, operand(c, batch, m, n));
     if let Some(bias) = bias {
-        if !(fits(bias, 1, 1, n) && is_here(bias)) {
+        if !(bias.dtype == a.dtype && fits(bias, 1, 1, n) && is_here(bias)) {
             return None;
         }
         spec.set(Role::Bias, operand(bias, 1, 1, n));

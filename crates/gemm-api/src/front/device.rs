@@ -146,7 +146,7 @@ impl Device {
         if product.bias.is_none()
             && product.activation == Activation::None
             && product.precision == Some(Precision::Native)
-            && let Some(spec) = &validate::tiny(product, self)
+            && let Some(spec) = &validate::tiny::<false>(product, self)
         {
             // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
             return float_mode::with_default(|| unsafe { self.call_gemm(spec) });
@@ -217,10 +217,11 @@ impl Device {
     #[doc(hidden)]
     #[inline(always)]
     pub fn try_tiny(self, engine: &impl Engine, product: &mut Product) -> Option<Result<Report>> {
-        // Ruled out here, a bias and a batch are compiled out of the inlined checks.
-        let in_place = if product.bias.is_none() && product.c.layout.batch() == 1 {
+        // Ruled out here, a bias, a second type and a batch are compiled out of the inlined checks.
+        let is_plain = product.bias.is_none() && product.a.dtype == product.c.dtype;
+        let in_place = if is_plain && product.c.layout.batch() == 1 {
             // SAFETY: the spec is valid and not empty, and the product borrows its host operands.
-            engine.gemm_in_place(&unsafe { Problem::new(validate::tiny(product, self)?) })
+            engine.gemm_in_place(&unsafe { Problem::new(validate::tiny::<false>(product, self)?) })
         } else {
             None
         };
@@ -239,7 +240,7 @@ impl Device {
     #[inline(never)]
     fn tiny_gemm(self, engine: &impl Engine, product: &Product) -> Option<Result<&'static str>> {
         // SAFETY: as in `try_tiny`.
-        Some(engine.gemm(&unsafe { Problem::new(validate::tiny(product, self)?) }))
+        Some(engine.gemm(&unsafe { Problem::new(validate::tiny::<true>(product, self)?) }))
     }
 
     /// Calls the table's `gemm`.

@@ -54,27 +54,43 @@ impl Plan {
         Self { method, copies_a: !in_place[0], copies_b: !in_place[1], stages_c: !in_place[2] }
     }
 
-    /// About how many elements it moves beside the real product.
-    fn cost(&self, call: &Call) -> f64 {
-        let [a, b, c] = [call.a, call.b, call.c]
-            .map(|it| it.distinct().layout.shape.iter().map(|&len| len as f64).product::<f64>());
+    /// About how many elements it moves beside the real product, if A, B and C have so many.
+    fn cost(&self, [a, b, c]: [usize; 3]) -> f32 {
         let weights = match self.method {
             Method::Expanded => [1.5, 2.0, 2.0],
             Method::Combined => [1.0, 1.0, 4.0],
         };
         let moved = [(self.copies_a, a), (self.copies_b, b), (self.stages_c, c)];
-        moved.iter().zip(weights).filter(|(it, _)| it.0).map(|(it, weight)| it.1 * weight).sum()
+        moved
+            .iter()
+            .zip(weights)
+            .filter(|(it, _)| it.0)
+            .map(|(it, weight)| it.1 as f32 * weight)
+            .sum()
     }
 
-    /// The cheapest plan, and the call or its transpose, whichever that is for.
-    fn choose(call: &Call) -> (Self, Call) {
-        let transposed = call.transposed();
-        let plans =
-            [(Method::Expanded, call), (Method::Expanded, &transposed), (Method::Combined, call)]
-                .map(|(method, call)| (Self::new(method, call), call));
-        let costs = plans.map(|(plan, call)| plan.cost(call));
-        let best = (1..3).fold(0, |best, at| if costs[at] < costs[best] { at } else { best });
-        (plans[best].0, *plans[best].1)
+    /// The cheapest plan, and whether that is for the call's transpose.
+    fn choose(call: &Call) -> (Self, bool) {
+        let [a, b, c] = [&call.a, &call.b, &call.c].map(|it| {
+            let stored = it.layout.shape.into_iter().zip(it.layout.strides);
+            stored
+                .filter(|&(_, stride)| stride != 0)
+                .fold(1, |all, (len, _)| len.saturating_mul(all))
+        });
+        let plans = [
+            (Self::new(Method::Expanded, call), false),
+            (Self::new(Method::Expanded, &call.transposed()), true),
+            (Self::new(Method::Combined, call), false),
+        ];
+        let costs = plans.map(|(plan, turns)| plan.cost(if turns { [b, a, c] } else { [a, b, c] }));
+        // For a dot product, the last would use two lanes of each vector.
+        let count = if call.sides()[..2] == [1, 1] { 2 } else { 3 };
+        plans[(1..count).fold(0, |best, at| if costs[at] < costs[best] { at } else { best })]
+    }
+
+    /// A complex beta is applied on the way from scratch memory.
+    fn stages(&self, call: &Call) -> bool {
+        self.stages_c || call.beta.im != 0.0
     }
 }
 
@@ -82,52 +98,73 @@ impl Plan {
 ///
 /// All that a `Problem` proves holds for `call`, whose operands are on the host and have parts of `T`.
 pub(super) unsafe fn multiply<T: Real>(runner: &Runner, call: &Call) -> Result<()> {
-    let (plan, call) = Plan::choose(call);
+    let (plan, turns) = Plan::choose(call);
+    let call = if turns { &call.transposed() } else { call };
     let ([m, n, k], budget) = (call.sides(), budget(runner.device));
+    let [mut right, mut others @ ..] = [const { Buffer::<T>(Vec::new()) }; 3];
+    // Cutting a small call into its one panel would take longer than its product.
+    if call.c.layout.shape[..2] == [1, 1] && m.max(n).max(k) <= LEAST_ROWS {
+        // SAFETY: the caller's promise.
+        return unsafe {
+            let b = right.b(plan, call).map_err(|error| runner.blame(error))?;
+            multiply_panel(runner, plan, call, b, &mut others)
+        };
+    }
     // A real product cuts k itself, so doing that here is free unless each cut is staged.
     let aspect = if plan.stages_c { 1 } else { 4 };
-    let [mut depth, mut cols] = if plan.copies_b { fit([k, n], aspect, budget) } else { [k, n] };
-    // A complex beta is applied on the way from scratch memory.
-    let stages = |call: &Call| plan.stages_c || call.beta.im != 0.0;
+    // What one row reads of an expanded B should still be in a cache.
+    let room = if m == 1 && !runner.device.has_memory() { budget / 32 } else { budget };
+    let [mut depth, mut cols] = if plan.copies_b { fit([k, n], aspect, room) } else { [k, n] };
     let longest = budget / m.min(LEAST_ROWS);
     depth = if plan.copies_a { depth.min(longest) } else { depth };
-    cols = if stages(&call) { cols.min(longest) } else { cols };
+    cols = if plan.stages(call) { cols.min(longest) } else { cols };
     // The elements of scratch memory that a row needs.
-    let row_len =
-        |call: &Call| (depth * usize::from(plan.copies_a)).max(cols * usize::from(stages(call)));
+    let row_len = |call: &Call| {
+        (depth * usize::from(plan.copies_a)).max(cols * usize::from(plan.stages(call)))
+    };
     let copies_each_b = plan.copies_b && call.b.layout.batch_stride() != 0;
     let item_len =
-        row_len(&call).saturating_mul(m).max(if copies_each_b { depth * cols } else { 1 });
+        row_len(call).saturating_mul(m).max(if copies_each_b { depth * cols } else { 1 });
 
-    let [mut left, mut right, mut sums] = [const { Buffer::<T>(Vec::new()) }; 3];
-    let blame = |error| runner.blame(error);
     for batch in call.batches((budget / item_len).max(1)) {
         for strip in cuts(n, cols).map(|range| batch.slice(COLS, range)) {
             for block in cuts(k, depth).map(|range| strip.slice_k(range)) {
                 // SAFETY: the caller's promise covers every part of the call.
-                let b = unsafe { right.b(plan, &block) }.map_err(blame)?;
+                let b = unsafe { right.b(plan, &block) }.map_err(|error| runner.blame(error))?;
                 let rows = budget.checked_div(row_len(&block)).unwrap_or(m);
                 for panel in cuts(m, m.div_ceil(m.div_ceil(rows))).map(|it| block.slice(ROWS, it)) {
-                    let alpha = if panel.alpha.im == 0.0 { panel.alpha.re } else { 1.0 };
-                    // SAFETY: as above, and the buffers hold their operands until they are next used.
-                    unsafe {
-                        let a = left.a(plan, &panel).map_err(blame)?;
-                        if stages(&panel) {
-                            let shape =
-                                [1, panel.c.layout.batch(), a.layout.rows(), b.layout.cols()];
-                            let c = sums.matrices(shape, false).map_err(blame)?;
-                            runner.product([a, b, c], [alpha, 0.0], Target::Scratch)?;
-                            finish::<T>(plan, &panel, c);
-                            runner.has_written.set(true);
-                        } else {
-                            let c = panel.c.interleaved(COLS);
-                            runner.product([a, b, c], [alpha, panel.beta.re], Target::C)?;
-                        }
-                    }
+                    // SAFETY: as above, and `right` holds B until it is next used.
+                    unsafe { multiply_panel(runner, plan, &panel, b, &mut others) }?;
                 }
             }
         }
     }
+    Ok(())
+}
+
+/// The promise of [`multiply`] holds for the `panel`, which has one batch axis and the real B `b`.
+unsafe fn multiply_panel<T: Real>(
+    runner: &Runner,
+    plan: Plan,
+    panel: &Call,
+    b: Operand,
+    [left, sums]: &mut [Buffer<T>; 2],
+) -> Result<()> {
+    let blame = |error| runner.blame(error);
+    let alpha = if panel.alpha.im == 0.0 { panel.alpha.re } else { 1.0 };
+    // SAFETY: the caller's promise, and the buffers hold their operands until they are next used.
+    unsafe {
+        let a = left.a(plan, panel).map_err(blame)?;
+        if !plan.stages(panel) {
+            let c = panel.c.interleaved(COLS);
+            return runner.product([a, b, c], [alpha, panel.beta.re], Target::C);
+        }
+        let shape = [1, panel.c.layout.batch(), a.layout.rows(), b.layout.cols()];
+        let c = sums.matrices(shape, false).map_err(blame)?;
+        runner.product([a, b, c], [alpha, 0.0], Target::Scratch)?;
+        finish::<T>(plan, panel, c);
+    }
+    runner.has_written.set(true);
     Ok(())
 }
 
