@@ -48,6 +48,8 @@ pub unsafe fn multiply(
             return outcome;
         } else if let Some(outcome) = tiny::try_staged(set, job, thread_limit) {
             return outcome;
+        } else if let Some(outcome) = tiny::try_in_strips(set, caches, job, thread_limit) {
+            return outcome;
         } else {
             job.symmetric = job.is_symmetric(set);
             let plan = Plan::new(set, caches, job, thread_limit);

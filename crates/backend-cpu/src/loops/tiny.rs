@@ -4,6 +4,7 @@ use crossgemm_api::backend::{Memory, Operand, Problem};
 use crossgemm_api::{Activation, Result, float_mode};
 
 use super::parallel_for;
+use crate::caches::Caches;
 use crate::job::{Job, locate};
 use crate::kernel_set::KernelSet;
 use crate::kernels::dot::Dots;
@@ -12,7 +13,7 @@ use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 use crate::plan::tiny::{
     is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b, shallow_rows,
-    stragglers,
+    stragglers, threads_in_place,
 };
 use crate::scratch::ON_STACK;
 use crate::strided::Strided;
@@ -75,6 +76,32 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
         cover(set, &mut tile, m, n);
     }
     true
+}
+
+/// Computes a plain job of a few hundred on a side in the same way, with a strip of rows for each thread.
+#[inline]
+pub unsafe fn try_in_strips(
+    set: &KernelSet,
+    caches: Caches,
+    job: &Job,
+    thread_limit: &dyn Fn() -> usize,
+) -> Option<Result<()>> {
+    let size = set.b_size as isize;
+    let is_plain = set.direct
+        && job.batch == 1
+        && job.b_panel.is_none()
+        && (job.a.column, job.b.column) == (size, size)
+        && job.can_accumulate_in_c(set)
+        && !job.epilogue.is_fused();
+    let threads = is_plain.then(|| threads_in_place(set, caches, job, thread_limit))??;
+    Some(parallel_for(threads, threads, 0, &|_, strips| {
+        let [top, end] = [strips.start, strips.end].map(|strip| strip * job.m / threads);
+        let (a, c) = (job.a.starting_at(top, 0), job.c.starting_at(top, 0));
+        let mut tile = Tile::new(a, c, job.k, job.epilogue.alpha, job.epilogue.beta);
+        (tile.b, tile.b_row) = (job.b.origin, job.b.row);
+        // SAFETY: the module's contract, and strips share no row. It takes any B that is dense.
+        unsafe { try_with_stragglers(set, &mut tile, size, end - top, job.n) };
+    }))
 }
 
 /// Tiles for most columns, and dot products for any [`stragglers`]. Such a product also has time for a

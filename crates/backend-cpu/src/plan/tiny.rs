@@ -3,7 +3,9 @@
 use crossgemm_api::Precision;
 use crossgemm_api::backend::Spec;
 
-use super::seconds_for;
+use super::{seconds_for, threads_for};
+use crate::caches::Caches;
+use crate::job::Job;
 use crate::kernel_set::KernelSet;
 use crate::kernels::shallow::MAX_DEPTH;
 use crate::scratch::ON_STACK;
@@ -42,7 +44,25 @@ fn is_small(set: &KernelSet, m: usize, n: usize, k: usize) -> bool {
         && (n.max(k) <= 128 || n * k * set.b_size <= 40 << 10)
 }
 
-/// The time of such a product, which a plan made only for an estimate would add much to.
+/// The threads among which to share the rows of a product that is too large for [`is_small`], if
+/// tiles in place still do better than a plan.
+#[inline]
+pub fn threads_in_place(
+    set: &KernelSet,
+    caches: Caches,
+    job: &Job,
+    thread_limit: &dyn Fn() -> usize,
+) -> Option<usize> {
+    let Job { m, n, k, b, .. } = *job;
+    // Rows that lie a multiple of 512 bytes apart share too few sets of L1.
+    let suits = [m, n, k].iter().all(|side| (32..=256).contains(side))
+        && b.row % 512 != 0
+        && b.row.unsigned_abs().saturating_mul(k) <= caches.l2 / 2;
+    let threads = || threads_for((m * set.vectors_for(n) * k / 2) as f32, thread_limit);
+    suits.then(threads).filter(|threads| 32 * threads <= m)
+}
+
+/// The time of a small product, which a plan made only for an estimate would add much to.
 #[inline]
 pub fn small_seconds(set: &KernelSet, spec: &Spec) -> Option<f64> {
     let [outer, batch, m, n] = spec.extent();

@@ -66,6 +66,7 @@ fn long_products_with_short_sides() {
         (20..200usize, 20..300usize, 1..5usize),
         (16..40usize, prop_oneof![60..600usize, 4090..4120usize], Just(1)),
         (20..120usize, 17..200usize, 20..200usize),
+        (60..260usize, 100..260usize, 32..100usize),
         (Just(1), 30..300usize, 30..300usize),
         (30..300usize, 1..5usize, 30..300usize),
     ];
