@@ -101,7 +101,7 @@ fn inspect_lists_weights_and_other_tensors() {
 fn plan_and_bench_take_a_format() {
     let folder = Folder::new();
     let plan = folder.ok("plan 4 4096 4096 --backend cuda --arch sm_90 --dtype bf16 --format Q4_K");
-    assert!(plan.contains("linear-wgmma"), "{plan}");
+    assert!(plan.contains("linear-skinny"), "{plan}");
     let bench = folder.ok("bench --shape 2x64x256 --seconds 0 --backend cpu --format mxfp4");
     assert!(bench.contains("mxfp4"), "{bench}");
     folder.refuses_command(&mut folder.command("plan 1 1 1 --format int3"), &["int3", "Q4_K"]);
