@@ -131,9 +131,9 @@ struct Group {
 // The integer codes of columns 2t + 8 `pair` and the next, in 16 bits each; `word(i)` gives the lane's words. Those
 // of 4 bits are 16 times too great in an odd run.
 template <class Word> DEVICE u32 integer_pair(Word word, int run, int pair) {
-    u32 own = word(WORDS == 4 ? run : run / 2), low = run % 2 * 4, bits;
+    u32 own = word(WORDS == 4 ? run : run / 2), low = run % 2 * 4;
     if constexpr (CODES == INT6) {
-        u32 tops = run < 3 ? word(2) << (4 - 2 * run) : word(2) >> 2;
+        u32 tops = run < 3 ? word(2) << (4 - 2 * run) : word(2) >> 2, bits;
         asm("lop3.b32 %0, %1, 0x0f0f0f0f, %2, 0xe2;" : "=r"(bits) : "r"(own >> low), "r"(tops));
         return bits >> 8 * pair & 0x003f003f;
     } else {
