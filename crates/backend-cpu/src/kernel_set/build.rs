@@ -89,7 +89,7 @@ const fn axpys<E: Entry, S: Source>() -> &'static [DotFn] {
     if E::REGISTERS == 32 {
         const { &[E::axpys::<S, 1, 4>, E::axpys::<S, 2, 4>, E::axpys::<S, 3, 6>, E::axpys::<S, 4, 6>] }
     } else {
-        const { &[E::axpys::<S, 1, 4>, E::axpys::<S, 2, 4>, E::axpys::<S, 3, 4>] }
+        const { &[E::axpys::<S, 1, 6>, E::axpys::<S, 2, 4>, E::axpys::<S, 3, 4>] }
     }
 }
 
@@ -133,7 +133,10 @@ const fn kernel_set<
         packing: [None; 4],
         interleaving: None,
         dots: dots::<E, M, S>(),
-        long_dots: DotKernel { rows: 1, columns: 2, run: E::long_dots::<M, S> },
+        long_dots: match size_of::<M::Vector>() {
+            64 => DotKernel { rows: 1, columns: 2, run: E::long_dots::<M, S, 2, 4> },
+            _ => DotKernel { rows: 1, columns: 4, run: E::long_dots::<M, S, 4, 2> },
+        },
         in_place: None,
         axpys: &[],
         stepped: None,

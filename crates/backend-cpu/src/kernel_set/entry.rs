@@ -28,7 +28,7 @@ macro_rules! entry_points {
             aligned::aligned_axpys[V: Vector][V](&dot::Dots);
             shallow::outer[V: Vector][V](&shallow::Shallow);
             shallow::short_rows[V: Vector][V](&shallow::Shallow);
-            dot::long_dots[M: Multiply, S: Source<Vector = M::Vector>][M, S](&dot::Dots);
+            dot::long_dots[M: Multiply, S: Source<Vector = M::Vector>, const C: usize, const W: usize][M, S, C, W](&dot::Dots);
             axpy::axpys[S: Source, const R: usize, const STREAMS: usize][S, R, STREAMS](&dot::Dots);
             stepped::stepped[S: Source, const ALONG_K: bool][S, ALONG_K](&dot::Dots);
             scaled::scaled_dots[M: Multiply, S: Source<Vector = M::Vector>, T: scaled::ToFloats<M::Vector>, const R: usize, const C: usize][M, S, T, R, C](&scaled::ScaledDots);

@@ -4,9 +4,6 @@
 use super::dot::Dots;
 use crate::simd::{Source, Vector, prefetch};
 
-/// The bytes of requests in flight that memory needs, over all the streams.
-const IN_FLIGHT: usize = 8 << 10;
-
 /// As [`dots`](super::dot::dots), for exactly `ROWS` rows and a B whose rows are consecutive. The
 /// rows of `acc` are padded to whole vectors.
 ///
@@ -74,7 +71,7 @@ unsafe fn add_rows<S: Source, const ROWS: usize, const STREAMS: usize>(
 
         // Near the end of a row, the prefetches go on to the next.
         let (per_line, lines) = (64 / bytes, run / 64);
-        let lead = (IN_FLIGHT / STREAMS / 64).min(lines);
+        let lead = (S::Vector::IN_FLIGHT / STREAMS / 64).min(lines);
         let near = 64 * lead as isize;
         let phases = [(lines - lead, near), (lines, b_line.wrapping_add(near - run as isize))];
         let mut line = 0;

@@ -43,8 +43,8 @@ where
     // The columns of a block are far apart, so that each stream goes on into the next block.
     let blocks = d.columns.div_ceil(COLUMNS);
     let (bytes, run) = ((per_vector * S::SIZE) as isize, (d.depth * S::SIZE) as isize);
-    // Memory needs some 8 KiB of requests in flight. Near the end of a column they go on to the next.
-    let lead = (if COLUMNS > 4 { 1024 } else { 2048 } / bytes as usize).min(steps);
+    // Near the end of a column, the prefetches go on to the next.
+    let lead = (M::Vector::IN_FLIGHT / if COLUMNS > 4 { 8 } else { 4 } / bytes as usize).min(steps);
     let near = lead as isize * bytes;
     let mut phases = [(steps - lead, near), (steps, d.b_line.wrapping_sub(run).wrapping_add(near))];
     // If several blocks of rows read each column, each prefetches its share of the next column.
@@ -116,31 +116,35 @@ where
     }
 }
 
-/// As [`dots`], for one row against long columns. It reads only two at a time, which memory
-/// serves faster than more, and keeps several accumulators for each to hide the latency of adding.
+/// As [`dots`], for one row against long columns. It reads only `COLUMNS` at a time, which
+/// memory serves faster than more, with `WAYS` accumulators for each to hide the latency of adding.
 #[inline(always)]
-pub unsafe fn long_dots<M: Multiply, S: Source<Vector = M::Vector>>(d: &Dots) {
-    const ACCUMULATORS: usize = 4;
+pub unsafe fn long_dots<M, S, const COLUMNS: usize, const WAYS: usize>(d: &Dots)
+where
+    M: Multiply,
+    S: Source<Vector = M::Vector>,
+{
     let (width, lane) = (size_of::<M::Vector>(), size_of::<<M::Vector as Vector>::Lane>());
     let per_vector = M::Vector::LANES * S::K_GROUP;
-    let (bytes, blocks) = (per_vector * S::SIZE, d.columns.div_ceil(2));
-    let iterations = d.depth / (ACCUMULATORS * per_vector);
-    let lead = (4096 / (ACCUMULATORS * bytes)).min(iterations);
-    let (near, run) = ((lead * ACCUMULATORS * bytes) as isize, (d.depth * S::SIZE) as isize);
+    let (bytes, blocks) = (per_vector * S::SIZE, d.columns.div_ceil(COLUMNS));
+    let iterations = d.depth / (WAYS * per_vector);
+    let lead = (M::Vector::IN_FLIGHT / (COLUMNS * WAYS * bytes)).min(iterations);
+    let (near, run) = ((lead * WAYS * bytes) as isize, (d.depth * S::SIZE) as isize);
     let phases = [(iterations - lead, near), (iterations, d.b_line.wrapping_add(near - run))];
     for column in 0..blocks {
-        let columns = [column, (column + blocks).min(d.columns - 1)];
+        let columns: [_; COLUMNS] =
+            std::array::from_fn(|c| (column + c * blocks).min(d.columns - 1));
         // SAFETY: the columns are among those that `d` describes, and no load passes `depth`.
         unsafe {
             let b = columns.map(|column| d.b.offset(column as isize * d.b_line));
-            let mut acc = [[M::Vector::zero(); ACCUMULATORS]; 2];
+            let mut acc = [[M::Vector::zero(); WAYS]; COLUMNS];
             let mut iteration = 0;
             for (end, ahead) in phases {
                 while iteration < end {
-                    for i in 0..ACCUMULATORS {
-                        let step = iteration * ACCUMULATORS + i;
+                    for i in 0..WAYS {
+                        let step = iteration * WAYS + i;
                         let words = M::Vector::load(d.a.add(step * width));
-                        for c in 0..2 {
+                        for c in 0..COLUMNS {
                             let from = b[c].add(step * bytes);
                             if (i * bytes).is_multiple_of(64) {
                                 prefetch(from.wrapping_offset(ahead));
@@ -151,18 +155,21 @@ pub unsafe fn long_dots<M: Multiply, S: Source<Vector = M::Vector>>(d: &Dots) {
                     iteration += 1;
                 }
             }
-            for step in iterations * ACCUMULATORS..d.depth.div_ceil(per_vector) {
+            for step in iterations * WAYS..d.depth.div_ceil(per_vector) {
                 let count = (d.depth - step * per_vector).min(per_vector);
                 let words =
                     M::Vector::load_bytes(d.a.add(step * width), count.div_ceil(S::K_GROUP) * lane);
-                for c in 0..2 {
+                for c in 0..COLUMNS {
                     let terms = M::encode_b(S::load_part(b[c].add(step * bytes), count));
                     acc[c][0] = M::accumulate(acc[c][0], words, terms);
                 }
             }
-            for c in (0..2).take_while(|c| column + c * blocks < d.columns) {
-                let [w, x, y, z] = acc[c];
-                store_sum::<M>(d, 0, columns[c], w.add(x).add(y.add(z)).sum());
+            for c in (0..COLUMNS).take_while(|c| column + c * blocks < d.columns) {
+                let mut total = acc[c][0];
+                for way in 1..WAYS {
+                    total = total.add(acc[c][way]);
+                }
+                store_sum::<M>(d, 0, columns[c], total.sum());
             }
         }
     }

@@ -7,8 +7,6 @@ use crate::simd::{Plain, Source, Vector, prefetch};
 
 /// Lines of B that are read side by side.
 const WAYS: usize = 4;
-/// Memory needs some 8 KiB of requests in flight over all of them.
-const AHEAD: isize = 2 << 10;
 /// Stands for a step that is known only at run time.
 const ANY: isize = 0;
 
@@ -57,9 +55,10 @@ unsafe fn load_last<S: Source>(d: &Dots, line: *const u8, whole: usize, count: u
     unsafe { gather::<S>(from, d.b_step, 0, count, 1, true) }
 }
 
-/// If B comes from memory, asks for what lies `ahead` bytes beyond vector `index` of a line.
+/// If B comes from memory, asks for what lies well beyond vector `index` of a line.
 #[inline(always)]
-fn fetch<S: Source, const STEP: isize>(d: &Dots, line: *const u8, index: usize, ahead: isize) {
+fn fetch<S: Source, const STEP: isize>(d: &Dots, line: *const u8, index: usize) {
+    let ahead = (S::Vector::IN_FLIGHT / WAYS) as isize;
     let bytes = STEP * (S::Vector::LANES * S::SIZE) as isize;
     for part in 0..if d.in_dram { bytes.unsigned_abs().div_ceil(64) } else { 0 } {
         prefetch(
@@ -89,7 +88,7 @@ unsafe fn dots<S: Source, const STEP: isize>(d: &Dots) {
                 for v in 0..whole {
                     let words = S::Vector::load(a.add(v * width));
                     for c in 0..WAYS {
-                        fetch::<S, STEP>(d, b[c], v, AHEAD);
+                        fetch::<S, STEP>(d, b[c], v);
                         acc[c] = words.mul_add(load::<S, STEP>(b[c], step, v), acc[c]);
                     }
                 }
@@ -158,7 +157,7 @@ unsafe fn add_rows<S: Source, const STEP: isize, const STREAMS: usize>(
         for v in 0..whole {
             let mut total = S::Vector::load(acc.add(v * width));
             for s in 0..STREAMS {
-                fetch::<S, STEP>(d, b[s], v, AHEAD);
+                fetch::<S, STEP>(d, b[s], v);
                 total = factors[s].mul_add(load::<S, STEP>(b[s], step, v), total);
             }
             total.store(acc.add(v * width));

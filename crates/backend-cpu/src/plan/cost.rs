@@ -163,7 +163,7 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
 fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let (is_long, in_dram) = (job.k > 512 / set.b_size, b_in_dram(set, caches, job));
     let kernel = match set.in_place {
-        // Two columns at a time would read a single one twice.
+        // Several columns at a time would read a single one again.
         Some(it) if job.m == 1 && is_long && (job.n == 1 || !in_dram) => {
             DotKernel { rows: 1, columns: job.n.min(4), run: it.aligned_dots }
         }

@@ -66,6 +66,9 @@ pub trait Vector: Copy {
     const SHUFFLES: bool = false;
     /// Whether it has `join` too.
     const JOINS: bool = false;
+    /// The bytes to prefetch ahead of a B in memory, over all the streams that are read. Cores with
+    /// 512-bit vectors need that many requests in flight, and older ones are slowed by as many.
+    const IN_FLIGHT: usize = if size_of::<Self>() == 64 { 8 << 10 } else { 2 << 10 };
 
     unsafe fn splat(value: Self::Lane) -> Self;
     unsafe fn add(self, other: Self) -> Self;
