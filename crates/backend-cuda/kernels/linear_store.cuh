@@ -79,7 +79,8 @@ struct PairStore {
 
     // Calls `body(at, i)` for each of the `rows` that a patch has from `first` on, with a pointer to a `Word`.
     template <class Word, class Body> static DEVICE void each_row(u8*& first, const Matrix& matrix, int rows, Body body) {
-        int pitch = int(matrix.row_stride) * sizeof(u16);
+        // Left to itself, the compiler reads this again for each row, behind a branch.
+        int pitch = opaque(u32(matrix.row_stride) * u32(sizeof(u16)));
 #pragma unroll
         for (int i = 0; i < 2 * N8_TILES; ++i)
             if (i / 2 * 8 + i % 2 < rows) body(static_cast<Word*>(__cvta_global_to_generic(u64(first) + i64(pitch) * (i / 2 * 8 + i % 2))), i);
@@ -188,6 +189,7 @@ struct Output {
         };
         if (!STORES_ANY || p.stores_pairs) {
             float alpha = e.alpha;
+            fence_register(alpha);
             auto scale = [&](float& value, float sum, int second) { value = scale_sum(sum, alpha, pairs.biases[second]); };
             return each_patch(Constant<N8_TILES>(), scale, [&](float (&values)[PATCH], int top) { e.gated ? pairs.store<true>(e, values, own_rows - top) : pairs.store<false>(e, values, own_rows - top); });
         }

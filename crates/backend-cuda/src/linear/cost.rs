@@ -34,10 +34,11 @@ impl Work {
         if tiling.form.is_skinny() {
             let (reading, each_row) = match tiling.decoder {
                 Decoder::Int4Sums(_) => (440.0, 11.0),
-                Decoder::Widening(Codes::Int8) => (480.0, 12.0),
-                Decoder::Mxfp4 => (540.0, 14.0),
+                Decoder::Widening(Codes::Int4) => (490.0, 45.0),
+                Decoder::Widening(Codes::Int6) => (760.0, 28.0),
+                Decoder::Widening(Codes::Int8 | Codes::Fp8) => (550.0, 19.0),
                 Decoder::Widening(Codes::Table) => (800.0, 20.0),
-                _ => (560.0, 22.0),
+                _ => (540.0, 14.0),
             };
             return waiting + reading + each_row * self.rows(tiling);
         }
@@ -81,10 +82,11 @@ impl Work {
         // Clusters that start while the kernel before still runs are often placed two on an SM.
         let is_crowded = tiling.form.blocks > 1 && 2 * busy_clusters > chip.sms;
         let crowding = if is_crowded { 0.09 * f64::from(tiling.cluster_splits - 1) } else { 0.0 };
-        // Two blocks on an SM fill each other's gaps. A long decoder leaves few.
+        // Two blocks on an SM fill each other's gaps. A long decoder leaves fewer, and a table's shuffles none.
         let pairing = match tiling.form.is_skinny() {
             true if self.k_tile(tiling) < 700.0 => 1.55,
-            true => 1.95,
+            true if tiling.decoder == Decoder::Widening(Codes::Table) => 1.95,
+            true => 1.64,
             false => 1.74,
         };
         let k_tile = self.k_tile(tiling) * if is_paired { pairing } else { 1.0 + crowding };

@@ -13,10 +13,11 @@ use crate::plan::LIMIT;
 
 /// With more rows, a decoded panel is faster than `mma.sync` in tiles that decode for every 64, and
 /// likewise than such tiles of `wgmma`, which the general epilogue needs, and than wide ones with
-/// codes of 6 bits.
+/// codes of 6 bits or from a table.
 const MOST_MMA_ROWS: usize = 256;
 const MOST_GENERAL_ROWS: usize = 512;
 const MOST_INT6_ROWS: usize = 1800;
+const MOST_TABLE_ROWS: usize = 3000;
 /// Each block keeps 8 bytes of shared memory for a group.
 const MOST_GROUPS: u32 = 2048;
 
@@ -135,7 +136,9 @@ impl Work {
                 Decoder::Strided(_) | Decoder::Packed(_) => true,
                 _ if !form.is_hopper => has_few(MOST_MMA_ROWS),
                 _ if !stores_pairs(spec, call, *math) => has_few(MOST_GENERAL_ROWS),
-                _ => decoder.codes() != Codes::Int6 || has_few(MOST_INT6_ROWS),
+                Decoder::Widening(Codes::Int6) => has_few(MOST_INT6_ROWS),
+                Decoder::Widening(Codes::Table) => has_few(MOST_TABLE_ROWS),
+                _ => true,
             })
         };
         let inputs = match spec.kernel() {
