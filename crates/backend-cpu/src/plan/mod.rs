@@ -98,7 +98,8 @@ pub fn suits_bf16_dots(job: &Job) -> bool {
 #[inline]
 fn is_large(set: &KernelSet, caches: Caches, job: &Job) -> bool {
     let bytes = [job.m, job.k].into_iter().fold(set.a_size, usize::saturating_mul);
-    bytes > 4 * caches.l2
+    // Narrower tiles read it more often.
+    bytes > set.nr_vectors * caches.l2
         && job.m.min(job.n).min(job.k.saturating_mul(2)) >= (caches.l2 / 2048).max(64)
         && !job.symmetric
 }
@@ -241,9 +242,13 @@ impl Plan {
         } else {
             // A block of B fills half of L2, and every row of A passes over it.
             let lanes = caches.l2 / 2 / set.acc_size;
-            // A is gathered again for each block, so if that is slow the blocks are wider.
+            // A is gathered again for each block, so if that is slow the blocks are wider. If it is
+            // only transposed, that pays where one block then covers B, or where A is B.
             let scattered = ![job.a.row, job.a.column].contains(&(set.a_size as isize));
-            let width = set.vectors_for(job.n).min(if scattered { 64 } else { 16 }) * set.lanes;
+            let (all, is_transposed) =
+                (set.vectors_for(job.n), job.a.column != set.a_size as isize);
+            let is_wide = scattered || (is_transposed && (all <= 64 || job.symmetric));
+            let width = all.min(if is_wide { 64 } else { 16 }) * set.lanes;
             let words = (lanes / width).min(1024);
             self.kc = fixed_kc
                 .unwrap_or_else(|| block_size(job.k, words * set.k_group, set.lanes * set.k_group));

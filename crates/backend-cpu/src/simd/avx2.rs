@@ -320,6 +320,11 @@ impl Codes for __m256i {
         fn shift_left(self, bits: u32) -> Self { _mm256_sllv_epi32(self, Self::splat(bits as i32)) }
         fn shift_right(self, bits: u32) -> Self { _mm256_srlv_epi32(self, Self::splat(bits as i32)) }
         fn shift_right_signed(self, bits: u32) -> Self { _mm256_srav_epi32(self, Self::splat(bits as i32)) }
+        fn byte(self, index: u32) -> Self {
+            // A place with its top bit set gives a zero.
+            let places = _mm256_setr_epi32(0, 4, 8, 12, 0, 4, 8, 12).add(Self::splat(index as i32 - 256));
+            _mm256_shuffle_epi8(settled(self), places)
+        }
         fn to_floats(self) -> __m256 { _mm256_cvtepi32_ps(self) }
         fn look_up_floats(self, table: &[f32; 16]) -> __m256 {
             let (low, high) = (__m256::load(table.as_ptr().cast()), __m256::load(table[8..].as_ptr().cast()));
@@ -332,7 +337,7 @@ impl Codes for __m256i {
     }
 }
 
-/// Keeps the compiler from regrouping a chain of additions into more values than there are registers.
+/// Keeps the compiler from regrouping the steps before and after into more than there are registers for.
 #[inline]
 #[target_feature(enable = "avx")]
 fn settled(mut sum: __m256i) -> __m256i {

@@ -98,12 +98,18 @@ unsafe fn quad<W: Codes, const KIND: Kind>(unit: *const u8, quad: usize) -> W {
 /// the scales are widened and further rows are multiplied; 1 KiB is up to 1.6 times as slow.
 const AHEAD: usize = 16 << 10;
 
-/// Prefetches what lies [`AHEAD`] of the part of the unit at `unit` that `VECTORS` vectors read.
+/// The same for the int8 kernels, whose single pass over a block waits for memory. Without 512-bit
+/// vectors so long a lead slows that by a quarter.
+const fn int8_ahead<W: Codes>() -> usize {
+    if size_of::<W>() == 64 { AHEAD } else { W::IN_FLIGHT }
+}
+
+/// Prefetches what lies `ahead` of the part of the unit at `unit` that `VECTORS` vectors read.
 #[inline(always)]
-fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8) {
+fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8, ahead: usize) {
     for line in 0..lines(KIND) {
         for part in 0..(VECTORS * size_of::<W>()).div_ceil(64) {
-            crate::simd::prefetch_l2(unit.wrapping_add(AHEAD + line * LINE_BYTES + 64 * part));
+            crate::simd::prefetch_l2(unit.wrapping_add(ahead + line * LINE_BYTES + 64 * part));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crossgemm_api::quant::{ScaleType, Shift};
 
-use super::{AHEAD, Panel};
+use super::{AHEAD, Panel, int8_ahead};
 use crate::quantised::layout::{PANEL, TABLE};
 use crate::simd::{Bf16, Codes, F16, Float, Source, Vector, prefetch_l2};
 
@@ -59,7 +59,8 @@ where
 {
     let Panel { layout, block, factors, .. } = *panel;
     let [scales, shifts, super_scales, super_offsets] = layout.numbers;
-    (0..layout.codes).step_by(64).for_each(|line| prefetch_l2(block.wrapping_add(AHEAD + line)));
+    let ahead = if panel.is_int8 { int8_ahead::<W>() } else { AHEAD };
+    (0..layout.codes).step_by(64).for_each(|line| prefetch_l2(block.wrapping_add(ahead + line)));
     let divides = layout.scheme.super_groups.is_some_and(|it| it.divides);
     // Both are powers of two, or the zero is 0, so what they multiply stays exact.
     let (unit, zero) = match layout.integers {
