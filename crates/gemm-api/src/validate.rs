@@ -243,11 +243,14 @@ pub(crate) fn tiny<'a, const WIDENS: bool>(
     }
     let ([_, batch, m, n], k) = (c.layout.shape, a.layout.cols());
     let sides = m.wrapping_sub(1) | n.wrapping_sub(1) | k.wrapping_sub(1);
-    let work = || [m, n, k].map(|side| side.max(8) as u64).iter().product::<u64>() * batch as u64;
+    // A thin product costs about as much as one 8 wide, except with a single vector.
+    let least = if batch == 1 && m.min(n) == 1 { 1 } else { 8 };
+    let work =
+        || [m, n, k].map(|side| side.max(least)).into_iter().fold(batch, usize::saturating_mul);
     // A batch that shares an input is better folded.
     let unshared = || batch == 1 || (a.layout.batch_stride() != 0 && b.layout.batch_stride() != 0);
     let small = (batch == 1 && sides < 64)
-        || (sides | batch.wrapping_sub(1) < 4096 && work() <= 1 << 18 && unshared());
+        || (sides | batch.wrapping_sub(1) < 1 << 18 && work() <= 1 << 18 && unshared());
     let widens = WIDENS && c.dtype != a.dtype;
     let has_its_types = match a.dtype {
         DType::F16 | DType::BF16 if widens => c.dtype == DType::F32 && bias.is_none(),

@@ -1,7 +1,7 @@
-//! Dot products of f32 or f64 that lie in a cache. They prefetch nothing.
+//! Dot products of f32 or f64 that lie in a cache, or are short.
 
 use super::dot::{Dots, store_sum};
-use crate::simd::{Plain, Vector};
+use crate::simd::{Plain, Vector, prefetch};
 
 /// The dot products of the rows at `a` with the columns at `b`, still to be summed over their lanes.
 #[inline(always)]
@@ -58,24 +58,32 @@ pub fn lines<const COUNT: usize>(
 /// As [`dots`](super::dot::dots), for exactly `ROWS` rows.
 #[inline(always)]
 pub unsafe fn few_rows<V: Vector, const ROWS: usize>(d: &Dots) {
-    let mut column = 0;
-    while column < d.columns {
-        let count = (d.columns - column).min(4);
+    // A copy stays in registers, whatever is stored.
+    let (d, a, mut column) = (&Dots { ..*d }, lines(d.a, d.a_row, ROWS), 0);
+    while column + 4 <= d.columns && !d.accumulate {
         // SAFETY: the rows and columns are among those that `d` describes.
         unsafe {
+            let b = lines(d.b.offset(column as isize * d.b_line), d.b_line, 4);
+            // The hardware does not prefetch for masked loads, which are all that a short column takes.
+            if ROWS == 1 && d.in_dram {
+                b.iter().for_each(|it| prefetch(it.wrapping_offset(d.b_line.wrapping_mul(64))));
+            }
+            let acc = block::<V, ROWS, 4>(a, b, d.depth);
+            for r in 0..ROWS {
+                let to = d.acc.add(r * d.acc_row).cast::<V::Lane>().add(column);
+                to.cast::<[V::Lane; 4]>().write(V::sum_each(acc[r]));
+            }
+        }
+        column += 4;
+    }
+    while column < d.columns {
+        let count = (d.columns - column).min(4);
+        // SAFETY: as above.
+        unsafe {
             let b = lines(d.b.offset(column as isize * d.b_line), d.b_line, count);
-            let acc = block::<V, ROWS, 4>(lines(d.a, d.a_row, ROWS), b, d.depth);
+            let acc = block::<V, ROWS, 4>(a, b, d.depth);
             for r in 0..ROWS {
                 let totals = V::sum_each(acc[r]);
-                if count == 4 && !d.accumulate {
-                    d.acc
-                        .add(r * d.acc_row)
-                        .cast::<V::Lane>()
-                        .add(column)
-                        .cast::<[V::Lane; 4]>()
-                        .write(totals);
-                    continue;
-                }
                 for c in 0..4 {
                     if c < count {
                         store_sum::<Plain<V>>(d, r, column + c, totals[c]);

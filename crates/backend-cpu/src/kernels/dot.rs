@@ -23,7 +23,7 @@ pub struct Dots {
     pub accumulate: bool,
     /// A word per row to add to its accumulators, if [`Multiply::OFFSET_B`].
     pub compensation: *const u8,
-    /// Whether `axpys` and the stepped kernels are to prefetch B, which slows them if a cache holds B.
+    /// Whether to prefetch B in the kernels that this slows if a cache holds B.
     pub in_dram: bool,
 }
 

@@ -19,6 +19,26 @@ pub struct EpilogueBlock {
     pub epilogue: Epilogue,
 }
 
+impl EpilogueBlock {
+    /// A single row as `ROWS` rows of whole vectors, and what is left of it. The kernel would
+    /// otherwise do the work of that many rows for the one. The accumulators must be consecutive.
+    #[inline]
+    pub fn folded(self) -> [Self; 2] {
+        let Self { acc, c, columns, epilogue, .. } = self;
+        let each = columns / (ROWS * MAX_LANES) * MAX_LANES;
+        let fold = |it: Strided| Strided { row: it.column.wrapping_mul(each as isize), ..it };
+        let skip = |it: Strided| it.starting_at(0, ROWS * each);
+        let part = |change: &dyn Fn(Strided) -> Strided, rows, columns| Self {
+            acc: change(acc),
+            c: change(c),
+            rows,
+            columns,
+            epilogue: epilogue.map(change),
+        };
+        [part(&fold, ROWS, each), part(&skip, 1, columns - ROWS * each)]
+    }
+}
+
 /// What happens to the accumulators on their way to C.
 #[derive(Clone, Copy)]
 pub struct Epilogue {

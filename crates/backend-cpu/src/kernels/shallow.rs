@@ -65,14 +65,15 @@ unsafe fn outer_of<V: Vector, const PLAIN: bool>(s: &Shallow) {
             if offset > 0 {
                 write::<V, PLAIN>(s, factor.mul_add(V::load(b), V::zero()), c, offset);
             }
-            while offset + width <= end {
-                write::<V, PLAIN>(
-                    s,
-                    factor.mul_add(V::load(b.add(offset)), V::zero()),
-                    c.add(offset),
-                    width,
-                );
-                offset += width;
+            // One vector in each turn would leave the loop's own instructions to set the pace.
+            for count in [4, 1] {
+                while offset + count * width <= end {
+                    for _ in 0..count {
+                        let product = factor.mul_add(V::load(b.add(offset)), V::zero());
+                        write::<V, PLAIN>(s, product, c.add(offset), width);
+                        offset += width;
+                    }
+                }
             }
             if offset < end {
                 let terms = V::load_bytes(b.add(offset), end - offset);

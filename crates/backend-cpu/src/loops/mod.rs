@@ -352,7 +352,13 @@ pub unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, column
         EpilogueBlock { acc, c, rows, columns, epilogue }
     };
     // SAFETY: the module's contract, and the caller's accumulators cover the block.
-    unsafe { (job.output.epilogue)(&block) }
+    let write = |block: &EpilogueBlock| unsafe { (job.output.epilogue)(block) };
+    let lane = job.output.size.max(size_of::<f32>());
+    if block.rows == 1 && block.columns >= 128 && block.acc.column == lane as isize {
+        block.folded().iter().for_each(write);
+    } else {
+        write(&block);
+    }
 }
 
 /// A job with k = 0: the epilogue alone.

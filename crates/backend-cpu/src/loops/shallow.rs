@@ -7,7 +7,7 @@ use crate::job::Job;
 use crate::kernel_set::KernelSet;
 use crate::kernels::pack::Pack;
 use crate::kernels::shallow::Shallow;
-use crate::plan::threads_for;
+use crate::plan::threads_for_cached;
 use crate::plan::tiny::{Rows, shallow_rows};
 use crate::scratch::ON_STACK;
 use crate::strided::Strided;
@@ -30,7 +30,7 @@ pub unsafe fn try_run(
     };
     let form = shallow_rows(set, [job.m, job.n, job.k], job.a, job.c)
         .filter(|_| job.can_accumulate_in_c(set))?;
-    let threads = threads_for(job.bytes(set) / 24.0, thread_limit);
+    let threads = threads_for_cached(job.bytes(set), thread_limit);
     let height = job.m.div_ceil(threads.div_ceil(job.batch));
     let down = job.m.div_ceil(height);
     let (scratch, (alpha, beta)) =

@@ -12,8 +12,8 @@ use crate::kernels::epilogue::{EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
 use crate::plan::tiny::{
-    is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b, shallow_rows,
-    stragglers, threads_in_place,
+    is_narrow, is_small_gemv, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b,
+    shallow_rows, stragglers, threads_in_place,
 };
 use crate::scratch::ON_STACK;
 use crate::strided::Strided;
@@ -35,7 +35,8 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let (m, n, k) = (problem.m(), problem.n(), problem.k());
     let on_host = |operand: Operand| operand.memory() == Memory::Host;
     let dense = |operand: Operand| operand.layout().col_stride() == 1 && on_host(operand);
-    if !(needs_no_plan(set, m, n, k, dense(b))
+    let takes_dots = || b.layout().row_stride() == 1 && (m == 1 || c.layout().row_stride() == 1);
+    if !((needs_no_plan(set, m, n, k, dense(b)) || (is_small_gemv(set, m, n, k) && takes_dots()))
         && set.direct
         && dense(a)
         && on_host(b)
@@ -54,7 +55,7 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     (tile.b, tile.b_row) = (b.origin, b.row);
     // SAFETY: the module's contract.
     unsafe {
-        if n == 1 && k >= 8 && b.row == size && c.row == size {
+        if n == 1 && k >= 8 && b.row == size && (m == 1 || c.row == size) {
             // A matrix times a vector is one row of dot products, transposed.
             let mut transposed = Tile::new(b.transposed(), c, k, problem.alpha(), problem.beta());
             (transposed.b, transposed.b_row) = (a.origin, size);

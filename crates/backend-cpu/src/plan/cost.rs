@@ -53,9 +53,9 @@ pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
 /// for each write of their accumulators, or can keep several rows busy from L2.
 #[inline]
 fn suits_axpys(set: &KernelSet, caches: Caches, job: &Job) -> bool {
-    let least = if job.m == 1 && set.direct { 512 } else { 1024 };
-    let wide = job.b.column == set.b_size as isize && job.n >= least / set.b_size;
-    let deep = job.k >= 128 && (job.m <= 2 || b_exceeds(set, job, caches.l2));
+    let (row_bytes, depth) = if job.m == 1 && set.direct { (512, 16) } else { (1024, 128) };
+    let wide = job.b.column == set.b_size as isize && job.n >= row_bytes / set.b_size;
+    let deep = job.k >= depth && (job.m <= 2 || b_exceeds(set, job, caches.l2));
     job.m <= set.axpys.len()
         && wide
         && job.b_panel.is_none()
@@ -159,15 +159,24 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     (method, cycles)
 }
 
+/// Whether dot products of `k` terms gain more from aligned loads than their partial vectors cost.
+#[inline]
+fn pays_to_align(set: &KernelSet, k: usize) -> bool {
+    k > 256 / set.b_size
+}
+
 #[inline]
 fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let (is_long, in_dram) = (job.k > 512 / set.b_size, b_in_dram(set, caches, job));
     let kernel = match set.in_place {
         // Several columns at a time would read a single one again.
-        Some(it) if job.m == 1 && is_long && (job.n == 1 || !in_dram) => {
+        Some(it) if job.m == 1 && pays_to_align(set, job.k) && (job.n == 1 || !in_dram) => {
             DotKernel { rows: 1, columns: job.n.min(4), run: it.aligned_dots }
         }
         _ if job.m == 1 && is_long => set.long_dots,
+        Some(it) if job.m == 1 && !pays_to_align(set, job.k) => {
+            DotKernel { rows: 1, columns: 4, run: it.few_rows[0] }
+        }
         Some(it) if job.m <= it.few_rows.len() && (job.m > 2 || !is_long) && !in_dram => {
             DotKernel { rows: job.m, columns: 4, run: it.few_rows[job.m - 1] }
         }
@@ -178,7 +187,9 @@ fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let columns = job.n.next_multiple_of(kernel.columns) as f32;
     let k_blocks = (words as f32 / dot_words(set, caches, job) as f32).max(1.0);
     let per_vector = if set.direct { 0.9 } else { 0.7 + 0.5 / kernel.rows as f32 };
-    let each = per_vector * set.vectors_for(words) as f32 + REDUCE * k_blocks;
+    // A single row in place adds up four dot products at once.
+    let reduce = if set.direct && job.m == 1 { REDUCE / 4.0 } else { REDUCE };
+    let each = per_vector * set.vectors_for(words) as f32 + reduce * k_blocks;
     let packing = packing_a(set, job) * (1.0 + columns / 256.0);
     (Method::Dots(kernel), rows * columns * each + packing + epilogue_cycles(set, job))
 }

@@ -7,7 +7,7 @@ pub mod tiny;
 
 use crossgemm_api::Facts;
 
-pub use split::{seconds_for, threads_for};
+pub use split::{seconds_for, threads_for, threads_for_cached};
 
 use crate::caches::Caches;
 use crate::job::Job;

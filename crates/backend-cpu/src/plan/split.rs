@@ -9,6 +9,7 @@ const CYCLES_PER_THREAD: f32 = 16_000.0;
 /// A core's clock, and the bytes that it reads from memory in a cycle.
 const HERTZ: f64 = 3e9;
 const BYTES_PER_CYCLE: f32 = 8.0;
+const CACHED_BYTES_PER_CYCLE: f32 = 3.0 * BYTES_PER_CYCLE;
 /// Past this many threads, memory gets no faster.
 const THREADS_TO_FILL_MEMORY: usize = 8;
 /// The most bytes of partial accumulators, for each thread, when k is split.
@@ -22,6 +23,12 @@ const LONG_SHARE: f32 = 300_000.0;
 pub fn threads_for(cycles: f32, thread_limit: &dyn Fn() -> usize) -> usize {
     let worthwhile = (cycles / CYCLES_PER_THREAD) as usize;
     if worthwhile > 1 { worthwhile.min(thread_limit()) } else { 1 }
+}
+
+/// The threads that reading so many bytes from a cache is worth.
+#[inline]
+pub fn threads_for_cached(bytes: f32, thread_limit: &dyn Fn() -> usize) -> usize {
+    threads_for(bytes / CACHED_BYTES_PER_CYCLE, thread_limit)
 }
 
 /// The time of work that takes one thread so many cycles, and reads so many bytes.
@@ -44,7 +51,7 @@ impl Plan {
     ) {
         let (computing, bytes) = (job.batch as f32 * cycles, job.bytes(set));
         // What is read by a product small enough for this to matter is likely in a cache.
-        self.threads = threads_for(computing.max(bytes / BYTES_PER_CYCLE / 3.0), thread_limit);
+        self.threads = threads_for(computing.max(bytes / CACHED_BYTES_PER_CYCLE), thread_limit);
         if self.threads > 1 {
             self.share(set, job);
             if computing > LONG_SHARE * self.threads as f32 {

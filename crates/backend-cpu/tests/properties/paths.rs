@@ -55,6 +55,18 @@ fn a_matrix_with_a_step_times_a_few_vectors() {
     check_many(stepped, 150);
 }
 
+/// The epilogue cuts a single row, or column, into several.
+#[test]
+fn one_long_line_with_any_epilogue() {
+    let lines = (cases(), 120..700usize, 1..70usize, any::<bool>());
+    let lines = lines.prop_map(|(case, long, k, is_row)| Case {
+        shape: if is_row { [1, 1, long, k] } else { [1, long, 1, k] },
+        outer_batch: 1,
+        ..case
+    });
+    check_many(lines, 200);
+}
+
 #[test]
 fn long_products_with_short_sides() {
     let (long, short) = (|| 200..3000usize, || 1..9usize);
@@ -62,12 +74,13 @@ fn long_products_with_short_sides() {
         (long(), short(), short()),
         (long(), 1..5usize, 1..5usize),
         (short(), long(), short()),
-        (Just(1), Just(1), 100..20_000usize),
+        (Just(1), Just(1), 100..120_000usize),
         (20..200usize, 20..300usize, 1..5usize),
         (16..40usize, prop_oneof![60..600usize, 4090..4120usize], Just(1)),
         (20..120usize, 17..200usize, 20..200usize),
         (60..260usize, 100..260usize, 32..100usize),
-        (Just(1), 30..300usize, 30..300usize),
+        (Just(1), 30..600usize, 5..400usize),
+        (30..2000usize, Just(1), 5..200usize),
         (30..300usize, 1..5usize, 30..300usize),
     ];
     let dense = (plain(), shapes, select(&[DType::F32, DType::F64]), any::<[bool; 3]>()).prop_map(
