@@ -1,4 +1,4 @@
-//! Products with so few terms that writing C sets the pace. They write it in address order, and add in
+//! Products with so few terms that writing C sets the pace. They write it along its rows, and add in
 //! the order of the tiles.
 
 use crate::simd::{MAX_LANES, Vector};
@@ -18,6 +18,14 @@ pub struct Shallow {
     pub alpha: f64,
     /// At zero, C is not read.
     pub beta: f64,
+}
+
+impl Shallow {
+    /// Whether C, with elements of `size` bytes, is more than a core's share of the caches.
+    #[inline(always)]
+    pub fn is_in_dram(&self, size: usize) -> bool {
+        self.rows * self.columns * size > 8 << 20
+    }
 }
 
 /// Scales `sum`, unless the product is `PLAIN`, and writes its first `bytes` to C.
@@ -55,30 +63,56 @@ pub unsafe fn outer<V: Vector>(s: &Shallow) {
 unsafe fn outer_of<V: Vector, const PLAIN: bool>(s: &Shallow) {
     // A copy stays in registers, whatever is stored.
     let s = &Shallow { ..*s };
+    // Memory takes two distant streams faster than one. Their rows start equally far into a vector.
+    let pairs = if s.is_in_dram(size_of::<V::Lane>()) { s.rows / 2 } else { 0 };
+    let apart = pairs / V::LANES * V::LANES;
+    // SAFETY: the rows are among those that `s` describes.
+    unsafe {
+        for row in 0..apart {
+            outer_rows::<V, PLAIN, 2>(s, [row, row + apart]);
+        }
+        for row in 2 * apart..s.rows {
+            outer_rows::<V, PLAIN, 1>(s, [row]);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn outer_rows<V: Vector, const PLAIN: bool, const ROWS: usize>(
+    s: &Shallow,
+    rows: [usize; ROWS],
+) {
     let (width, end, b) = (size_of::<V>(), s.columns * size_of::<V::Lane>(), s.b.origin);
-    for row in 0..s.rows {
-        // SAFETY: the row is among those that `s` describes, and no store passes its end.
-        unsafe {
-            let (c, factor) =
-                (s.c.at(row, 0), V::splat(s.a.at(row, 0).cast::<V::Lane>().read_unaligned()));
-            let mut offset = (c.addr().wrapping_neg() % width).min(end);
-            if offset > 0 {
-                write::<V, PLAIN>(s, factor.mul_add(V::load(b), V::zero()), c, offset);
-            }
-            // One vector in each turn would leave the loop's own instructions to set the pace.
-            for count in [4, 1] {
-                while offset + count * width <= end {
-                    for _ in 0..count {
-                        let product = factor.mul_add(V::load(b.add(offset)), V::zero());
-                        write::<V, PLAIN>(s, product, c.add(offset), width);
-                        offset += width;
-                    }
+    // SAFETY: the rows are the caller's, and no store passes their end.
+    unsafe {
+        let (c, mut factors) = (rows.map(|row| s.c.at(row, 0)), [V::zero(); ROWS]);
+        for r in 0..ROWS {
+            factors[r] = V::splat(s.a.at(rows[r], 0).cast::<V::Lane>().read_unaligned());
+        }
+        macro_rules! step {
+            ($terms:expr, $offset:expr, $bytes:expr) => {{
+                let terms = $terms;
+                for r in 0..ROWS {
+                    let product = factors[r].mul_add(terms, V::zero());
+                    write::<V, PLAIN>(s, product, c[r].add($offset), $bytes);
+                }
+            }};
+        }
+        let mut offset = (c[0].addr().wrapping_neg() % width).min(end);
+        if offset > 0 {
+            step!(V::load(b), 0, offset);
+        }
+        // One vector in each turn would leave the loop's own instructions to set the pace.
+        for count in [4 / ROWS, 1] {
+            while offset + count * width <= end {
+                for _ in 0..count {
+                    step!(V::load(b.add(offset)), offset, width);
+                    offset += width;
                 }
             }
-            if offset < end {
-                let terms = V::load_bytes(b.add(offset), end - offset);
-                write::<V, PLAIN>(s, factor.mul_add(terms, V::zero()), c.add(offset), end - offset);
-            }
+        }
+        if offset < end {
+            step!(V::load_bytes(b.add(offset), end - offset), offset, end - offset);
         }
     }
 }

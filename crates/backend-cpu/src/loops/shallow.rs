@@ -47,7 +47,12 @@ pub unsafe fn try_run(
                     kernel(&all);
                     continue;
                 }
-                // B goes through L1 in blocks.
+                // Memory takes whole rows of C faster, which pays for reading B from L2.
+                if all.is_in_dram(set.acc_size) && b.column == set.b_size as isize {
+                    (kernels.outer)(&all);
+                    continue;
+                }
+                // Any other B goes through L1 in blocks.
                 for columns in pieces(&(0..job.n), scratch / set.acc_size) {
                     let from = b.starting_at(0, columns.start).transposed();
                     (set.pack_b)(&Pack::panel(from, columns.len(), 1, memory, scratch));

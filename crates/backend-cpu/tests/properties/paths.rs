@@ -55,6 +55,24 @@ fn a_matrix_with_a_step_times_a_few_vectors() {
     check_many(stepped, 150);
 }
 
+#[test]
+fn an_outer_product_too_large_for_a_cache() {
+    let shapes = (290..330usize, 3700..4200usize);
+    let outer = (plain(), shapes, any::<bool>()).prop_map(|(mut case, (m, n), adds)| {
+        case.placements[..3].fill(Placement::stepped(false, 1));
+        let scalars = if adds { (2.0, -3.0) } else { (1.0, 0.0) };
+        Case {
+            shape: [1, m, n, 1],
+            types: [DType::F64; 4],
+            scalars,
+            relu: false,
+            threads: 1,
+            ..case
+        }
+    });
+    check_many(outer, 6);
+}
+
 /// The epilogue cuts a single row, or column, into several.
 #[test]
 fn one_long_line_with_any_epilogue() {
