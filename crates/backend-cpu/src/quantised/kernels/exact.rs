@@ -5,7 +5,7 @@
 use crossgemm_api::quant::Codebook;
 
 use super::scales::fp8;
-use super::{ACC_ROW, AHEAD, Panel, prefetch_unit, quad};
+use super::{ACC_ROW, Panel, prefetch_unit, quad};
 use crate::quantised::layout::*;
 use crate::simd::{Codes, Float, Vector};
 
@@ -103,7 +103,7 @@ pub unsafe fn multiply<W: Codes, const KIND: Kind, const ROWS: usize, const VECT
                 for v in 1..VECTORS {
                     decoders[v] = Decoder::new::<KIND>(panel, unit, left + v * W::LANES);
                 }
-                prefetch_unit::<W, KIND, VECTORS>(decoders[0].unit, AHEAD);
+                prefetch_unit::<W, KIND, VECTORS>(decoders[0].unit, false);
                 let a = panel.a.cast::<f32>().add(unit * UNIT);
                 each_place!(place, {
                     for v in 0..VECTORS {
@@ -134,7 +134,7 @@ pub unsafe fn decode<W: Codes, const KIND: Kind, const NR: usize>(panel: &Panel)
         for unit in 0..panel.depth / UNIT {
             for column in (0..PANEL).step_by(W::LANES) {
                 let decoder = Decoder::<W>::new::<KIND>(panel, unit, column);
-                prefetch_unit::<W, KIND, 1>(decoder.unit, AHEAD);
+                prefetch_unit::<W, KIND, 1>(decoder.unit, false);
                 let to = panel
                     .acc
                     .cast::<f32>()

@@ -5,7 +5,7 @@
 
 use crossgemm_api::quant::Shift;
 
-use super::{ACC_ROW, Panel, int8_ahead, prefetch_unit, quad};
+use super::{ACC_ROW, Panel, prefetch_unit, quad};
 use crate::quantised::layout::*;
 use crate::simd::{ByteDot, Codes, Vector};
 
@@ -95,7 +95,7 @@ pub unsafe fn multiply<D: ByteDot, const KIND: Kind, const ROWS: usize, const VE
                     sums[r] = [D::start(bits(KIND), D::Words::splat(start(r))); VECTORS];
                 }
                 loop {
-                    prefetch_unit::<D::Words, KIND, VECTORS>(unit, int8_ahead::<D::Words>());
+                    prefetch_unit::<D::Words, KIND, VECTORS>(unit, true);
                     macro_rules! pair {
                         ($first:literal) => {
                             let mut codes = [[D::Words::zero(); 2]; VECTORS];

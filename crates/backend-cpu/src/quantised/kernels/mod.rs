@@ -10,7 +10,7 @@ pub mod int8;
 pub mod scales;
 
 use super::layout::{BLOCK, INT6, Kind, LINE_BYTES, Layout, PANEL, UNIT, lines};
-use crate::simd::Codes;
+use crate::simd::{Codes, prefetch, prefetch_l2};
 
 /// Bytes between the rows of accumulators, which have room for a gate's panel and two of up.
 pub const ACC_ROW: usize = 3 * LINE_BYTES;
@@ -94,22 +94,25 @@ unsafe fn quad<W: Codes, const KIND: Kind>(unit: *const u8, quad: usize) -> W {
     }
 }
 
-/// The bytes by which prefetches lead the loads. It is about a block, so that memory stays busy while
-/// the scales are widened and further rows are multiplied; 1 KiB is up to 1.6 times as slow.
-const AHEAD: usize = 16 << 10;
-
-/// The same for the int8 kernels, whose single pass over a block waits for memory. Without 512-bit
-/// vectors so long a lead slows that by a quarter.
-const fn int8_ahead<W: Codes>() -> usize {
-    if size_of::<W>() == 64 { AHEAD } else { W::IN_FLIGHT }
+/// Prefetches the line that a kernel will read some time after `line`.
+#[inline(always)]
+fn prefetch_ahead<W: Codes>(line: *const u8, is_int8: bool) {
+    match (size_of::<W>(), is_int8) {
+        // These cores read a fifth faster if the lines come all the way to L1.
+        (64, _) => prefetch(line.wrapping_add(W::IN_FLIGHT)),
+        // A single pass over a block waits for memory, and a longer lead slows it by a quarter.
+        (_, true) => prefetch_l2(line.wrapping_add(W::IN_FLIGHT)),
+        // About a block, so that memory stays busy while further columns and rows are multiplied.
+        (_, false) => prefetch_l2(line.wrapping_add(16 << 10)),
+    }
 }
 
-/// Prefetches what lies `ahead` of the part of the unit at `unit` that `VECTORS` vectors read.
+/// The same for the part of the unit at `unit` that `VECTORS` vectors read.
 #[inline(always)]
-fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8, ahead: usize) {
+fn prefetch_unit<W: Codes, const KIND: Kind, const VECTORS: usize>(unit: *const u8, is_int8: bool) {
     for line in 0..lines(KIND) {
         for part in 0..(VECTORS * size_of::<W>()).div_ceil(64) {
-            crate::simd::prefetch_l2(unit.wrapping_add(ahead + line * LINE_BYTES + 64 * part));
+            prefetch_ahead::<W>(unit.wrapping_add(line * LINE_BYTES + 64 * part), is_int8);
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use crossgemm_api::quant::{ScaleType, Shift};
 
-use super::{AHEAD, Panel, int8_ahead};
+use super::{Panel, prefetch_ahead};
 use crate::quantised::layout::{PANEL, TABLE};
-use crate::simd::{Bf16, Codes, F16, Float, Source, Vector, prefetch_l2};
+use crate::simd::{Bf16, Codes, F16, Float, Source, Vector};
 
 /// The value of FP8 in the top byte of each lane, with so many bits of exponent, unless it is special.
 #[inline(always)]
@@ -59,8 +59,9 @@ where
 {
     let Panel { layout, block, factors, .. } = *panel;
     let [scales, shifts, super_scales, super_offsets] = layout.numbers;
-    let ahead = if panel.is_int8 { int8_ahead::<W>() } else { AHEAD };
-    (0..layout.codes).step_by(64).for_each(|line| prefetch_l2(block.wrapping_add(ahead + line)));
+    for line in (0..layout.codes).step_by(64) {
+        prefetch_ahead::<W>(block.wrapping_add(line), panel.is_int8);
+    }
     let divides = layout.scheme.super_groups.is_some_and(|it| it.divides);
     // Both are powers of two, or the zero is 0, so what they multiply stays exact.
     let (unit, zero) = match layout.integers {
