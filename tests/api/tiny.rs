@@ -14,7 +14,7 @@ fn general_way() -> Device {
 #[test]
 fn they_give_the_bits_that_the_device_does() {
     let device = general_way();
-    let values: Vec<f32> = (0..1 << 15).map(|i| (i as f32).sin()).collect();
+    let values: Vec<f32> = (0..(1 << 18) + 2).map(|i| (i as f32).sin()).collect();
     let options: [fn(Product) -> Product; 6] = [
         |p| p,
         |p| p.alpha(-0.3).beta(0.7),
@@ -24,9 +24,10 @@ fn they_give_the_bits_that_the_device_does() {
         |p| p.kernel("portable"),
     ];
     let cubes = [[1, 1, 1], [2, 2, 2], [8, 8, 8], [3, 33, 35], [7, 13, 5], [64, 64, 64]];
-    let thin = [[65, 2, 1], [1, 70, 9], [4, 1, 377], [8, 4, 245], [2, 1, 4096], [2, 2, 4097]];
-    let vectors = [[1, 1, 30_000], [1, 150, 200], [5000, 1, 6]];
-    for [m, n, k] in cubes.into_iter().chain(thin).chain(vectors) {
+    let thin = [[65, 2, 1], [1, 70, 9], [4, 1, 377], [8, 4, 245], [1, 1, 4096], [1, 1, 4097]];
+    let vectors = [[2, 1, 4096], [1, 1, 30_000], [1, 150, 200], [5000, 1, 6]];
+    let at_the_limit = [[2, 2, 4096], [2, 2, 4097], [1, 1, 1 << 18], [1, 1, (1 << 18) + 1]];
+    for [m, n, k] in cubes.into_iter().chain(thin).chain(vectors).chain(at_the_limit) {
         for (form, option) in (0..8).flat_map(|form| options.map(|option| (form, option))) {
             let layout = |bit: u8, rows, cols| match form >> bit & 1 {
                 0 => Layout::row_major(rows, cols),
