@@ -64,7 +64,8 @@ pub unsafe fn few_rows<V: Vector, const ROWS: usize>(d: &Dots) {
         // SAFETY: the rows and columns are among those that `d` describes.
         unsafe {
             let b = lines(d.b.offset(column as isize * d.b_line), d.b_line, 4);
-            // The hardware does not prefetch for masked loads, which are all that a short column takes.
+            // A short column takes only masked loads, which come from memory three times as slowly
+            // without this.
             if ROWS == 1 && d.in_dram {
                 b.iter().for_each(|it| prefetch(it.wrapping_offset(d.b_line.wrapping_mul(64))));
             }

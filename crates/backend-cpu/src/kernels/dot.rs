@@ -23,7 +23,7 @@ pub struct Dots {
     pub accumulate: bool,
     /// A word per row to add to its accumulators, if [`Multiply::OFFSET_B`].
     pub compensation: *const u8,
-    /// Whether to prefetch B in the kernels that this slows if a cache holds B.
+    /// Whether B is too large for the caches. Some kernels prefetch it only then.
     pub in_dram: bool,
 }
 

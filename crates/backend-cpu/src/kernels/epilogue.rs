@@ -23,10 +23,10 @@ impl EpilogueBlock {
     /// A single row as `ROWS` rows of whole vectors, and what is left of it. The kernel would
     /// otherwise do the work of that many rows for the one. The accumulators must be consecutive.
     #[inline]
-    pub fn folded(self) -> [Self; 2] {
+    pub fn cut_into_rows(self) -> [Self; 2] {
         let Self { acc, c, columns, epilogue, .. } = self;
         let each = columns / (ROWS * MAX_LANES) * MAX_LANES;
-        let fold = |it: Strided| Strided { row: it.column.wrapping_mul(each as isize), ..it };
+        let stack = |it: Strided| Strided { row: it.column.wrapping_mul(each as isize), ..it };
         let skip = |it: Strided| it.starting_at(0, ROWS * each);
         let part = |change: &dyn Fn(Strided) -> Strided, rows, columns| Self {
             acc: change(acc),
@@ -35,7 +35,7 @@ impl EpilogueBlock {
             columns,
             epilogue: epilogue.map(change),
         };
-        [part(&fold, ROWS, each), part(&skip, 1, columns - ROWS * each)]
+        [part(&stack, ROWS, each), part(&skip, 1, columns - ROWS * each)]
     }
 }
 

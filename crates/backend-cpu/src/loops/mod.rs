@@ -355,7 +355,7 @@ pub unsafe fn apply_epilogue(job: &Job, acc: Strided, rows: Range<usize>, column
     let write = |block: &EpilogueBlock| unsafe { (job.output.epilogue)(block) };
     let lane = job.output.size.max(size_of::<f32>());
     if block.rows == 1 && block.columns >= 128 && block.acc.column == lane as isize {
-        block.folded().iter().for_each(write);
+        block.cut_into_rows().iter().for_each(write);
     } else {
         write(&block);
     }

@@ -187,7 +187,7 @@ fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     let columns = job.n.next_multiple_of(kernel.columns) as f32;
     let k_blocks = (words as f32 / dot_words(set, caches, job) as f32).max(1.0);
     let per_vector = if set.direct { 0.9 } else { 0.7 + 0.5 / kernel.rows as f32 };
-    // A single row in place adds up four dot products at once.
+    // Fitted to a single row of f32 or f64, whose short dot products beat tiles of a transposed B.
     let reduce = if set.direct && job.m == 1 { REDUCE / 4.0 } else { REDUCE };
     let each = per_vector * set.vectors_for(words) as f32 + reduce * k_blocks;
     let packing = packing_a(set, job) * (1.0 + columns / 256.0);
