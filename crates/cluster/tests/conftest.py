@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,20 @@ class Cluster:
                 if any(file.startswith(drafts) for file in files):
                     found.add(int(process.name))
         return found
+
+    def wait_for_writers(self, job, count):
+        """The writers, once there are `count`. The job must get that far."""
+        while len(found := self.writers()) < count:
+            assert job.poll() is None, job.communicate()
+            time.sleep(0.05)
+        return found
+
+    def wait_for_no_writers(self):
+        """Ranks outlive a killed or cut-off mpirun, and only then remove their draft."""
+        deadline = time.monotonic() + 60
+        while found := self.writers():
+            assert time.monotonic() < deadline, f"processes {found} outlive the job"
+            time.sleep(0.05)
 
     def partial_files(self):
         return list(self.folder.glob(".crossgemm-*"))

@@ -1,5 +1,6 @@
 """A job survives a fault, or ends with one message and leaves the output as it was."""
 
+import contextlib
 import json
 import os
 import re
@@ -110,8 +111,7 @@ def test_a_rank_that_is_stuck(cluster, product, faulty, fault, rank, message):
 def test_a_suspended_job_goes_on(cluster, product, faulty):
     words = ["mpirun", "-n", 2, cluster.command, *RUN, *faulty, "--backend", "faulty"]
     with cluster.start([*words, "--timeout", 3], {"FAULT": "frozen"}) as job:
-        while not cluster.writers() and job.poll() is None:
-            time.sleep(0.05)
+        cluster.wait_for_writers(job, 1)
         time.sleep(6)
         for _ in range(200):
             # A rank may come to its first call, and stop, only now.
@@ -124,19 +124,29 @@ def test_a_suspended_job_goes_on(cluster, product, faulty):
     np.testing.assert_array_equal(cluster.result(), product)
 
 
+def cancel(cluster, words, victim, number):
+    """Signals mpirun or both ranks while they write. Gives the drafts that had a name by then."""
+    with cluster.start(words, {"FAULT": "hung"}) as job:
+        ranks = cluster.wait_for_writers(job, 2)
+        named = cluster.partial_files()
+        for process in [job.pid] if victim == "mpirun" else ranks:
+            # mpirun ends the second rank itself once it sees the first one die.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, number)
+        job.communicate(timeout=60)
+    cluster.wait_for_no_writers()
+    assert job.returncode != 0
+    return named
+
+
 @pytest.mark.parametrize(
     ("victim", "number"),
     [("mpirun", signal.SIGTERM), ("mpirun", signal.SIGKILL), ("ranks", signal.SIGKILL)],
 )
 def test_a_cancelled_job(cluster, product, faulty, victim, number):
     words = ["mpirun", "-n", 2, cluster.command, *RUN, *faulty, "--backend", "faulty"]
-    with cluster.start(words, {"FAULT": "hung"}) as job:
-        while len(ranks := cluster.writers()) < 2 and job.poll() is None:
-            time.sleep(0.05)
-        for process in [job.pid] if victim == "mpirun" else ranks:
-            os.kill(process, number)
-        job.communicate(timeout=60)
-    assert job.returncode != 0 and cluster.result().tolist() == [42]
+    cancel(cluster, words, victim, number)
+    assert cluster.result().tolist() == [42]
 
 
 def apart(cluster, *flags):
@@ -159,13 +169,7 @@ def test_ranks_apart_share_a_named_draft(cluster, product):
 )
 def test_a_named_draft_is_removed(cluster, product, faulty, victim, number):
     words = ["prlimit", "--core=0", *apart(cluster, *faulty, "--backend", "faulty")]
-    with cluster.start(words, {"FAULT": "hung"}) as job:
-        while len(ranks := cluster.writers()) < 2 and job.poll() is None:
-            time.sleep(0.05)
-        named = cluster.partial_files()
-        for process in [job.pid] if victim == "mpirun" else ranks:
-            os.kill(process, number)
-        job.communicate(timeout=60)
+    named = cancel(cluster, words, victim, number)
     assert named and cluster.result().tolist() == [42]
 
 

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -56,8 +55,7 @@ def lose(cluster, network, faulty, host, faults, timeout, mpirun=()):
     cluster.save(c=np.array([42]))
     run = [*RUN, *faulty, "--backend", "faulty", "--memory", "20KiB", "--timeout", timeout]
     with cluster.start(network.mpirun(*mpirun, cluster.command, *run), {"FAULT": "slow"}) as job:
-        while len(cluster.writers()) < 3 and job.poll() is None:
-            time.sleep(0.05)
+        cluster.wait_for_writers(job, 3)
         assert cluster.partial_files()
         for fault in faults:
             fault(network, host)
@@ -66,10 +64,8 @@ def lose(cluster, network, faulty, host, faults, timeout, mpirun=()):
         except subprocess.TimeoutExpired:
             network.kill("login")
             pytest.fail(f"the job hangs: {job.communicate()}")
-    deadline = time.monotonic() + 60
-    while cluster.writers() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert job.returncode != 0 and not cluster.writers() and cluster.result().tolist() == [42]
+    cluster.wait_for_no_writers()
+    assert job.returncode != 0 and cluster.result().tolist() == [42]
     return re.findall(r"^error: .*|Remote daemon: .*", errors, re.MULTILINE)
 
 
