@@ -204,6 +204,8 @@ const fn direct<E: Entry, V: Vector>(outputs: Outputs) -> KernelSet {
             ],
             aligned_dots: E::aligned_dots::<V>,
             aligned_axpys: E::aligned_axpys::<V>,
+            short_dots: if V::SHUFFLES { Some(E::short_dots::<V>) } else { None },
+            short_axpys: if V::SHUFFLES { Some(E::short_axpys::<V>) } else { None },
             outer: E::outer::<V>,
             short_rows: if V::SHUFFLES { Some(E::short_rows::<V>) } else { None },
         }),

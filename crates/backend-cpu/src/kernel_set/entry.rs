@@ -26,6 +26,8 @@ macro_rules! entry_points {
             cached::few_columns[V: Vector, const R: usize, const C: usize][V, R, C](&dot::Dots);
             aligned::aligned_dots[V: Vector][V](&dot::Dots);
             aligned::aligned_axpys[V: Vector][V](&dot::Dots);
+            short::short_dots[V: Vector][V](&dot::Dots);
+            short::short_axpys[V: Vector][V](&dot::Dots);
             shallow::outer[V: Vector][V](&shallow::Shallow);
             shallow::short_rows[V: Vector][V](&shallow::Shallow);
             dot::long_dots[M: Multiply, S: Source<Vector = M::Vector>, const C: usize, const W: usize][M, S, C, W](&dot::Dots);
@@ -56,7 +58,7 @@ macro_rules! entry {
             use $crate::kernel_set::{Entry, entry_points};
             use $crate::kernels::{
                 activation::Activate, aligned, axpy, cached, dot, epilogue, pack, scaled, shallow,
-                stepped, tile,
+                short, stepped, tile,
             };
             use $crate::simd::{Multiply, Sink, Source, Vector};
             impl Entry for $name {

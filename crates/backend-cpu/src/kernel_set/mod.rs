@@ -68,6 +68,9 @@ pub struct InPlace {
     /// For one row, against long columns or rows in a cache.
     pub aligned_dots: DotFn,
     pub aligned_axpys: DotFn,
+    /// For one row, against short columns or rows, where vectors have shuffles.
+    pub short_dots: Option<DotFn>,
+    pub short_axpys: Option<DotFn>,
     /// For products of few terms.
     pub outer: ShallowFn,
     pub short_rows: Option<ShallowFn>,

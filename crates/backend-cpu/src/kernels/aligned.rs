@@ -27,11 +27,8 @@ fn skew<V: Vector>(address: *const u8) -> usize {
 /// As [`axpys`](super::axpy::axpys).
 #[inline(always)]
 pub unsafe fn aligned_axpys<V: Vector>(d: &Dots) {
-    // SAFETY: the accumulators have whole vectors, and every row of B is below `depth`.
+    // SAFETY: every row of B is below `depth`. The first call of `add_rows` starts at row 0.
     unsafe {
-        if !d.accumulate {
-            d.acc.cast::<V>().write_bytes(0, d.columns.div_ceil(V::LANES));
-        }
         let mut done = 0;
         macro_rules! add_groups {
             ($($streams:literal)+) => {$(
@@ -48,8 +45,11 @@ pub unsafe fn aligned_axpys<V: Vector>(d: &Dots) {
             add_rows::<V, 4>(d, done, 1);
             done += 4;
         }
-        for row in done..d.depth {
-            add_rows::<V, 1>(d, row, 0);
+        match d.depth - done {
+            3 => add_rows::<V, 3>(d, done, 1),
+            2 => add_rows::<V, 2>(d, done, 1),
+            1 => add_rows::<V, 1>(d, done, 1),
+            _ => {}
         }
     }
 }
@@ -58,6 +58,7 @@ pub unsafe fn aligned_axpys<V: Vector>(d: &Dots) {
 #[inline(always)]
 unsafe fn add_rows<V: Vector, const STREAMS: usize>(d: &Dots, first: usize, apart: usize) {
     let (width, end, acc) = (size_of::<V>(), d.columns * size_of::<V::Lane>(), d.acc);
+    let adds = d.accumulate || first > 0;
     // SAFETY: the rows are the caller's, and no load or store passes `columns`.
     unsafe {
         let b = lines::<STREAMS>(
@@ -71,7 +72,7 @@ unsafe fn add_rows<V: Vector, const STREAMS: usize>(d: &Dots, first: usize, apar
         }
         macro_rules! step {
             ($offset:expr, $load:path, $store:path $(, $bytes:expr)?) => {{
-                let mut total = $load(acc.add($offset) $(, $bytes)?);
+                let mut total = if adds { $load(acc.add($offset) $(, $bytes)?) } else { V::zero() };
                 for s in 0..STREAMS {
                     total = factors[s].mul_add($load(b[s].add($offset) $(, $bytes)?), total);
                 }

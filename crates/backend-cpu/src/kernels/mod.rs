@@ -16,6 +16,7 @@ pub mod epilogue;
 pub mod pack;
 pub mod scaled;
 pub mod shallow;
+pub mod short;
 pub mod stepped;
 pub mod tile;
 pub mod underflow;

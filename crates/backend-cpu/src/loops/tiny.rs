@@ -11,9 +11,10 @@ use crate::kernels::dot::Dots;
 use crate::kernels::epilogue::{EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
+use crate::plan::gemv::{gemv_kernel, is_long, is_small_gemv};
 use crate::plan::tiny::{
-    is_narrow, is_small_gemv, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b,
-    shallow_rows, stragglers, threads_in_place,
+    is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b, shallow_rows,
+    stragglers, threads_in_place,
 };
 use crate::scratch::ON_STACK;
 use crate::strided::Strided;
@@ -35,8 +36,8 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let (m, n, k) = (problem.m(), problem.n(), problem.k());
     let on_host = |operand: Operand| operand.memory() == Memory::Host;
     let dense = |operand: Operand| operand.layout().col_stride() == 1 && on_host(operand);
-    let takes_dots = || b.layout().row_stride() == 1 && (m == 1 || c.layout().row_stride() == 1);
-    if !((needs_no_plan(set, m, n, k, dense(b)) || (is_small_gemv(set, m, n, k) && takes_dots()))
+    let is_planless = needs_no_plan(set, m, n, k, dense(b));
+    if !((is_planless || is_small_gemv(set, m, n, k))
         && set.direct
         && dense(a)
         && on_host(b)
@@ -48,7 +49,15 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let (dense_b, size) = (dense(b), set.b_size as isize);
     let matrix = |operand| locate(operand, set.b_size).0;
     let (a, b, c) = (matrix(a), matrix(b), matrix(c));
-    if shallow_rows(set, [m, n, k], a, c).is_some() {
+    // The smallest have no such kernel, and no time to look for one.
+    if m.min(n) == 1 && (m.max(n) >= set.lanes || k > 64) {
+        let row = if n > 1 { [a, b, c] } else { [b, a, c].map(Strided::transposed) };
+        // SAFETY: the module's contract.
+        if unsafe { try_gemv(set, row, m.max(n), problem) } {
+            return true;
+        }
+    }
+    if !is_planless || shallow_rows(set, [m, n, k], a, c).is_some() {
         return false;
     }
     let mut tile = Tile::new(a, c, k, problem.alpha(), problem.beta());
@@ -77,6 +86,26 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
         cover(set, &mut tile, m, n);
     }
     true
+}
+
+/// Computes one row of `columns` elements in one call of a kernel, if it has one.
+#[inline(always)]
+unsafe fn try_gemv(
+    set: &KernelSet,
+    [a, b, c]: [Strided; 3],
+    columns: usize,
+    problem: &Problem,
+) -> bool {
+    let (size, depth) = (set.b_size as isize, problem.k());
+    let Some((kernel, b_line)) = gemv_kernel(set, columns, depth, b) else { return false };
+    let mut tile = Tile::new(a, c, depth, problem.alpha(), problem.beta());
+    (tile.b, tile.b_row) = (b.origin, size);
+    let able = can_take_dots(&tile) && a.column == size && (c.column == size || columns == 1);
+    if able {
+        // SAFETY: the module's contract; A, C and the lines of B have consecutive elements.
+        unsafe { kernel(&dots_of(&tile, b_line, 1, columns)) };
+    }
+    able
 }
 
 /// Computes a plain job of a few hundred on a side in the same way, with a strip of rows for each thread.
@@ -138,6 +167,28 @@ unsafe fn try_with_stragglers(
 #[inline(always)]
 fn can_take_dots(tile: &Tile) -> bool {
     tile.alpha == 1.0 && (tile.beta == 0.0 || tile.beta == 1.0) && tile.c_row >= 0
+}
+
+/// The work of a tile that [`can_take_dots`], as a dot kernel takes it.
+#[inline(always)]
+fn dots_of(tile: &Tile, b_line: isize, rows: usize, columns: usize) -> Dots {
+    let Tile { a, a_row, b, b_row: b_step, c: acc, depth, compensation, .. } = *tile;
+    let (acc_row, accumulate, in_dram) = (tile.c_row as usize, tile.beta == 1.0, false);
+    Dots {
+        a,
+        a_row,
+        b,
+        b_line,
+        b_step,
+        acc,
+        acc_row,
+        rows,
+        columns,
+        depth,
+        accumulate,
+        compensation,
+        in_dram,
+    }
 }
 
 #[inline(never)]
@@ -202,28 +253,12 @@ unsafe fn try_dots(
     rows: usize,
     columns: usize,
 ) -> bool {
-    let Tile { a, a_row, b, c: acc, depth, compensation, .. } = *tile;
-    let (Some(kernels), acc_row) = (&set.in_place, tile.c_row as usize) else { return false };
+    let Some(kernels) = &set.in_place else { return false };
     let able = can_take_dots(tile) && tile.b_row == set.b_size as isize;
     if able {
-        let accumulate = tile.beta == 1.0;
-        let mut dots = Dots {
-            a,
-            a_row,
-            b,
-            b_line,
-            b_step: tile.b_row,
-            acc,
-            acc_row,
-            rows,
-            columns,
-            depth,
-            accumulate,
-            compensation,
-            in_dram: false,
-        };
+        let mut dots = dots_of(tile, b_line, rows, columns);
         let whole = match (rows, columns) {
-            (1, _) if depth * set.b_size > 512 => Some(kernels.aligned_dots),
+            (1, _) if is_long(set, tile.depth) => Some(kernels.aligned_dots),
             (4.., 1..=4) => Some(kernels.few_columns[columns - 1]),
             _ => None,
         };
@@ -238,8 +273,8 @@ unsafe fn try_dots(
             // SAFETY: the module's contract; A and B are consecutive along k, and C along its rows.
             unsafe { kernels[dots.rows - 1](&dots) };
             (dots.a, dots.acc) = (
-                dots.a.wrapping_offset(a_row.wrapping_mul(dots.rows as isize)),
-                dots.acc.wrapping_add(acc_row.wrapping_mul(dots.rows)),
+                dots.a.wrapping_offset(dots.a_row.wrapping_mul(dots.rows as isize)),
+                dots.acc.wrapping_add(dots.acc_row.wrapping_mul(dots.rows)),
             );
         }
     }

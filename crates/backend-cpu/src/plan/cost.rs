@@ -1,6 +1,7 @@
 //! The cycles that each method takes on one product, for a core that does two vector
 //! multiply-adds in each. Only the order of the results matters much.
 
+use super::gemv::{is_long, short_axpys, short_dots};
 use super::{Method, b_exceeds, b_fits_l1, b_in_dram, dot_words, few_rows};
 use crate::caches::Caches;
 use crate::job::Job;
@@ -21,6 +22,9 @@ pub fn cheapest(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     // Tiles of every shape add along k in order. The other kernels add in orders of their own.
     if job.batch_invariant || set.dots.is_empty() {
         return tiles;
+    }
+    if let Some(short) = short_lines(set, job) {
+        return short;
     }
     if suits_axpys(set, caches, job) {
         let kernel = match set.in_place {
@@ -60,6 +64,22 @@ fn suits_axpys(set: &KernelSet, caches: Caches, job: &Job) -> bool {
         && wide
         && job.b_panel.is_none()
         && (deep || (job.k >= 32 && b_in_dram(set, caches, job)))
+}
+
+/// The kernels for one row against many short lines of B.
+#[inline]
+fn short_lines(set: &KernelSet, job: &Job) -> Option<(Method, f32)> {
+    let (size, Job { n, k, b, .. }) = (set.b_size as isize, *job);
+    if job.m > 1 || job.b_panel.is_some() {
+        return None;
+    }
+    let dots = short_dots(set, n, k).filter(|_| b.row == size);
+    let method = match dots {
+        Some(run) => Method::Dots(DotKernel { rows: 1, columns: set.lanes, run }),
+        None => Method::Axpys(short_axpys(set, n, k).filter(|_| b.column == size)?),
+    };
+    let vectors = n as f32 * k as f32 / set.lanes as f32;
+    Some((method, COPY * vectors + packing_a(set, job) + epilogue_cycles(set, job)))
 }
 
 /// The kernels that gather B, if it has no consecutive elements and meets only a few rows.
@@ -159,7 +179,8 @@ fn tiles(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
     (method, cycles)
 }
 
-/// Whether dot products of `k` terms gain more from aligned loads than their partial vectors cost.
+/// Whether dot products of `k` terms gain more from aligned loads than their partial vectors cost. A
+/// planned B is seldom in L1, so that starts earlier than in a tiny product.
 #[inline]
 fn pays_to_align(set: &KernelSet, k: usize) -> bool {
     k > 256 / set.b_size
@@ -167,7 +188,7 @@ fn pays_to_align(set: &KernelSet, k: usize) -> bool {
 
 #[inline]
 fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
-    let (is_long, in_dram) = (job.k > 512 / set.b_size, b_in_dram(set, caches, job));
+    let (is_long, in_dram) = (is_long(set, job.k), b_in_dram(set, caches, job));
     let kernel = match set.in_place {
         // Several columns at a time would read a single one again.
         Some(it) if job.m == 1 && pays_to_align(set, job.k) && (job.n == 1 || !in_dram) => {

@@ -2,6 +2,7 @@
 //! addresses knows only whether B is A's, so the same call always gets the same plan and bits.
 
 mod cost;
+pub mod gemv;
 mod split;
 pub mod tiny;
 
@@ -201,7 +202,9 @@ impl Plan {
     fn block_axpys(&mut self, set: &KernelSet, caches: Caches, job: &Job) {
         let lanes = |bytes: usize| bytes / (set.acc_size * job.m);
         self.nc = block_size(job.n, lanes((caches.l1 / 2).min(SMALL / 2)), 64);
-        self.kc = block_size(job.k, lanes(SMALL * 3 / 8), 48);
+        // It takes many short rows to make a long run of memory.
+        let is_short = job.m == 1 && !self.pack_a && gemv::short_axpys(set, job.n, job.k).is_some();
+        self.kc = block_size(job.k, if is_short { 1 << 16 } else { lanes(SMALL * 3 / 8) }, 48);
         self.buffered = true;
     }
 

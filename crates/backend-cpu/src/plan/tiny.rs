@@ -3,7 +3,7 @@
 use crossgemm_api::Precision;
 use crossgemm_api::backend::Spec;
 
-use super::{seconds_for, threads_for, threads_for_cached};
+use super::{seconds_for, threads_for};
 use crate::caches::Caches;
 use crate::job::Job;
 use crate::kernel_set::KernelSet;
@@ -32,13 +32,6 @@ pub fn is_tiny(m: usize, n: usize, k: usize) -> bool {
 fn is_thin(m: usize, n: usize, k: usize) -> bool {
     let work = m.saturating_mul(n).saturating_mul(k);
     m.min(n) <= 4 && (1..=1 << 15).contains(&work)
-}
-
-/// Whether a matrix times a vector has long dot products, and reads too little for a second thread.
-#[inline(always)]
-pub fn is_small_gemv(set: &KernelSet, m: usize, n: usize, k: usize) -> bool {
-    let bytes = m.saturating_add(n).saturating_mul(k).saturating_mul(set.b_size);
-    m.min(n) == 1 && k >= 128 && threads_for_cached(bytes as f32, &|| 2) == 1
 }
 
 /// Whether a larger product is still too little for a second thread, and near enough to a cube

@@ -95,6 +95,10 @@ impl Vector for __m256 {
         fn add(self, other: Self) -> Self { _mm256_add_ps(self, other) }
         fn mul(self, other: Self) -> Self { _mm256_mul_ps(self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { _mm256_fmadd_ps(self, factor, addend) }
+        fn add_pairs(self, next: Self) -> Self {
+            let sums = _mm256_shuffle_ps::<0x88>(self, next).add(_mm256_shuffle_ps::<0xdd>(self, next));
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0xd8>(_mm256_castps_pd(sums)))
+        }
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self), _mm256_extractf128_ps::<1>(self));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -138,6 +142,9 @@ impl Vector for __m256d {
         fn add(self, other: Self) -> Self { _mm256_add_pd(self, other) }
         fn mul(self, other: Self) -> Self { _mm256_mul_pd(self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { _mm256_fmadd_pd(self, factor, addend) }
+        fn add_pairs(self, next: Self) -> Self {
+            _mm256_permute4x64_pd::<0xd8>(_mm256_unpacklo_pd(self, next).add(_mm256_unpackhi_pd(self, next)))
+        }
         fn sum(self) -> f64 {
             let two = _mm_add_pd(_mm256_castpd256_pd128(self), _mm256_extractf128_pd::<1>(self));
             _mm_cvtsd_f64(_mm_add_sd(two, _mm_unpackhi_pd(two, two)))

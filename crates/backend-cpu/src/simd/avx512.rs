@@ -70,6 +70,11 @@ impl Vector for __m512 {
         fn add(self, other: Self) -> Self { _mm512_add_ps(self, other) }
         fn mul(self, other: Self) -> Self { _mm512_mul_ps(self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { _mm512_fmadd_ps(self, factor, addend) }
+        fn add_pairs(self, next: Self) -> Self {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = even.add(__m512i::splat(1));
+            _mm512_permutex2var_ps(self, even, next).add(_mm512_permutex2var_ps(self, odd, next))
+        }
         fn sum(self) -> f32 {
             _mm512_castps512_ps256(self).add(_mm512_extractf32x8_ps::<1>(self)).sum()
         }
@@ -111,6 +116,10 @@ impl Vector for __m512d {
         fn add(self, other: Self) -> Self { _mm512_add_pd(self, other) }
         fn mul(self, other: Self) -> Self { _mm512_mul_pd(self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { _mm512_fmadd_pd(self, factor, addend) }
+        fn add_pairs(self, next: Self) -> Self {
+            let (even, odd) = (_mm512_setr_epi64(0, 2, 4, 6, 8, 10, 12, 14), _mm512_setr_epi64(1, 3, 5, 7, 9, 11, 13, 15));
+            _mm512_permutex2var_pd(self, even, next).add(_mm512_permutex2var_pd(self, odd, next))
+        }
         fn sum(self) -> f64 {
             _mm512_castpd512_pd256(self).add(_mm512_extractf64x4_pd::<1>(self)).sum()
         }

@@ -61,8 +61,8 @@ pub trait Vector: Copy {
     type Lane: Lane;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Lane>();
 
-    /// Whether it has the methods that take lanes apart, `load_after` and `permute`, and a `sum` that
-    /// adds one half to the other again and again, so that rotating the lanes changes no bit.
+    /// Whether it has the methods that take lanes apart, `load_after`, `permute` and `add_pairs`, and a
+    /// `sum` that adds one half to the other again and again, so that rotating the lanes changes no bit.
     const SHUFFLES: bool = false;
     /// Whether it has `join` too.
     const JOINS: bool = false;
@@ -100,6 +100,12 @@ pub trait Vector: Copy {
 
     /// Each 32 bits are those of `self` that the same 32 bits of `places` count to.
     unsafe fn permute(self, _places: Self) -> Self {
+        unreachable!("these vectors have no shuffles")
+    }
+
+    /// The sums of the first two lanes, the next two and so on, of `self` followed by `next`. Only for
+    /// floats.
+    unsafe fn add_pairs(self, _next: Self) -> Self {
         unreachable!("these vectors have no shuffles")
     }
 

@@ -91,7 +91,7 @@ fn mirroring_a_product_with_a_transpose_changes_no_bit() {
 
 /// One row reads B in aligned vectors, so its terms reach other lanes when B moves.
 fn moving_the_operands_changes_no_bit<T: Element + PartialEq>(convert: fn(f64) -> T) {
-    let sides = [(1, 4003), (1, 131), (150, 333), (333, 150)];
+    let sides = [(1, 4003), (1, 131), (150, 333), (333, 150), (301, 5), (5, 301)];
     for ((n, k), by_columns) in sides.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let (a, b) = (waves(1, k, convert), waves(n, k, convert));
         let layout = if by_columns { Layout::row_major(n, k).t() } else { Layout::row_major(k, n) };

@@ -1,11 +1,11 @@
 //! Cases for the paths that random shapes and layouts seldom reach.
 
-use crossgemm_api::{DType, Precision};
+use crossgemm_api::{DType, Element, Layout, MatRef, Matrix, Precision, Product};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::fenced::Placement;
-use crate::{Case, Residual, cases, check_many};
+use crate::{Case, DEVICES, Residual, cases, check_many};
 
 /// Any case, with nothing but alpha and an activation applied to its product.
 fn plain() -> impl Strategy<Value = Case> {
@@ -112,6 +112,54 @@ fn long_products_with_short_sides() {
         },
     );
     check_many(dense, 400);
+}
+
+#[test]
+fn a_vector_times_many_short_lines() {
+    let many = prop_oneof![4 => 4..300usize, 2 => 300..2500usize, 1 => 60_000..70_000usize];
+    let lines = (many, prop_oneof![2..10usize, 1..70usize], any::<[bool; 4]>());
+    let any = prop_oneof![3 => plain(), 1 => cases()];
+    let short = (any, lines, select(&[DType::F32, DType::F64])).prop_map(
+        |(mut case, (many, short, [is_b, along_k, has_no_gaps, adds]), dtype)| {
+            let short = if many > 2500 { short.min(6) } else { short };
+            let [side, k] = if along_k { [many, short] } else { [short, many] };
+            if has_no_gaps {
+                case.placements[..3].fill(Placement::stepped(false, 1));
+                case.placements[usize::from(is_b)] = Placement::stepped(is_b == along_k, 1);
+            }
+            let scalars = (case.scalars.0, f64::from(adds && !case.gated));
+            let shape = if is_b { [1, 1, side, k] } else { [1, side, 1, k] };
+            Case { shape, types: [dtype; 4], scalars, precision: Precision::Native, ..case }
+        },
+    );
+    check_many(short, 400);
+}
+
+/// Short lines share a vector with their neighbours and with padding, where 0·∞ would make a NaN.
+fn an_infinity_stays_in_its_column<T: Element + PartialEq>(convert: fn(f64) -> T) {
+    let shapes = (2..10).flat_map(|short| [(67, short, true), (short, 101, false)]);
+    for (n, k, by_columns) in shapes {
+        let layout = if by_columns { Layout::col_major(k, n) } else { Layout::row_major(k, n) };
+        let a = vec![convert(1.0); k];
+        let a = MatRef::new(&a, Layout::row_major(1, k)).unwrap();
+        for kernel in DEVICES[0].kernels().unwrap().iter().filter(|it| !it.contains('-')) {
+            for place in 0..n * k {
+                let mut b = vec![convert(1.0); n * k];
+                b[place] = convert(f64::INFINITY);
+                let mut wanted = vec![convert(k as f64); n];
+                wanted[if by_columns { place / k } else { place % n }] = b[place];
+                let (b, mut c) = (MatRef::new(&b, layout).unwrap(), Matrix::zeros(1, n).unwrap());
+                DEVICES[0].execute(Product::new(a, b, &mut c).kernel(kernel)).unwrap();
+                assert!(wanted == c.into_vec(), "{kernel}, {layout:?}, element {place}");
+            }
+        }
+    }
+}
+
+#[test]
+fn short_lines_keep_their_infinities_apart() {
+    an_infinity_stays_in_its_column(|x| x as f32);
+    an_infinity_stays_in_its_column(|x| x);
 }
 
 /// In the cramped device's caches these are large enough for an interleaved copy of A. They are also
