@@ -15,7 +15,7 @@ type Places = [[u32; MAX_LANES]; MAX_LANES / 2 + 1];
 
 /// What a permutation does, for lines of some length.
 #[derive(Clone, Copy)]
-enum Move {
+enum Shuffle {
     /// Pads each line to a power of two, with the last lane.
     PadLines,
     /// Repeats the first line, padded likewise.
@@ -24,7 +24,7 @@ enum Move {
     RepeatElements,
 }
 
-const fn places<V: Vector>(kind: Move) -> Places {
+const fn places<V: Vector>(kind: Shuffle) -> Places {
     let (mut all, parts) = ([[0; MAX_LANES]; MAX_LANES / 2 + 1], size_of::<V::Lane>() / 4);
     let mut length = 1;
     while length <= V::LANES / 2 {
@@ -32,10 +32,10 @@ const fn places<V: Vector>(kind: Move) -> Places {
         while part < V::LANES * parts {
             let lane = part / parts;
             let from = match kind {
-                Move::RepeatElements => lane / length,
+                Shuffle::RepeatElements => lane / length,
                 _ if lane % padded >= length => V::LANES - 1,
-                Move::PadLines => lane / padded * length + lane % padded,
-                Move::RepeatLine => lane % padded,
+                Shuffle::PadLines => lane / padded * length + lane % padded,
+                Shuffle::RepeatLine => lane % padded,
             };
             all[length][part] = (from * parts + part % parts) as u32;
             part += 1;
@@ -45,8 +45,8 @@ const fn places<V: Vector>(kind: Move) -> Places {
     all
 }
 
-/// As [`dots`](super::dot::dots). It takes as many columns at a time as a vector has lanes, and adds
-/// up all their lanes together.
+/// As [`dots`](super::dot::dots), for one row and a depth of at most [`DOT_VECTORS`] vectors. It takes as
+/// many columns at a time as a vector has lanes, and one tree of pairwise additions reduces them all.
 #[inline(always)]
 pub unsafe fn short_dots<V: Vector>(d: &Dots) {
     // A copy stays in registers, whatever is stored.
@@ -79,8 +79,9 @@ unsafe fn shared_columns<V: Vector, const PADDED: usize>(d: &Dots, columns: usiz
     // SAFETY: the columns are the caller's, and no load passes them. Where there is padding, those
     // loads leave the last lane zero.
     unsafe {
-        let padding = V::load(const { &places::<V>(Move::PadLines) }[d.depth].as_ptr().cast());
-        let repeating = V::load(const { &places::<V>(Move::RepeatLine) }[d.depth].as_ptr().cast());
+        let padding = V::load(const { &places::<V>(Shuffle::PadLines) }[d.depth].as_ptr().cast());
+        let repeating =
+            V::load(const { &places::<V>(Shuffle::RepeatLine) }[d.depth].as_ptr().cast());
         let words = V::load_bytes(d.a, line).permute(repeating);
         for column in (0..columns).step_by(V::LANES) {
             let mut products = [V::zero(); MAX_LANES];
@@ -145,8 +146,8 @@ unsafe fn store_sums<V: Vector>(d: &Dots, column: usize, mut terms: [V; MAX_LANE
     }
 }
 
-/// As [`axpys`](super::axpy::axpys), for short rows. It keeps several sums for each column,
-/// where a tile would wait for each multiply-add before the next.
+/// As [`axpys`](super::axpy::axpys), for one row of at most [`AXPY_VECTORS`] vectors. It keeps several
+/// accumulators for each column, where a tile would wait for each multiply-add before the next.
 #[inline(always)]
 pub unsafe fn short_axpys<V: Vector>(d: &Dots) {
     let has_no_gaps = d.b_line == (d.columns * size_of::<V::Lane>()) as isize;
@@ -162,7 +163,8 @@ pub unsafe fn short_axpys<V: Vector>(d: &Dots) {
     }
 }
 
-/// Each step takes `VECTORS` vectors of B: one row, or if they are `SHARED`, as many as fit.
+/// Each step takes `VECTORS` vectors of B: one row, or if they are `SHARED`, as many as fit. Steps go
+/// round `WAYS` independent accumulators.
 #[inline(always)]
 unsafe fn add_rows<V: Vector, const SHARED: bool, const VECTORS: usize, const WAYS: usize>(
     d: &Dots,
@@ -173,7 +175,7 @@ unsafe fn add_rows<V: Vector, const SHARED: bool, const VECTORS: usize, const WA
     // SAFETY: no load passes `depth` or `columns`, and the vectors hold `each` rows of sums.
     unsafe {
         let repeating =
-            const { &places::<V>(Move::RepeatElements) }[if SHARED { d.columns } else { 0 }];
+            const { &places::<V>(Shuffle::RepeatElements) }[if SHARED { d.columns } else { 0 }];
         let repeating = V::load(repeating.as_ptr().cast());
         let mut acc = [[V::zero(); VECTORS]; WAYS];
         macro_rules! step {

@@ -11,7 +11,7 @@ use crate::kernels::dot::Dots;
 use crate::kernels::epilogue::{EpilogueBlock, copy_strided};
 use crate::kernels::pack::Pack;
 use crate::kernels::tile::Tile;
-use crate::plan::gemv::{gemv_kernel, is_long, is_small_gemv};
+use crate::plan::gemv::{gemv_kernel, is_long_dot, is_small_gemv, is_too_small};
 use crate::plan::tiny::{
     is_narrow, is_tiny, needs_no_plan, pays_to_copy_b, pays_to_transpose_b, shallow_rows,
     stragglers, threads_in_place,
@@ -49,8 +49,7 @@ pub unsafe fn try_in_place(set: &KernelSet, problem: &Problem) -> bool {
     let (dense_b, size) = (dense(b), set.b_size as isize);
     let matrix = |operand| locate(operand, set.b_size).0;
     let (a, b, c) = (matrix(a), matrix(b), matrix(c));
-    // The smallest have no such kernel, and no time to look for one.
-    if m.min(n) == 1 && (m.max(n) >= set.lanes || k > 64) {
+    if m.min(n) == 1 && !is_too_small(set, m.max(n), k) {
         let row = if n > 1 { [a, b, c] } else { [b, a, c].map(Strided::transposed) };
         // SAFETY: the module's contract.
         if unsafe { try_gemv(set, row, m.max(n), problem) } {
@@ -258,7 +257,7 @@ unsafe fn try_dots(
     if able {
         let mut dots = dots_of(tile, b_line, rows, columns);
         let whole = match (rows, columns) {
-            (1, _) if is_long(set, tile.depth) => Some(kernels.aligned_dots),
+            (1, _) if is_long_dot(set, tile.depth) => Some(kernels.aligned_dots),
             (4.., 1..=4) => Some(kernels.few_columns[columns - 1]),
             _ => None,
         };

@@ -1,7 +1,7 @@
 //! The cycles that each method takes on one product, for a core that does two vector
 //! multiply-adds in each. Only the order of the results matters much.
 
-use super::gemv::{is_long, short_axpys, short_dots};
+use super::gemv::{is_long_dot, short_axpys, short_dots};
 use super::{Method, b_exceeds, b_fits_l1, b_in_dram, dot_words, few_rows};
 use crate::caches::Caches;
 use crate::job::Job;
@@ -188,7 +188,7 @@ fn pays_to_align(set: &KernelSet, k: usize) -> bool {
 
 #[inline]
 fn dots(set: &KernelSet, caches: Caches, job: &Job) -> (Method, f32) {
-    let (is_long, in_dram) = (is_long(set, job.k), b_in_dram(set, caches, job));
+    let (is_long, in_dram) = (is_long_dot(set, job.k), b_in_dram(set, caches, job));
     let kernel = match set.in_place {
         // Several columns at a time would read a single one again.
         Some(it) if job.m == 1 && pays_to_align(set, job.k) && (job.n == 1 || !in_dram) => {

@@ -13,13 +13,19 @@ pub fn is_small_gemv(set: &KernelSet, m: usize, n: usize, k: usize) -> bool {
     m.min(n) == 1 && k > 1 && threads_for_cached(bytes as f32, &|| 2) == 1
 }
 
+/// A quick test for sizes below every limit of [`gemv_kernel`]. Such products have no time for its own.
+#[inline(always)]
+pub fn is_too_small(set: &KernelSet, n: usize, k: usize) -> bool {
+    n < set.lanes && k <= 64
+}
+
 /// The kernel for a B in a cache, and the bytes between the lines that it reads. With little of
 /// either n or k, there is none: tiles or plain dot products start faster.
 #[inline(always)]
 pub fn gemv_kernel(set: &KernelSet, n: usize, k: usize, b: Strided) -> Option<(DotFn, isize)> {
     let (kernels, size) = (set.in_place.as_ref()?, set.b_size as isize);
     if b.row == size {
-        let long = is_long(set, k).then_some(kernels.aligned_dots);
+        let long = is_long_dot(set, k).then_some(kernels.aligned_dots);
         short_dots(set, n, k).or(long).zip(Some(b.column))
     } else if b.column == size {
         let is_wide = n >= 256 || (n * set.b_size >= 512 && k >= 64);
@@ -31,7 +37,7 @@ pub fn gemv_kernel(set: &KernelSet, n: usize, k: usize, b: Strided) -> Option<(D
 
 /// Whether dot products of `k` terms are long enough for a kernel with several sums for each.
 #[inline(always)]
-pub fn is_long(set: &KernelSet, k: usize) -> bool {
+pub fn is_long_dot(set: &KernelSet, k: usize) -> bool {
     k.saturating_mul(set.b_size) > 512
 }
 
